@@ -1,0 +1,52 @@
+//! The options and expansion of `#[nvtx_range]`.
+
+use quote::quote;
+use syn::{
+    Error, Ident, ItemFn, LitStr, Result, Token,
+    ext::IdentExt,
+    parse::{Parse, ParseStream},
+    parse_quote,
+};
+
+use crate::options::{assigned, refuse_repeats};
+
+pub struct Options {
+    name: Option<LitStr>,
+    /// Each is a method of the range's builder and its argument.
+    settings: Vec<(Ident, LitStr)>,
+}
+
+impl Parse for Options {
+    fn parse(input: ParseStream) -> Result<Self> {
+        let mut options = Self { name: input.parse()?, settings: Vec::new() };
+        while !input.is_empty() {
+            if options.name.is_some() || !options.settings.is_empty() {
+                input.parse::<Token![,]>()?;
+            }
+            if input.is_empty() {
+                break;
+            }
+            let option: Ident = input.parse()?;
+            if option != "color" && option != "category" {
+                return Err(Error::new(
+                    option.span(),
+                    format!("unknown option `{option}`; expected color or category"),
+                ));
+            }
+            options.settings.push((option, assigned(input)?));
+        }
+        refuse_repeats(options.settings.iter().map(|(option, _)| option), "option")?;
+        Ok(options)
+    }
+}
+
+pub fn expand(options: Options, mut function: ItemFn) -> ItemFn {
+    let name = options.name.map_or_else(|| function.sig.ident.unraw().to_string(), |name| name.value());
+    let settings = options.settings.iter().map(|(option, value)| quote!(.#option(#value)));
+    let guard = Ident::new("_range", proc_macro2::Span::mixed_site());
+    function
+        .block
+        .stmts
+        .insert(0, parse_quote!(let #guard = ::tokenspeed_kernel::NvtxRange::new(#name) #(#settings)* .enter();));
+    function
+}
