@@ -1,0 +1,16 @@
+//! The CUDA driver and NVIDIA's libraries, all found and loaded at run time.
+
+#[cfg(feature = "builtin")]
+pub(crate) mod cublas_lt;
+pub mod cupti;
+mod driver;
+mod library;
+mod module;
+pub mod nvrtc;
+
+pub use cudarc;
+pub(crate) use driver::{RelaxedCapture, init};
+pub use driver::{check, device_count, driver_version};
+pub use library::{Library, LibrarySpec};
+pub(crate) use library::{c_text, functions};
+pub use module::{Function, KernelArg, Launch, Module};

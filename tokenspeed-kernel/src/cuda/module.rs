@@ -1,0 +1,190 @@
+//! PTX modules, loaded on first use, and launching their functions.
+
+use std::{
+    ffi::{CString, c_void},
+    ptr,
+    sync::{Arc, Mutex},
+};
+
+use cudarc::driver::{CudaContext, CudaStream, sys};
+use smallvec::SmallVec;
+
+use super::{RelaxedCapture, check};
+use crate::{Error, Result, sync::lock};
+
+/// PTX that is compiled for a context when one of its functions is first needed there.
+pub struct Module {
+    ptx: &'static str,
+    loaded: Mutex<Vec<Loaded>>,
+}
+
+struct Loaded {
+    /// Held so that the handles below stay valid.
+    context: Arc<CudaContext>,
+    module: usize,
+    functions: Vec<(String, Function)>,
+}
+
+impl Module {
+    /// A module of this PTX text, usually a `static` with `include_str!`.
+    pub const fn new(ptx: &'static str) -> Self {
+        Self { ptx, loaded: Mutex::new(Vec::new()) }
+    }
+
+    /// The `extern "C"` kernel `name`, in the context of `stream`.
+    pub fn function(&self, stream: &CudaStream, name: &str) -> Result<Function> {
+        let context = stream.context();
+        let mut loaded = lock(&self.loaded);
+        let index = match loaded.iter().position(|entry| entry.context.cu_ctx() == context.cu_ctx()) {
+            Some(index) => index,
+            None => {
+                loaded.push(Loaded { context: context.clone(), module: self.load(context)?, functions: Vec::new() });
+                loaded.len() - 1
+            }
+        };
+        let entry = &mut loaded[index];
+        if let Some((_, function)) = entry.functions.iter().find(|(known, _)| known == name) {
+            return Ok(*function);
+        }
+        let function = Function::look_up(context, entry.module as sys::CUmodule, name)?;
+        entry.functions.push((name.to_owned(), function));
+        Ok(function)
+    }
+
+    fn load(&self, context: &CudaContext) -> Result<usize> {
+        context.bind_to_thread()?;
+        let _relaxed = RelaxedCapture::enter();
+        let text = CString::new(self.ptx).map_err(|_| Error::invalid("PTX holds a NUL byte"))?;
+        let mut module = ptr::null_mut();
+        // SAFETY: the text is NUL-terminated and outlives the call.
+        check("cuModuleLoadData", unsafe { sys::cuModuleLoadData(&mut module, text.as_ptr().cast()) })?;
+        Ok(module as usize)
+    }
+}
+
+/// The geometry of one launch.
+#[derive(Clone, Copy, Debug)]
+pub struct Launch {
+    grid: [usize; 3],
+    threads: u32,
+    shared_bytes: u32,
+    cluster: u32,
+}
+
+impl Launch {
+    /// `blocks` blocks of `threads` threads.
+    pub fn new(blocks: usize, threads: u32) -> Self {
+        Self::grid([blocks, 1, 1], threads)
+    }
+
+    /// A three-dimensional grid of blocks of `threads` threads.
+    pub fn grid(grid: [usize; 3], threads: u32) -> Self {
+        Self { grid, threads, shared_bytes: 0, cluster: 1 }
+    }
+
+    /// Dynamic shared memory per block, up to the device's limit.
+    #[must_use]
+    pub fn shared_bytes(self, shared_bytes: u32) -> Self {
+        Self { shared_bytes, ..self }
+    }
+
+    /// Blocks per cluster, along x (sm_90 and later).
+    #[must_use]
+    pub fn cluster(self, cluster: u32) -> Self {
+        Self { cluster, ..self }
+    }
+
+    fn with_config<T>(
+        &self,
+        stream: sys::CUstream,
+        use_it: impl FnOnce(&mut sys::CUlaunchConfig) -> Result<T>,
+    ) -> Result<T> {
+        let [x, y, z] = self.grid;
+        if x > i32::MAX as usize || y > 65535 || z > 65535 {
+            return Err(Error::unsupported(format!("a grid of {x}×{y}×{z} blocks is too large")));
+        }
+        // SAFETY: the attribute is plain data, valid when zeroed.
+        let mut cluster: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
+        cluster.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+        (cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z) = (self.cluster, 1, 1);
+        use_it(&mut sys::CUlaunchConfig {
+            gridDimX: x as u32,
+            gridDimY: y as u32,
+            gridDimZ: z as u32,
+            blockDimX: self.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: self.shared_bytes,
+            hStream: stream,
+            attrs: &mut cluster,
+            numAttrs: u32::from(self.cluster > 1),
+        })
+    }
+}
+
+/// A value that is passed to a kernel by copying its bytes. Device pointers are `u64`.
+pub trait KernelArg {}
+
+impl<T: Copy> KernelArg for T {}
+
+/// A kernel of a loaded [`Module`].
+#[derive(Clone, Copy, Debug)]
+pub struct Function(usize);
+
+impl Function {
+    fn look_up(context: &CudaContext, module: sys::CUmodule, name: &str) -> Result<Self> {
+        use sys::CUfunction_attribute::*;
+        context.bind_to_thread()?;
+        let _relaxed = RelaxedCapture::enter();
+        let missing = || Error::invalid(format!("the module has no extern \"C\" kernel {name:?}"));
+        let c_name = CString::new(name).map_err(|_| missing())?;
+        let limit =
+            context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
+        let (mut function, mut static_bytes) = (ptr::null_mut(), 0);
+        // SAFETY: the module is loaded in this context, and the pointers are to live values.
+        unsafe {
+            match sys::cuModuleGetFunction(&mut function, module, c_name.as_ptr()) {
+                sys::CUresult::CUDA_ERROR_NOT_FOUND => return Err(missing()),
+                status => check("cuModuleGetFunction", status)?,
+            }
+            check(
+                "cuFuncGetAttribute",
+                sys::cuFuncGetAttribute(&mut static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function),
+            )?;
+            let dynamic = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            check("cuFuncSetAttribute", sys::cuFuncSetAttribute(function, dynamic, limit - static_bytes))?;
+        }
+        Ok(Self(function as usize))
+    }
+
+    /// Queues the kernel on `stream`.
+    ///
+    /// # Safety
+    /// `args` must match the kernel's parameters, `stream` must be of the function's context, and
+    /// the kernel must touch only memory that stays valid until it has run.
+    pub unsafe fn launch(&self, stream: &CudaStream, launch: Launch, args: &[&dyn KernelArg]) -> Result<()> {
+        stream.context().bind_to_thread()?;
+        let mut args: SmallVec<[*mut c_void; 16]> =
+            args.iter().map(|&arg| ptr::from_ref(arg).cast_mut().cast()).collect();
+        launch.with_config(stream.cu_stream(), |config| {
+            // SAFETY: the caller vouches for the arguments, which the driver only reads.
+            check("cuLaunchKernelEx", unsafe {
+                sys::cuLaunchKernelEx(config, self.0 as _, args.as_mut_ptr(), ptr::null_mut())
+            })
+        })
+    }
+
+    /// How many clusters of this geometry the device runs at once (sm_90 and later).
+    pub fn resident_clusters(&self, stream: &CudaStream, launch: Launch) -> Result<usize> {
+        stream.context().bind_to_thread()?;
+        launch.with_config(ptr::null_mut(), |config| {
+            config.numAttrs = 1;
+            let mut count = 0;
+            // SAFETY: the function is loaded and the pointers are to live values.
+            check("cuOccupancyMaxActiveClusters", unsafe {
+                sys::cuOccupancyMaxActiveClusters(&mut count, self.0 as _, config)
+            })?;
+            Ok(count as usize)
+        })
+    }
+}

@@ -1,0 +1,139 @@
+//! Where kernels run: the CPU, or one stream of one GPU.
+
+pub(crate) mod buffer;
+mod info;
+mod scratch;
+
+use std::{
+    any::Any,
+    sync::{Arc, Mutex, OnceLock},
+};
+
+use cudarc::driver::{CudaContext, CudaStream, sys};
+pub use info::{DeviceId, DeviceInfo};
+pub use scratch::{CudaScratch, HostScratch};
+
+use crate::{Error, Result, cuda, sync::lock};
+
+/// The CPU, or one CUDA stream. Clones share the stream and its scratch memory.
+#[derive(Clone)]
+pub struct Device {
+    shared: Arc<Shared>,
+    config: Option<&'static str>,
+}
+
+struct Shared {
+    info: DeviceInfo,
+    attachments: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
+    cuda_scratch: Mutex<Vec<buffer::Buffer>>,
+    host_scratch: Mutex<Vec<buffer::Buffer>>,
+    stream: Option<Arc<CudaStream>>,
+}
+
+impl Device {
+    /// The host.
+    pub fn cpu() -> Self {
+        static CPU: OnceLock<Device> = OnceLock::new();
+        CPU.get_or_init(|| Self::from_parts(DeviceInfo::host(), None)).clone()
+    }
+
+    /// A new stream on the primary context of GPU `ordinal`.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        let info = DeviceInfo::query(DeviceId::Cuda(ordinal))?;
+        Ok(Self::from_parts(info, Some(CudaContext::new(ordinal)?.new_stream()?)))
+    }
+
+    /// The first GPU if there is one, else the CPU.
+    pub fn auto() -> Result<Self> {
+        Self::open(DeviceId::auto())
+    }
+
+    /// The CPU, or a new stream on that GPU.
+    pub fn open(id: DeviceId) -> Result<Self> {
+        match id {
+            DeviceId::Cpu => Ok(Self::cpu()),
+            DeviceId::Cuda(ordinal) => Self::cuda(ordinal),
+        }
+    }
+
+    /// Runs kernels on the application's own cudarc stream.
+    pub fn from_stream(stream: Arc<CudaStream>) -> Result<Self> {
+        let info = DeviceInfo::query(DeviceId::Cuda(stream.context().ordinal()))?;
+        Ok(Self::from_parts(info, Some(stream)))
+    }
+
+    /// Runs kernels on a stream that another library made, such as PyTorch's.
+    ///
+    /// # Safety
+    /// `stream` must belong to the primary context of GPU `ordinal`, and outlive the device.
+    pub unsafe fn from_raw_stream(ordinal: usize, stream: sys::CUstream) -> Result<Self> {
+        cuda::init()?;
+        // SAFETY: the caller keeps the stream alive.
+        Self::from_stream(unsafe { CudaContext::new(ordinal)?.wrap_borrowed_stream(stream) })
+    }
+
+    fn from_parts(info: DeviceInfo, stream: Option<Arc<CudaStream>>) -> Self {
+        let shared = Shared {
+            info,
+            attachments: Mutex::default(),
+            cuda_scratch: Mutex::default(),
+            host_scratch: Mutex::default(),
+            stream,
+        };
+        Self { shared: Arc::new(shared), config: None }
+    }
+
+    /// Which device this is.
+    pub fn id(&self) -> DeviceId {
+        self.shared.info.id
+    }
+
+    /// Its name, architecture and sizes.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.shared.info
+    }
+
+    /// The stream that kernels queue their work on. [`Error::Unsupported`] for the CPU.
+    pub fn stream(&self) -> Result<&Arc<CudaStream>> {
+        self.shared.stream.as_ref().ok_or_else(|| Error::unsupported("needs a CUDA device"))
+    }
+
+    /// Waits for the work queued on the stream.
+    pub fn synchronize(&self) -> Result<()> {
+        Ok(self.shared.stream.as_ref().map_or(Ok(()), |stream| stream.synchronize())?)
+    }
+
+    /// The same device, asking kernels for one of the configurations that they declare.
+    #[must_use]
+    pub fn with_config(&self, config: Option<&'static str>) -> Self {
+        Self { shared: self.shared.clone(), config }
+    }
+
+    /// The configuration that the caller asked for. With `None`, the kernel chooses.
+    pub fn config(&self) -> Option<&'static str> {
+        self.config
+    }
+
+    /// The device's one value of type `T`, such as a library handle, made on first use.
+    pub fn attachment<T: Any + Send + Sync>(&self, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+        let find = |values: &[Arc<dyn Any + Send + Sync>]| {
+            values.iter().find(|value| value.is::<T>())?.clone().downcast().ok()
+        };
+        if let Some(value) = find(&lock(&self.shared.attachments)) {
+            return Ok(value);
+        }
+        // Made outside the lock, so that `make` may ask for another attachment.
+        let made = Arc::new(make()?);
+        let mut values = lock(&self.shared.attachments);
+        Ok(find(&values).unwrap_or_else(|| {
+            values.push(made.clone());
+            made
+        }))
+    }
+}
+
+impl std::fmt::Debug for Device {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Device({}, {})", self.id(), self.info().name)
+    }
+}

@@ -1,0 +1,68 @@
+//! Register, profile and run kernels for LLM inference.
+//!
+//! ```
+//! use tokenspeed_kernel::{Device, Result, kernel, ops::gemm::Mm};
+//!
+//! #[kernel(family = "gemm", mode = "mm")]
+//! fn naive_mm(_: &Device, op: Mm<'_>) -> Result<()> {
+//!     let (n, k) = (op.n(), op.k());
+//!     let (a, b) = (op.a().as_slice::<f32>()?, op.b().as_slice::<f32>()?);
+//!     for (at, out) in op.into_out().into_slice::<f32>()?.iter_mut().enumerate() {
+//!         *out = (0..k).map(|i| a[at / n * k + i] * b[at % n * k + i]).sum();
+//!     }
+//!     Ok(())
+//! }
+//!
+//! assert_eq!(tokenspeed_kernel::registry()?.kernel("naive_mm")?.family(), "gemm");
+//! # Ok::<(), tokenspeed_kernel::Error>(())
+//! ```
+
+// The attributes name this crate by its path, in its own kernels too.
+extern crate self as tokenspeed_kernel;
+
+#[doc(hidden)]
+#[path = "private.rs"]
+pub mod __private;
+mod call;
+pub mod cuda;
+mod device;
+mod dtype;
+mod error;
+mod intern;
+mod op;
+pub mod ops;
+pub mod output;
+mod rank;
+mod recording;
+mod registry;
+mod shape;
+mod sync;
+mod tensor;
+
+pub use call::{Cost, Problem};
+pub use device::{CudaScratch, Device, DeviceId, DeviceInfo, HostScratch};
+pub use dtype::{DType, Element};
+pub use error::{Error, Result};
+pub use float8::F8E4M3;
+pub use half::{bf16, f16};
+pub use op::{Bindings, Expected, Fill, Key, KeyKind, Op, OpTable, OperandSpec, Operands, Purpose};
+pub use rank::Rank;
+pub use recording::{
+    Scope, bootstrap_profiling_from_env,
+    capture::{
+        CaptureMode, CapturedShape, ShapeCapture, ShapeCaptureGuard, read_partial_capture, shape_capture,
+        start_shape_capture, stop_shape_capture,
+    },
+    graph::Graph,
+    kernel_scope,
+    nvtx::{NvtxGuard, NvtxRange, nvtx_enabled, nvtx_range, set_nvtx_enabled},
+    profiling::{
+        Backend, Data, Hook, Mode, OutputFormat, ProfilingConfig, ProfilingGuard, ProfilingState, flush_profile,
+        profiling, start_profiling, stop_profiling, write_unsaved_profiles,
+    },
+    scope, scope_with_metrics,
+};
+pub use registry::{Kernel, Registry, registry};
+pub use shape::{Shape, Value};
+pub use tensor::{Layout, Tensor, View, ViewMut};
+pub use tokenspeed_macros::{kernel, nvtx_range};

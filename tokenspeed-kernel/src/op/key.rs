@@ -1,0 +1,80 @@
+//! The keys that an op's shapes have.
+
+use crate::{Error, Result, Shape, Value};
+
+/// One key of an op's shapes.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Key {
+    /// Its name.
+    pub name: &'static str,
+    /// What its values are.
+    pub kind: KeyKind,
+    /// Other names that files may use.
+    pub aliases: &'static [&'static str],
+    /// Aliases under which a capture records only an upper bound of the value.
+    pub bounds: &'static [&'static str],
+}
+
+/// The values that a [`Key`] takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum KeyKind {
+    /// A positive integer that every shape must have.
+    Size,
+    /// An option, off unless given.
+    Flag,
+    /// An option with named values. The first is the default.
+    Choice(&'static [&'static str]),
+}
+
+impl Key {
+    /// A required size.
+    pub const fn size(name: &'static str) -> Self {
+        Self { name, kind: KeyKind::Size, aliases: &[], bounds: &[] }
+    }
+
+    /// An option that is on or off. A kernel must declare that it `supports` it.
+    pub const fn flag(name: &'static str) -> Self {
+        Self { kind: KeyKind::Flag, ..Self::size(name) }
+    }
+
+    /// An option with named values. A kernel must declare that it `supports` any but the first.
+    pub const fn choice(name: &'static str, choices: &'static [&'static str]) -> Self {
+        Self { kind: KeyKind::Choice(choices), ..Self::size(name) }
+    }
+
+    /// The key with other accepted names.
+    #[must_use]
+    pub const fn aliases(self, aliases: &'static [&'static str]) -> Self {
+        Self { aliases, ..self }
+    }
+
+    /// The key with names that stand for its maximum, such as `max_seqlen` for a length.
+    #[must_use]
+    pub const fn bounds(self, bounds: &'static [&'static str]) -> Self {
+        Self { bounds, ..self }
+    }
+
+    /// Whether a kernel must opt in to this key.
+    pub const fn is_option(&self) -> bool {
+        !matches!(self.kind, KeyKind::Size)
+    }
+
+    /// Its checked value in `shape`; `None` for an option at its default.
+    pub(super) fn value_in(&self, shape: &Shape) -> Result<Option<Value>> {
+        let name = self.name;
+        match (self.kind, shape.get(name)) {
+            (KeyKind::Size, _) => Ok(Some(shape.size(name)?.into())),
+            (_, None) | (KeyKind::Flag, Some(Value::Flag(false))) => Ok(None),
+            (KeyKind::Flag, on @ Some(Value::Flag(true))) => Ok(on),
+            (KeyKind::Flag, Some(other)) => Err(Error::invalid(format!("{name} must be true or false, not {other}"))),
+            (KeyKind::Choice(choices), Some(value)) => {
+                match choices.iter().position(|&choice| value == choice.into()) {
+                    Some(index) => Ok((index > 0).then_some(value)),
+                    None => Err(Error::invalid(format!("{name} must be one of {}, not {value}", choices.join(", ")))),
+                }
+            }
+        }
+    }
+}

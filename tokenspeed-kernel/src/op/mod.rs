@@ -1,0 +1,88 @@
+//! Ops: what a family of kernels computes, and how to judge one.
+
+mod key;
+mod operands;
+mod table;
+
+pub use key::{Key, KeyKind};
+pub use operands::{Bindings, Fill, OperandSpec, Operands};
+pub use table::OpTable;
+
+use crate::{Cost, DType, Device, DeviceInfo, Problem, Result, Shape};
+
+/// What a list of default shapes is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Purpose {
+    /// Shapes of real workloads, to time.
+    Bench,
+    /// Small and ragged shapes that find mistakes.
+    Verify,
+}
+
+/// The right values of one output, and how far a right kernel may be from each.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Expected {
+    /// The output's role.
+    pub role: &'static str,
+    /// Its exact values, in row-major order.
+    pub values: Vec<f64>,
+    /// Per value, the most that the kernel's arithmetic may err before it rounds to the output's
+    /// dtype. The verifier adds that rounding itself.
+    pub arithmetic_errors: Vec<f32>,
+}
+
+impl Expected {
+    /// Values with a bound on each one's arithmetic error.
+    pub fn new(role: &'static str, values: Vec<f64>, arithmetic_errors: Vec<f32>) -> Self {
+        Self { role, values, arithmetic_errors }
+    }
+
+    /// Values that take `roundings` fp32 operations each, with no cancellation.
+    pub fn within_roundings(role: &'static str, values: Vec<f64>, roundings: u32) -> Self {
+        let errors = values.iter().map(|value| value.abs() as f32 * roundings as f32 * f32::EPSILON / 2.0).collect();
+        Self::new(role, values, errors)
+    }
+}
+
+/// The operands of one call, borrowed for `'a`.
+///
+/// A function that takes `(&Device, ThisType<'_>)` and carries `#[kernel]` is a kernel of the op.
+/// The op itself needs no registration.
+pub trait Op<'a>: Sized {
+    /// The group of related ops, such as `gemm`.
+    const FAMILY: &'static str;
+    /// The op within its family, such as `mm`.
+    const MODE: &'static str;
+    /// The keys of its shapes.
+    const KEYS: &'static [Key];
+    /// The dtypes that a [`Problem`] may have.
+    const DTYPES: &'static [DType];
+    /// The roles of its operands. If given, a kernel that names another fails to compile.
+    const ROLES: &'static [&'static str] = &[];
+
+    /// The dtype and shape of this call. Options at their defaults are left out.
+    fn describe(&self) -> Problem;
+
+    /// The tensors of a problem and how to fill them, or why it is no valid problem.
+    fn operands(problem: &Problem) -> Result<Vec<OperandSpec>>;
+
+    /// Makes a call from tensors that match [`operands`](Self::operands).
+    fn bind(bindings: Bindings<'a>) -> Result<Self>;
+
+    /// The right value of every output, computed more precisely than any kernel does.
+    fn reference(device: &Device, operands: &Operands) -> Result<Vec<Expected>>;
+
+    /// The floating-point operations of a problem.
+    fn flops(problem: &Problem) -> Result<f64>;
+
+    /// Its operations and bytes. By default each operand is moved once.
+    fn cost(problem: &Problem) -> Result<Cost> {
+        let bytes = Self::operands(problem)?.iter().map(|spec| Ok(spec.byte_len()? as f64)).sum::<Result<f64>>()?;
+        Ok(Cost::new(Self::flops(problem)?, bytes))
+    }
+
+    /// The shapes to run when the user gives none.
+    fn shapes(purpose: Purpose, dtype: DType, device: &DeviceInfo) -> Vec<Shape>;
+}

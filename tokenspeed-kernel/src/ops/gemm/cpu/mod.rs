@@ -1,0 +1,84 @@
+//! The CPU kernels. Both convert to fp32 as they read, and accumulate in fp32.
+
+mod dot;
+mod packed;
+
+use std::marker::PhantomData;
+
+use crate::{Element, Result, ops::gemm::Mm};
+
+/// A call as slices, with inputs `I` and output `O`.
+struct Slices<'a, I, O> {
+    a: &'a [I],
+    b: &'a [I],
+    m: usize,
+    n: usize,
+    k: usize,
+    alpha: f32,
+    scales: Option<(&'a [f32], &'a [f32])>,
+    bias: Option<&'a [O]>,
+    /// Tasks write blocks of it, which are not contiguous and so cannot be split off as slices.
+    out: *mut O,
+    borrow: PhantomData<&'a mut [O]>,
+}
+
+// SAFETY: `out` is written only by `store_row`, whose callers keep their elements apart.
+unsafe impl<I: Sync, O: Send + Sync> Sync for Slices<'_, I, O> {}
+
+impl<'a, I: Element, O: Element> Slices<'a, I, O> {
+    fn new(op: Mm<'a>) -> Result<Self> {
+        let scales = match op.scales() {
+            Some(scales) => Some((scales.a.as_slice()?, scales.b.as_slice()?)),
+            None => None,
+        };
+        Ok(Self {
+            a: op.a().as_slice()?,
+            b: op.b().as_slice()?,
+            m: op.m(),
+            n: op.n(),
+            k: op.k(),
+            alpha: op.alpha(),
+            scales,
+            bias: op.bias().map(|bias| bias.as_slice()).transpose()?,
+            out: op.into_out().into_slice()?.as_mut_ptr(),
+            borrow: PhantomData,
+        })
+    }
+
+    /// Whether the work outweighs waking other threads.
+    fn is_worth_threads(&self) -> bool {
+        self.m.max(4).saturating_mul(self.n * self.k) > 1 << 21
+    }
+
+    /// Finishes and stores the sums of `row` from `first_column` on.
+    ///
+    /// # Safety
+    /// Those elements must exist, and no other thread may store them.
+    #[inline(always)]
+    unsafe fn store_row(&self, row: usize, first_column: usize, sums: impl ExactSizeIterator<Item = f32>) {
+        // SAFETY: the caller vouches for the range.
+        let out = unsafe { std::slice::from_raw_parts_mut(self.out.add(row * self.n + first_column), sums.len()) };
+        if self.scales.is_none() && self.bias.is_none() {
+            return out.iter_mut().zip(sums).for_each(|(out, sum)| *out = O::narrow(sum * self.alpha));
+        }
+        let at = |scales: &[f32], index: usize| scales[index.min(scales.len() - 1)];
+        for (column, (out, sum)) in (first_column..).zip(out.iter_mut().zip(sums)) {
+            let factor = self.scales.map_or(self.alpha, |(a, b)| self.alpha * at(a, row) * at(b, column));
+            *out = O::narrow(sum * factor + self.bias.map_or(0.0, |bias| bias[column].widen()));
+        }
+    }
+}
+
+/// Calls `$function(device, slices)` with the element types of the op.
+macro_rules! with_slices {
+    ($function:ident, $device:expr, $op:expr) => {{
+        use $crate::{DType, F8E4M3, bf16, f16};
+        match $op.dtype() {
+            DType::F16 => $function($device, &Slices::<f16, f16>::new($op)?),
+            DType::BF16 => $function($device, &Slices::<bf16, bf16>::new($op)?),
+            DType::F8E4M3 => $function($device, &Slices::<F8E4M3, bf16>::new($op)?),
+            _ => $function($device, &Slices::<f32, f32>::new($op)?),
+        }
+    }};
+}
+use with_slices;

@@ -1,0 +1,141 @@
+//! `gemm.mm` in f64, and how far from it a right kernel may be.
+
+use rayon::prelude::*;
+
+use super::mm::generated_alpha;
+use crate::{
+    DType, Device, Expected, Operands, Result, Tensor,
+    cuda::{Launch, Module},
+};
+
+/// Per output, Σ a·b and Σ |a·b|.
+struct Sums {
+    products: Vec<f64>,
+    magnitudes: Vec<f32>,
+}
+
+/// The error that accumulating `k` products may make, as a share of Σ |a·b|.
+///
+/// Each fp32 addition errs by at most 2⁻²⁴ of a partial sum, which Σ |a·b| bounds. For inputs of
+/// random sign the errors add like a random walk, to √K; 8 more cover the scales and the bias.
+///
+/// Hopper's fp8 tensor cores keep 13 fraction bits while they add, so a right kernel moves its sums
+/// to fp32 every 128 products. Inside such a run each product loses up to 2⁻¹³ of a partial sum
+/// that is about Σ |a·b| / √128 of the run; over the products that is 2⁻¹³ of the run's Σ |a·b|,
+/// and 8 times as much covers the worst of 10⁹ outputs. Runs add like a random walk again.
+fn relative_error(k: usize, dtype: DType, device: &Device) -> f64 {
+    let in_fp32 = ((k as f64).sqrt() + 8.0) * 2f64.powi(-24);
+    let on_fp8_cores = dtype == DType::F8E4M3 && device.id().is_cuda();
+    in_fp32 + if on_fp8_cores { 2f64.powi(-10) / (k.div_ceil(128) as f64).sqrt() } else { 0.0 }
+}
+
+pub(super) fn expected(device: &Device, operands: &Operands) -> Result<Expected> {
+    let (a, b, problem) = (operands.get("a")?, operands.get("b")?, operands.problem());
+    let (n, k) = (problem.shape.size("N")?, problem.shape.size("K")?);
+    let mut sums = if device.id().is_cuda() { sums_on_gpu(device, a, b, k)? } else { sums_on_host(a, b, k)? };
+
+    let or = |role, default| operands.get(role).map_or(Ok(vec![default]), Tensor::to_f32);
+    let (a_scales, b_scales, bias) = (or("a_scales", 1.0)?, or("b_scales", 1.0)?, or("bias", 0.0)?);
+    let at = |values: &[f32], index: usize| f64::from(values[index.min(values.len() - 1)]);
+    let (alpha, share) = (f64::from(generated_alpha(&problem.shape)), relative_error(k, problem.dtype, device));
+    let rows = sums.products.par_chunks_mut(n).zip(sums.magnitudes.par_chunks_mut(n));
+    rows.enumerate().for_each(|(row, (values, errors))| {
+        for (column, (value, error)) in values.iter_mut().zip(errors).enumerate() {
+            let (scale, bias) = (alpha * at(&a_scales, row) * at(&b_scales, column), at(&bias, column));
+            *value = scale * *value + bias;
+            *error = (share * (scale.abs() * f64::from(*error) + bias.abs())) as f32;
+        }
+    });
+    Ok(Expected::new("out", sums.products, sums.magnitudes))
+}
+
+fn sums_on_host(a: &Tensor, b: &Tensor, k: usize) -> Result<Sums> {
+    let (a, b) = (a.to_f32()?, b.to_f32()?);
+    let (m, n) = (a.len() / k, b.len() / k);
+    let output = |at: usize| dot(&a[at / n * k..][..k], &b[at % n * k..][..k]);
+    let (products, magnitudes) = (0..m * n).into_par_iter().map(output).unzip();
+    Ok(Sums { products, magnitudes })
+}
+
+fn dot(a: &[f32], b: &[f32]) -> (f64, f32) {
+    // Independent lanes let the compiler vectorise without reordering a sum.
+    const LANES: usize = 8;
+    let (mut sums, mut magnitudes) = ([0f64; LANES], [0f64; LANES]);
+    let mut add = |a: &[f32], b: &[f32]| {
+        for (lane, (&a, &b)) in a.iter().zip(b).enumerate() {
+            let product = f64::from(a) * f64::from(b);
+            sums[lane] += product;
+            magnitudes[lane] += product.abs();
+        }
+    };
+    let ((a_chunks, a_rest), (b_chunks, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    a_chunks.iter().zip(b_chunks).for_each(|(a, b)| add(a, b));
+    add(a_rest, b_rest);
+    (sums.iter().sum(), magnitudes.iter().sum::<f64>() as f32)
+}
+
+fn sums_on_gpu(device: &Device, a: &Tensor, b: &Tensor, k: usize) -> Result<Sums> {
+    static MODULE: Module = Module::new(include_str!("ptx/reference.ptx"));
+    const TILE: usize = 64;
+    let (m, n, stream) = (a.len() / k, b.len() / k, device.stream()?);
+    // No dtype is as wide as f64, so each product takes two elements.
+    let (products, magnitudes) =
+        (Tensor::zeros(device, DType::I32, &[m, n, 2])?, Tensor::zeros(device, DType::F32, &[m, n])?);
+    let function = MODULE.function(stream, &format!("reference_mm_{}", a.dtype()))?;
+    let launch = Launch::new(m.div_ceil(TILE) * n.div_ceil(TILE), 256);
+    let address = |tensor: &Tensor| tensor.cuda_address(device);
+    // SAFETY: the arguments match reference.cu, and the sizes are those of the tensors.
+    unsafe {
+        let (m, n, k) = (m as i32, n as i32, k as i32);
+        function.launch(
+            stream,
+            launch,
+            &[&address(a)?, &address(b)?, &address(&products)?, &address(&magnitudes)?, &m, &n, &k],
+        )?;
+    }
+    let products = products.to_bytes()?.as_chunks().0.par_iter().map(|&bytes| f64::from_ne_bytes(bytes)).collect();
+    Ok(Sums { products, magnitudes: magnitudes.to_vec()? })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn matrix(device: &Device, dtype: DType, dims: [usize; 2], salt: f64) -> Tensor {
+        let mut tensor = Tensor::zeros(device, dtype, &dims).unwrap();
+        let mut bytes = vec![0; tensor.byte_len()];
+        for (index, element) in bytes.chunks_mut(dtype.size()).enumerate() {
+            dtype.encode((index as f64 * salt).sin().powi(3) * 3.0, element);
+        }
+        tensor.write_bytes(&bytes).unwrap();
+        tensor
+    }
+
+    #[test]
+    fn host_sums_are_those_worked_by_hand() {
+        let tensor = |values: &[f32], dims| Tensor::from_slice(&Device::cpu(), values, dims).unwrap();
+        let sums = sums_on_host(&tensor(&[1.0, -2.0], &[1, 2]), &tensor(&[3.0, 4.0, 1e8, 0.5], &[2, 2]), 2).unwrap();
+        assert_eq!(sums.products, [-5.0, 99_999_999.0]);
+        assert_eq!(sums.magnitudes, [11.0, 1e8]);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn gpu_sums_match_the_hosts() {
+        let device = Device::cuda(0).unwrap();
+        for &dtype in DType::FLOATS {
+            for (m, n, k) in [(1, 1, 1), (17, 129, 257), (130, 70, 2000)] {
+                let (a, b) = (matrix(&device, dtype, [m, k], 0.7), matrix(&device, dtype, [n, k], 1.9));
+                let (gpu, host) = (sums_on_gpu(&device, &a, &b, k).unwrap(), sums_on_host(&a, &b, k).unwrap());
+                for at in 0..m * n {
+                    let magnitude = f64::from(host.magnitudes[at]);
+                    assert!(
+                        (gpu.products[at] - host.products[at]).abs() <= k as f64 * f64::EPSILON * magnitude,
+                        "{dtype} {at}"
+                    );
+                    assert!((f64::from(gpu.magnitudes[at]) - magnitude).abs() <= 2e-7 * magnitude, "{dtype} {at}");
+                }
+            }
+        }
+    }
+}

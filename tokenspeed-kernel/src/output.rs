@@ -1,0 +1,126 @@
+//! Naming and writing output files.
+
+use std::{
+    fs::{self, File, Permissions},
+    io::{self, BufWriter, Write},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use crate::{Error, Rank, Result};
+
+/// Writes a file whole or not at all, creating its folders. A pipe or a device is written directly.
+pub fn write_whole(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    let fill = |file: &File| {
+        let mut buffered = BufWriter::with_capacity(1 << 16, file);
+        write(&mut buffered)?;
+        buffered.flush()
+    };
+    let written = match Destination::open(path) {
+        Ok(Destination::Stream) => File::options().write(true).open(path).and_then(|file| fill(&file)),
+        Ok(Destination::Replace(draft, target)) => {
+            fill(draft.as_file()).and_then(|()| Ok(draft.persist(target).map(drop)?))
+        }
+        Err(error) => Err(error),
+    };
+    written.map_err(|error| Error::io(path, error))
+}
+
+/// Finds out, without touching the file, whether [`write_whole`] could start. Creates its folders.
+pub fn check_writable(path: &Path) -> Result<()> {
+    Destination::open(path).map(drop).map_err(|error| Error::io(path, error))
+}
+
+enum Destination {
+    Stream,
+    /// A draft beside the file that it will replace.
+    Replace(tempfile::NamedTempFile, PathBuf),
+}
+
+impl Destination {
+    fn open(path: &Path) -> io::Result<Self> {
+        let existing = fs::metadata(path).ok();
+        let names_folder = path.file_name().is_none() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
+        match &existing {
+            _ if names_folder => return Err(io::ErrorKind::IsADirectory.into()),
+            Some(metadata) if metadata.is_dir() => return Err(io::ErrorKind::IsADirectory.into()),
+            Some(metadata) if !metadata.is_file() => return Ok(Self::Stream),
+            _ => {}
+        }
+        // Through a link, the file that it points to is replaced.
+        let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+        let folder = target.parent().unwrap_or(Path::new("/"));
+        fs::create_dir_all(folder)?;
+        let permissions = existing.map_or(Permissions::from_mode(0o666), |metadata| metadata.permissions());
+        let draft = tempfile::Builder::new().prefix(".tokenspeed-").permissions(permissions).tempfile_in(folder)?;
+        Ok(Self::Replace(draft, target))
+    }
+}
+
+/// Fills in `{rank}` and `{pid}`. In a launched job, a path with neither gets `-rank<N>` before its
+/// extension, so that ranks do not overwrite one another.
+pub fn path_for_rank(path: &Path, rank: Option<usize>) -> PathBuf {
+    personalize(path, rank, false)
+}
+
+/// As [`path_for_rank`] for this process. A forked child also adds `-pid<N>`.
+pub(crate) fn path_for_process(path: &Path, is_forked: bool) -> PathBuf {
+    let path = personalize(path, Rank::from_env().map(|rank| rank.index), is_forked);
+    // The program may change its folder before the file is written.
+    std::path::absolute(&path).unwrap_or(path)
+}
+
+fn personalize(path: &Path, rank: Option<usize>, is_forked: bool) -> PathBuf {
+    let (text, pid) = (path.to_str().unwrap_or_default(), std::process::id());
+    let (has_rank, has_pid) = (text.contains("{rank}"), text.contains("{pid}"));
+    let filled = || text.replace("{rank}", &rank.unwrap_or(0).to_string()).replace("{pid}", &pid.to_string());
+    let path = if has_rank || has_pid { PathBuf::from(filled()) } else { path.to_owned() };
+    let mut suffix = rank.filter(|_| !has_rank && !has_pid).map(|rank| format!("-rank{rank}")).unwrap_or_default();
+    if is_forked && !has_pid {
+        suffix += &format!("-pid{pid}");
+    }
+    let is_stream = fs::metadata(&path).is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir());
+    let Some(stem) = path.file_stem().filter(|_| !suffix.is_empty() && !is_stream) else { return path };
+    let mut name = stem.to_owned();
+    name.push(suffix);
+    if let Some(extension) = path.extension() {
+        name.push(".");
+        name.push(extension);
+    }
+    path.with_file_name(name)
+}
+
+/// `path` with `suffix` added to its last part.
+pub(crate) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut path = path.as_os_str().to_owned();
+    path.push(suffix);
+    path.into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_keep_processes_apart() {
+        let pid = std::process::id();
+        let name = |path: &str, rank, is_forked| personalize(path.as_ref(), rank, is_forked).display().to_string();
+        assert_eq!(name("a/shapes.json", None, false), "a/shapes.json");
+        assert_eq!(name("a/shapes.json", Some(3), false), "a/shapes-rank3.json");
+        assert_eq!(name("{rank}/shapes", Some(3), false), "3/shapes");
+        assert_eq!(name("{rank}.json", Some(3), true), format!("3-pid{pid}.json"));
+        assert_eq!(name("p{pid}.json", Some(3), true), format!("p{pid}.json"));
+        assert_eq!(name("/dev/null", Some(3), true), "/dev/null");
+    }
+
+    #[test]
+    fn a_failed_write_leaves_the_old_file_and_no_draft() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("new/file");
+        write_whole(&path, |out| out.write_all(b"old")).unwrap();
+        let failed = write_whole(&path, |out| out.write_all(&[0; 1 << 20]).and(Err(io::ErrorKind::StorageFull.into())));
+        assert!(failed.unwrap_err().to_string().contains("new/file"));
+        assert_eq!(fs::read(&path).unwrap(), b"old");
+        assert_eq!(fs::read_dir(folder.path().join("new")).unwrap().count(), 1);
+    }
+}

@@ -1,0 +1,86 @@
+//! What one thread has recorded and not yet handed in.
+
+use std::{
+    cell::Cell,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU32, Ordering},
+    },
+};
+
+use super::{capture, graph::CapturedCall, process::PerProcess, profiling, signature};
+use crate::sync::lock;
+
+/// Dropping `profile` or `capture` hands its records in.
+#[derive(Default)]
+pub struct Lane {
+    /// Threads are numbered from 0, in the order of their first record.
+    pub thread: u32,
+    pub signatures: signature::Cache,
+    pub profile: Option<profiling::ThreadProfile>,
+    pub capture: Option<capture::ThreadCapture>,
+    /// While the thread captures a graph, the calls that it has made.
+    pub graph_calls: Option<Vec<CapturedCall>>,
+}
+
+/// Its own cache lines keep one thread's recording from slowing another's.
+#[repr(align(128))]
+struct Slot(Mutex<Lane>);
+
+#[derive(Default)]
+struct Lanes {
+    slots: Mutex<Vec<Arc<Slot>>>,
+    threads: AtomicU32,
+}
+
+static LANES: PerProcess<Lanes> = PerProcess::new(Lanes::default);
+
+thread_local! {
+    /// Has no destructor, so it works during the thread's exit too.
+    static OWN: Cell<*const Slot> = const { Cell::new(std::ptr::null()) };
+    static RETIRE_AT_EXIT: Retire = const { Retire };
+}
+
+struct Retire;
+
+impl Drop for Retire {
+    fn drop(&mut self) {
+        if OWN.get().is_null() {
+            return;
+        }
+        // Hands in before leaving the list, so that a collector waits for it or finds it done.
+        with_own(|lane| (lane.profile, lane.capture) = (None, None));
+        let own = OWN.replace(std::ptr::null());
+        lock(&LANES.get().slots).retain(|slot| Arc::as_ptr(slot) != own);
+    }
+}
+
+/// `use_it` must not record.
+#[inline]
+pub fn with_own<R>(use_it: impl FnOnce(&mut Lane) -> R) -> R {
+    let own = if OWN.get().is_null() { register() } else { OWN.get() };
+    // SAFETY: the list keeps the slot alive until this thread retires it, and clears `OWN`.
+    use_it(&mut lock(unsafe { &(*own).0 }))
+}
+
+#[cold]
+fn register() -> *const Slot {
+    let lanes = LANES.get();
+    let slot =
+        Arc::new(Slot(Mutex::new(Lane { thread: lanes.threads.fetch_add(1, Ordering::Relaxed), ..Lane::default() })));
+    OWN.set(Arc::as_ptr(&slot));
+    lock(&lanes.slots).push(slot);
+    // This fails late in a thread's exit. The lane then stays in the list, and is still collected.
+    let _ = RETIRE_AT_EXIT.try_with(|_| ());
+    OWN.get()
+}
+
+pub fn for_each(mut visit: impl FnMut(&mut Lane)) {
+    let slots = lock(&LANES.get().slots).clone();
+    slots.iter().for_each(|slot| visit(&mut lock(&slot.0)));
+}
+
+/// In a forked child, the lane is the parent's.
+pub fn forget_own() {
+    OWN.set(std::ptr::null());
+}

@@ -1,0 +1,221 @@
+//! Device time from CUPTI, put under the scope that launched or captured the work.
+
+use std::{
+    cell::Cell,
+    collections::{VecDeque, hash_map::Entry},
+    sync::{Arc, Mutex},
+};
+
+use cudarc::driver::sys;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{
+    Tracer,
+    launches::{ClockOffset, Launches},
+};
+use crate::{
+    Backend, Result,
+    cuda::{
+        check,
+        cupti::{Activity, ApiCall, ApiKind, GraphEvent, Listener, Subscription, pc_sampling::Sampler},
+    },
+    recording::{
+        profiling::recording::{GraphOrigin, Recording},
+        warn,
+    },
+    sync::lock,
+};
+
+/// Records of a destroyed graph may still be on their way, so its nodes are kept for this many more.
+const RETIRED_NODES: usize = 1 << 16;
+
+thread_local! {
+    /// The outermost call that this thread is in, and how deep: the runtime calls the driver.
+    static IN_CALL: Cell<(u64, u32)> = const { Cell::new((0, 0)) };
+    static IS_SAMPLING: Cell<bool> = const { Cell::new(false) };
+}
+
+pub struct Cupti {
+    attribution: Arc<Attribution>,
+    subscription: Mutex<Option<Subscription>>,
+}
+
+struct Attribution {
+    recording: Arc<Recording>,
+    state: Mutex<State>,
+    offset: Mutex<ClockOffset>,
+    graphs: Mutex<Graphs>,
+    sampling: Option<Mutex<Sampling>>,
+}
+
+#[derive(Default)]
+struct State {
+    launches: Launches,
+    contexts: FxHashSet<usize>,
+    /// Streams in capture mode. Waiting for the device would break their capture.
+    captures: usize,
+}
+
+#[derive(Default)]
+struct Graphs {
+    origins: FxHashMap<u64, GraphOrigin>,
+    retired: VecDeque<u64>,
+}
+
+#[derive(Default)]
+struct Sampling {
+    samplers: FxHashMap<usize, Sampler>,
+    is_busy: bool,
+    is_over: bool,
+}
+
+impl Cupti {
+    pub fn start(recording: Arc<Recording>, samples: bool) -> Result<Self> {
+        let attribution = Arc::new(Attribution {
+            recording,
+            state: Mutex::default(),
+            offset: Mutex::default(),
+            graphs: Mutex::default(),
+            sampling: samples.then(Mutex::default),
+        });
+        Ok(Self { subscription: Mutex::new(Some(Subscription::new(attribution.clone())?)), attribution })
+    }
+
+    fn wait_for_devices(&self) -> Result<()> {
+        let state = lock(&self.attribution.state);
+        let contexts: Vec<_> = state.contexts.iter().copied().filter(|_| state.captures == 0).collect();
+        drop(state);
+        // SAFETY: a context leaves the set before it is destroyed, and this thread's is restored.
+        contexts.into_iter().try_for_each(|context| unsafe {
+            check("cuCtxPushCurrent", sys::cuCtxPushCurrent_v2(context as sys::CUcontext))?;
+            let waited = check("cuCtxSynchronize", sys::cuCtxSynchronize());
+            sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut());
+            waited
+        })
+    }
+}
+
+impl Tracer for Cupti {
+    fn backend(&self) -> Backend {
+        Backend::Cupti
+    }
+
+    fn flush(&self, wait: bool) -> Result<()> {
+        let waited = if wait { self.wait_for_devices() } else { Ok(()) };
+        lock(&self.subscription).as_ref().map_or(Ok(()), |subscription| subscription.flush(false)).and(waited)
+    }
+
+    fn stop(&self) -> Result<()> {
+        let waited = self.wait_for_devices();
+        if let Some(sampling) = &self.attribution.sampling {
+            *lock(sampling) = Sampling { is_over: true, ..Sampling::default() };
+        }
+        lock(&self.subscription).take().map_or(Ok(()), |subscription| subscription.flush(true)).and(waited)
+    }
+}
+
+impl Attribution {
+    /// One launch is sampled at a time; one that another thread makes meanwhile is only timed.
+    fn sample(&self, sampling: &mut Sampling, call: &ApiCall) -> Result<()> {
+        if call.is_entry && !sampling.is_busy && !sampling.is_over && lock(&self.state).captures == 0 {
+            match sampling.samplers.entry(call.context) {
+                Entry::Occupied(known) => known.into_mut().start()?,
+                Entry::Vacant(new) => new.insert(Sampler::enable(call.context)?).start()?,
+            }
+            sampling.is_busy = true;
+            IS_SAMPLING.set(true);
+        } else if !call.is_entry
+            && IS_SAMPLING.take()
+            && let Some(sampler) = sampling.samplers.get_mut(&call.context)
+        {
+            sampling.is_busy = false;
+            let (node, mut device) = (self.recording.launch().node, 0);
+            // SAFETY: the launch's context is current, and the pointer is to a live integer.
+            unsafe { sys::cuCtxGetDevice(&mut device) };
+            for (kernel, samples) in sampler.stop()? {
+                self.recording.add_samples(node, &kernel, device as u32, samples);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Listener for Attribution {
+    fn activities(&self, activities: &[Activity], dropped: u64) {
+        let offset = lock(&self.offset).update(|| self.recording.clock.now_ns(), Subscription::now_ns);
+        // In small batches, so that a launching thread never waits long for the lock.
+        let answer = |batch: &[Activity]| {
+            let mut state = lock(&self.state);
+            batch.iter().map(|activity| state.launches.answer(activity.correlation)).collect::<Vec<_>>()
+        };
+        let launches: Vec<_> = activities.chunks(64).flat_map(answer).collect();
+        let graphs = lock(&self.graphs);
+        let work = activities
+            .iter()
+            .zip(launches)
+            .map(|(activity, launch)| (activity, launch, graphs.origins.get(&activity.graph_node)));
+        self.recording.add_work(work, offset);
+        self.recording.add_dropped(dropped);
+    }
+
+    fn follows_calls(&self) -> bool {
+        true
+    }
+
+    fn api_call(&self, call: &ApiCall) {
+        let (outermost, depth) = IN_CALL.get();
+        let depth_after = if call.is_entry { depth + 1 } else { depth.saturating_sub(1) };
+        IN_CALL.set((if depth == 0 { call.correlation } else { outermost }, depth_after));
+        let is_outermost = depth.min(depth_after) == 0;
+        match call.kind {
+            ApiKind::BeginCapture if call.is_entry && is_outermost => lock(&self.state).captures += 1,
+            ApiKind::EndCapture if !call.is_entry && is_outermost => {
+                let mut state = lock(&self.state);
+                state.captures = state.captures.saturating_sub(1);
+            }
+            ApiKind::KernelLaunch | ApiKind::OtherWork if call.is_entry => {
+                let launch = self.recording.launch();
+                let mut state = lock(&self.state);
+                state.launches.insert(call.correlation, launch);
+                state.contexts.extend(Some(call.context).filter(|&context| context != 0));
+            }
+            _ => {}
+        }
+        if let Some(sampling) =
+            self.sampling.as_ref().filter(|_| call.kind == ApiKind::KernelLaunch && is_outermost && call.context != 0)
+        {
+            let mut sampling = lock(sampling);
+            if let Err(error) = self.sample(&mut sampling, call) {
+                sampling.is_over = true;
+                warn(format_args!("PC sampling has stopped, and kernels are only timed: {error}"));
+            }
+        }
+    }
+
+    fn graph_event(&self, event: GraphEvent) {
+        match event {
+            // Nodes are also created outside any launch, when a graph is built or instantiated.
+            GraphEvent::Created(node) => {
+                if let (correlation, 1..) = IN_CALL.get() {
+                    lock(&self.state).launches.forget(correlation);
+                    let origin = self.recording.graph_origin();
+                    lock(&self.graphs).origins.insert(node, origin);
+                }
+            }
+            GraphEvent::Cloned { node, original } => {
+                let origins = &mut lock(&self.graphs).origins;
+                origins.extend(origins.get(&original).cloned().map(|origin| (node, origin)));
+            }
+            GraphEvent::Destroyed(node) => {
+                let Graphs { origins, retired } = &mut *lock(&self.graphs);
+                retired.push_back(node);
+                retired.drain(..retired.len().saturating_sub(RETIRED_NODES)).for_each(|old| drop(origins.remove(&old)));
+            }
+        }
+    }
+
+    fn context_ending(&self, context: usize) {
+        lock(&self.state).contexts.remove(&context);
+        self.sampling.iter().for_each(|sampling| drop(lock(sampling).samplers.remove(&context)));
+    }
+}

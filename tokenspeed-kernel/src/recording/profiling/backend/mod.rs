@@ -1,0 +1,58 @@
+//! What measures time: the host's clock, or a device's tracing library.
+
+mod cupti;
+mod launches;
+mod roctracer;
+
+use std::sync::Arc;
+
+use super::{Backend, Mode, ProfilingConfig, recording::Recording};
+use crate::{
+    DeviceId, Error, Result,
+    recording::signature::{Numbers, Signature},
+};
+
+/// A running backend. The profile itself times scopes on the host; a backend adds device work.
+pub trait Tracer: Send + Sync {
+    fn backend(&self) -> Backend;
+
+    /// A scope opens on this thread. It must not record.
+    fn enter(&self, _signature: &Signature, _numbers: &Numbers) {}
+
+    /// A scope closes, normally on its own thread.
+    fn exit(&self) {}
+
+    /// Adds the work that has finished to the recording. With `wait`, all that was queued.
+    fn flush(&self, _wait: bool) -> Result<()> {
+        Ok(())
+    }
+
+    /// Adds all remaining work, and stops tracing.
+    fn stop(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// How a profile gets its backend.
+pub type Start<'a> = &'a dyn Fn(&ProfilingConfig, Arc<Recording>) -> Result<Arc<dyn Tracer>>;
+
+struct Host;
+
+impl Tracer for Host {
+    fn backend(&self) -> Backend {
+        Backend::Host
+    }
+}
+
+/// A missing CUPTI is an error even by default: the host's clock says nothing about a GPU's kernels.
+pub fn start(config: &ProfilingConfig, recording: Arc<Recording>) -> Result<Arc<dyn Tracer>> {
+    let backend =
+        config.backend.unwrap_or_else(|| if DeviceId::auto().is_cuda() { Backend::Cupti } else { Backend::Host });
+    let samples = config.mode == Some(Mode::PcSampling);
+    match backend {
+        Backend::Cupti => Ok(Arc::new(cupti::Cupti::start(recording, samples)?)),
+        _ if samples => Err(Error::Unavailable(format!("pcsampling needs the cupti backend, not {}", backend.name()))),
+        Backend::Roctracer => Ok(Arc::new(roctracer::Roctracer::start(recording)?)),
+        Backend::Host => Ok(Arc::new(Host)),
+    }
+}

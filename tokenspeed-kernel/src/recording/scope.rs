@@ -1,0 +1,124 @@
+//! Opening and closing the scope of one call.
+
+use std::marker::PhantomData;
+
+use super::{
+    capture,
+    graph::CapturedCall,
+    lane,
+    nvtx::{self, NvtxRange},
+    profiling,
+    signature::Numbers,
+    switches::{self, CAPTURE, NVTX, ONE_GRAPH, PROFILE},
+};
+use crate::{
+    DType, Shape,
+    call::{Call, Site},
+};
+
+/// An open scope, which closes when dropped. It stays on the thread that opened it.
+#[must_use = "the scope closes when this is dropped"]
+#[derive(Debug)]
+pub struct Scope {
+    /// The profile's ticket for the scope, doubled, plus 1 if an NVTX range was pushed.
+    open: u64,
+    same_thread: PhantomData<*const ()>,
+}
+
+impl Scope {
+    /// The scope of a call that nothing records.
+    pub const INERT: Self = Self::new(0, false);
+
+    const fn new(ticket: u64, pushed_range: bool) -> Self {
+        Self { open: ticket << 1 | pushed_range as u64, same_thread: PhantomData }
+    }
+
+    /// Whether a profile or NVTX sees this scope.
+    pub fn is_recorded(&self) -> bool {
+        self.open != 0
+    }
+}
+
+impl Drop for Scope {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.open != 0 {
+            close(self.open);
+        }
+    }
+}
+
+#[inline(never)]
+fn close(open: u64) {
+    if open >> 1 != 0 {
+        lane::with_own(|lane| lane.profile.as_mut().map(|profile| profile.close(open >> 1)));
+    }
+    if open & 1 != 0 {
+        nvtx::pop();
+    }
+}
+
+/// Records one call of an annotated function.
+#[inline(never)]
+pub fn enter(site: &'static Site, call: &Call) -> Scope {
+    record(site, call, switches::current())
+}
+
+#[inline]
+fn record(site: &'static Site, call: &Call, on: u32) -> Scope {
+    if on == 0 {
+        return Scope::INERT;
+    }
+    let (signature, ticket) = lane::with_own(|lane| {
+        let mut numbers = Numbers::new();
+        let signature = lane.signatures.of_call(site, call, &mut numbers);
+        match &mut lane.graph_calls {
+            // The call does not run now, but at each replay.
+            Some(calls) if on >= ONE_GRAPH => calls.push(CapturedCall { site, call: call.clone() }),
+            _ if on & CAPTURE != 0 => capture::record(lane, signature, &numbers),
+            _ => {}
+        }
+        (signature, if on & PROFILE != 0 { profiling::open(lane, signature, &numbers) } else { 0 })
+    });
+    Scope::new(ticket, on & NVTX != 0 && NvtxRange::new(&signature.scope_name).push())
+}
+
+/// Opens the profile scope `family.mode[kernel_name]`, for a kernel that cannot carry the attribute.
+/// An empty name gives `family.mode`. It does not feed shape capture: see
+/// [`ShapeCapture::record`](crate::ShapeCapture::record).
+pub fn kernel_scope(family: &str, mode: &str, dtype: DType, kernel_name: &str, shape: &Shape) -> Scope {
+    match switches::current() & (PROFILE | NVTX) {
+        0 => Scope::INERT,
+        on => {
+            let site = lane::with_own(|lane| lane.signatures.site(family, mode, kernel_name));
+            record(site, &Call { dtype: Some(dtype), shape: shape.clone(), is_op: false }, on)
+        }
+    }
+}
+
+/// Opens a scope of your own, such as a layer or a step. Calls inside it nest under it.
+///
+/// Each distinct name is kept until exit, so leave counters out of it.
+#[inline]
+pub fn scope(name: &str) -> Scope {
+    scope_with_metrics(name, &[])
+}
+
+/// As [`scope`], with numbers that a tree sums and a trace lists.
+///
+/// ```
+/// let _step = tokenspeed_kernel::scope_with_metrics("decode", &[("tokens", 8.0)]);
+/// ```
+#[inline]
+pub fn scope_with_metrics(name: &str, metrics: &[(&'static str, f64)]) -> Scope {
+    if switches::is_recording() { open_own(name, metrics) } else { Scope::INERT }
+}
+
+fn open_own(name: &str, metrics: &[(&'static str, f64)]) -> Scope {
+    let on = switches::current();
+    let open = |lane: &mut lane::Lane| {
+        let signature = lane.signatures.of_scope(name, metrics);
+        profiling::open(lane, signature, &metrics.iter().map(|(_, value)| value.to_bits()).collect::<Numbers>())
+    };
+    Scope::new(if on & PROFILE != 0 { lane::with_own(open) } else { 0 }, on & NVTX != 0 && NvtxRange::new(name).push())
+}
