@@ -1,0 +1,93 @@
+//! `cargo xtask`: the workspace's own commands.
+
+mod bench;
+mod ci;
+mod dist;
+mod ptx;
+mod toolchain;
+
+use std::{
+    ffi::OsString,
+    path::Path,
+    process::{Command, ExitCode},
+};
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about = None)]
+enum Task {
+    /// Build the benchmark in release and run it. `--with PATH` also links the kernels of that crate
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
+    /// Compile the .cu sources to PTX, and report registers and spills
+    Ptx(ptx::Args),
+    /// Gather the benchmark, examples and GPU tests for a host that has no Rust
+    Dist(dist::Args),
+    /// Run every check that CI runs
+    Ci,
+}
+
+fn main() -> ExitCode {
+    let (outcome, failure) = match Task::parse() {
+        Task::Bench { args } => (bench::run(args), 2),
+        Task::Ptx(args) => (ptx::run(&args), 1),
+        Task::Dist(args) => (dist::run(&args), 1),
+        Task::Ci => (ci::run(), 1),
+    };
+    outcome.map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            failure.into()
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
+}
+
+fn target_dir() -> std::path::PathBuf {
+    std::env::var_os("CARGO_TARGET_DIR")
+        .and_then(|dir| std::path::absolute(dir).ok())
+        .unwrap_or_else(|| root().join("target"))
+}
+
+/// Cargo in the workspace's root, with arguments that hold no spaces.
+fn cargo(args: &str) -> Command {
+    let mut command = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    command.current_dir(root()).env("CARGO_TARGET_DIR", target_dir()).args(args.split_whitespace());
+    command
+}
+
+fn run(command: &mut Command) -> Result<()> {
+    let status = command.status().with_context(|| format!("cannot start {command:?}"))?;
+    ensure!(status.success(), "{} failed ({status})", describe(command));
+    Ok(())
+}
+
+/// Runs the command and returns its standard output.
+fn output_of(command: &mut Command) -> Result<String> {
+    let output =
+        command.stderr(std::process::Stdio::inherit()).output().with_context(|| format!("cannot start {command:?}"))?;
+    ensure!(output.status.success(), "{} failed ({})", describe(command), output.status);
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+fn describe(command: &Command) -> String {
+    let program = Path::new(command.get_program()).file_name().unwrap_or_default();
+    let words: Vec<_> = [program].into_iter().chain(command.get_args()).map(|word| word.to_string_lossy()).collect();
+    format!("`{}`", words.join(" "))
+}
+
+/// Runs a cargo build, and returns cargo's message about each executable.
+fn build_executables(command: &mut Command) -> Result<Vec<serde_json::Value>> {
+    let messages = output_of(command.arg("--message-format=json-render-diagnostics"))?;
+    let messages = messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+    Ok(messages.filter(|message| message["executable"].is_string()).collect())
+}
