@@ -1,0 +1,152 @@
+//! The things that a run works on.
+
+use std::{any::type_name, collections::BTreeMap};
+
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use tokenspeed_kernel::{Device, DeviceInfo, Kernel, OpTable, Operands, Problem};
+
+use crate::{Error, Result};
+
+/// At most one value per type. Values are kept serialised, so that they pass between processes with
+/// no registration.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Components(BTreeMap<String, Vec<u8>>);
+
+impl Components {
+    /// Stores a copy of `value`, in place of an earlier one of its type.
+    pub fn insert<T: Serialize>(&mut self, value: &T) -> Result<()> {
+        let bytes = rmp_serde::to_vec_named(value)
+            .map_err(|error| Error::failure(format!("cannot store a {}: {error}", type_name::<T>())))?;
+        self.0.insert(type_name::<T>().into(), bytes);
+        Ok(())
+    }
+
+    /// A copy of the value of type `T`.
+    pub fn get<T: DeserializeOwned>(&self) -> Option<T> {
+        rmp_serde::from_slice(self.0.get(type_name::<T>())?).ok()
+    }
+}
+
+/// Whether a case is still in the run.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Status {
+    /// It has run, or will. A [`Verdict`](crate::Verdict) says whether it is right.
+    Active,
+    /// It cannot run this problem, for this reason.
+    Skipped(String),
+    /// It returned an error, panicked, crashed or hung.
+    Failed(String),
+}
+
+/// One kernel on one problem.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Case {
+    /// The kernel.
+    pub kernel: &'static Kernel,
+    /// The configuration asked of it; `None` for its own choice.
+    pub config: Option<&'static str>,
+    /// Whether it is still in the run.
+    pub status: Status,
+    /// What systems have found out about it.
+    pub components: Components,
+}
+
+impl Case {
+    /// The kernel's name, and `@config` if one is asked of it.
+    pub fn label(&self) -> String {
+        self.config.map_or(self.kernel.name().into(), |config| format!("{}@{config}", self.kernel.name()))
+    }
+
+    /// A function that calls the kernel in this configuration.
+    pub fn caller(&self, device: &Device) -> impl Fn(&mut Operands) -> tokenspeed_kernel::Result<()> + use<> {
+        let (kernel, device) = (self.kernel, device.with_config(self.config));
+        move |operands| kernel.run_on(&device, operands)
+    }
+}
+
+/// One problem and its rival kernels, which share inputs and are timed interleaved.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Task {
+    /// The op.
+    pub op: &'static OpTable,
+    /// Its dtype and shape.
+    pub problem: Problem,
+    /// The rivals.
+    pub cases: Vec<Case>,
+    /// What systems know about the problem.
+    pub components: Components,
+}
+
+impl Task {
+    /// A case per kernel, and with `all_configs` per configuration too. Those that declare that they
+    /// cannot run it on `device` start as skipped.
+    pub fn new(
+        op: &'static OpTable,
+        problem: Problem,
+        kernels: &[&'static Kernel],
+        device: &DeviceInfo,
+        all_configs: bool,
+    ) -> Self {
+        let mut cases = Vec::new();
+        for &kernel in kernels {
+            let status = kernel
+                .check(device, &problem)
+                .map_or_else(|reason| Status::Skipped(reason.to_string()), |()| Status::Active);
+            let configs =
+                kernel.configs().iter().filter(|_| all_configs && status == Status::Active).copied().map(Some);
+            cases.extend([None].into_iter().chain(configs).map(|config| Case {
+                kernel,
+                config,
+                status: status.clone(),
+                components: Components::default(),
+            }));
+        }
+        Self { op, problem, cases, components: Components::default() }
+    }
+
+    /// The indices of the cases that are still in the run.
+    pub fn active_cases(&self) -> Vec<usize> {
+        (0..self.cases.len()).filter(|&index| self.cases[index].status == Status::Active).collect()
+    }
+
+    pub(super) fn fail_active_cases(&mut self, reason: &str) {
+        self.active_cases().into_iter().for_each(|index| self.cases[index].status = Status::Failed(reason.into()));
+    }
+}
+
+/// A task by the names of its op and kernels, to send to another process.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Parcel {
+    op: String,
+    problem: Problem,
+    cases: Vec<(String, Option<String>, Status, Components)>,
+    components: Components,
+}
+
+impl Parcel {
+    pub fn pack(task: &Task) -> Self {
+        let case = |case: &Case| {
+            (case.kernel.name().into(), case.config.map(Into::into), case.status.clone(), case.components.clone())
+        };
+        Self {
+            op: task.op.name(),
+            problem: task.problem.clone(),
+            cases: task.cases.iter().map(case).collect(),
+            components: task.components.clone(),
+        }
+    }
+
+    pub fn unpack(self) -> Result<Task> {
+        let registry = tokenspeed_kernel::registry()?;
+        let case = |(name, config, status, components): (String, Option<String>, _, _)| {
+            let kernel = registry.kernel(&name)?;
+            let config = kernel.configs().iter().copied().find(|&known| Some(known) == config.as_deref());
+            Ok(Case { kernel, config, status, components })
+        };
+        let (op, cases) = (registry.op(&self.op)?, self.cases.into_iter().map(case).collect::<Result<_>>()?);
+        Ok(Task { op, problem: self.problem, cases, components: self.components })
+    }
+}

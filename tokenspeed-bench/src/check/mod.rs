@@ -1,0 +1,7 @@
+//! Judging a kernel against its op's reference.
+
+mod verdict;
+mod workbench;
+
+pub use verdict::{Mismatch, Verdict};
+pub use workbench::Workbench;

@@ -1,0 +1,125 @@
+//! The files that the bench reads and writes.
+
+pub mod capture;
+pub mod export;
+pub mod profile;
+pub mod save;
+pub mod shapes;
+mod text;
+pub mod trace;
+
+use std::{io::Read, path::Path};
+
+pub use text::Input;
+
+use crate::{CaseResult, Error, Result};
+
+/// What a file holds, told by its content.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Save,
+    Export,
+    Capture,
+    Tree,
+    MsgpackTree,
+    Trace,
+    /// `[]`: an export or a capture.
+    EmptyList,
+}
+
+impl Kind {
+    /// Each kind has keys that no other starts with. The earliest decides.
+    const KEYS: [(&str, Kind); 11] = [
+        ("\"tokenspeed-bench\"", Self::Save),
+        ("\"median_latency_us\"", Self::Export),
+        ("\"op_family\"", Self::Export),
+        ("\"timestamp_ns\"", Self::Capture),
+        ("\"family\"", Self::Capture),
+        ("tokenspeed partial capture", Self::Capture),
+        ("\"children\"", Self::Tree),
+        ("\"frame\"", Self::Tree),
+        ("\"traceEvents\"", Self::Trace),
+        ("\"baseTimeNanoseconds\"", Self::Trace),
+        ("\"results\"", Self::Save),
+    ];
+
+    pub fn of(input: &Input) -> Result<Self> {
+        let mut head = Vec::new();
+        input.text()?.take(1 << 16).read_to_end(&mut head).map_err(|error| input.error(error))?;
+        if matches!(head[..], [0x91 | 0x92, 0x80..=0x8f, ..]) {
+            return Ok(Self::MsgpackTree);
+        }
+        let head = String::from_utf8_lossy(&head);
+        let found =
+            Self::KEYS.iter().filter_map(|&(key, kind)| Some((head.find(key)?, kind))).min_by_key(|&(at, _)| at);
+        match (found, head.split_whitespace().collect::<String>().as_str()) {
+            (Some((_, kind)), _) => Ok(kind),
+            (_, "[]") => Ok(Self::EmptyList),
+            (_, "") => Err(input.error("the file is empty")),
+            _ => Err(input.error("this is not a save, an export, a shape capture or a profile")),
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Save => "a save",
+            Self::Export => "an export",
+            Self::Capture => "a shape capture",
+            Self::Tree | Self::MsgpackTree => "a profile tree",
+            Self::Trace => "a trace",
+            Self::EmptyList => "an empty list",
+        }
+    }
+
+    pub fn holds_results(self) -> bool {
+        matches!(self, Self::Save | Self::Export | Self::EmptyList)
+    }
+}
+
+/// Reads a save or an export.
+pub fn read_results(input: &Input) -> Result<Vec<CaseResult>> {
+    let results = match Kind::of(input)? {
+        Kind::Save => save::read(input)?,
+        Kind::Export | Kind::EmptyList => export::read(input)?,
+        other => return Err(input.error(format_args!("this is {}, not a save or an export", other.name()))),
+    };
+    let is_time = |time: &f64| time.is_finite() && *time > 0.0;
+    let has_bad_time = |result: &&CaseResult| {
+        let samples = result.timing.iter().flat_map(|timing| &timing.samples_us);
+        !result
+            .latency
+            .iter()
+            .flat_map(|latency| [&latency.p50, &latency.p90, &latency.min])
+            .chain(samples)
+            .all(is_time)
+    };
+    match results.iter().find(has_bad_time) {
+        Some(bad) => {
+            Err(input.error(format_args!("{} at {} has a time that is not a positive number", bad.kernel, bad.shape)))
+        }
+        None => Ok(results),
+    }
+}
+
+/// Refuses an output before any work is done for it: one that cannot be written, or is also an input.
+pub fn check_output(path: &Path, inputs: &[impl AsRef<Path>]) -> Result<()> {
+    let resolve = |path: &Path| {
+        path.canonicalize().or_else(|_| std::path::absolute(path)).ok().filter(|path| path.is_file() || !path.exists())
+    };
+    if resolve(path).is_some() && inputs.iter().any(|input| resolve(input.as_ref()) == resolve(path)) {
+        return Err(Error::in_file(path, "this would overwrite another file of the same command"));
+    }
+    tokenspeed_kernel::output::check_writable(path).map_err(|error| Error::usage(format!("cannot write {error}")))
+}
+
+pub fn write_json(path: &Path, value: &impl serde::Serialize) -> Result<()> {
+    Ok(tokenspeed_kernel::output::write_whole(path, |out| {
+        serde_json::to_writer_pretty(&mut *out, value)?;
+        out.write_all(b"\n")
+    })?)
+}
+
+/// The same text, on stdout.
+pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    crate::terminal::print_exactly(&(serde_json::to_string_pretty(value).map_err(Error::failure)? + "\n"))
+}

@@ -1,0 +1,47 @@
+//! The bench's own use of the GPU.
+
+mod gate;
+mod nvml;
+
+pub use gate::{Gate, record_after_all_streams};
+pub use nvml::Nvml;
+use tokenspeed_kernel::{
+    DType, Device, Tensor,
+    cuda::{Launch, Module},
+};
+
+use crate::Result;
+
+pub static PROBES: Module = Module::new(include_str!("ptx/probes.ptx"));
+pub static HOPPER_PROBES: Module = Module::new(include_str!("ptx/probes_hopper.ptx"));
+/// Timers leave out kernels whose name starts with this.
+pub const PROBE_PREFIX: &str = "tokenspeed_bench_";
+
+/// Waits for every stream of the device, since a kernel may use others than the one it was given.
+pub fn wait_for_all(device: &Device) -> Result<()> {
+    Ok(device.stream().map_or(Ok(()), |stream| stream.context().synchronize())?)
+}
+
+/// Zeros on the device, to read.
+pub struct Ballast(Tensor);
+
+impl Ballast {
+    const BYTES_PER_BLOCK: usize = 256 * 64;
+
+    pub fn new(device: &Device, bytes: usize) -> Result<Self> {
+        Ok(Self(Tensor::zeros(device, DType::I32, &[bytes.next_multiple_of(Self::BYTES_PER_BLOCK) / 4])?))
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.byte_len()
+    }
+
+    /// Queues a read of all of it.
+    pub fn read(&self, device: &Device) -> Result<()> {
+        let (stream, launch) = (device.stream()?, Launch::new(self.bytes() / Self::BYTES_PER_BLOCK, 256));
+        // SAFETY: the grid covers exactly the tensor.
+        Ok(unsafe {
+            PROBES.function(stream, "tokenspeed_bench_read")?.launch(stream, launch, &[&self.0.cuda_address(device)?])
+        }?)
+    }
+}

@@ -1,0 +1,73 @@
+//! `--save` and `--export`.
+
+use std::path::PathBuf;
+
+use tokenspeed_kernel::output::path_for_rank;
+
+use super::{Results, shard::Shard};
+use crate::{
+    App, Result, Stage, World,
+    files::{self, export, save::Save},
+    terminal,
+};
+
+#[derive(clap::Args)]
+#[group(id = "result-files")]
+#[command(next_help_heading = "Files")]
+struct Flags {
+    /// Write the results with their samples and environment, for compare, merge and report
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
+    /// Write the results in the format of Python tokenspeed
+    #[arg(long, value_name = "FILE")]
+    export: Option<PathBuf>,
+}
+
+/// The resource that lists the files which a run reads, so that no output replaces one.
+#[derive(Default)]
+pub(super) struct InputFiles(pub Vec<PathBuf>);
+
+/// Under a launcher each process has files of its own. Without one, `{rank}` is the shard.
+fn own_paths(world: &World) -> Result<[Option<PathBuf>; 2]> {
+    let Flags { save, export } = world.flags()?;
+    let rank = |path: &PathBuf| {
+        let shard = world.get::<Shard>().ok().filter(|_| path.to_string_lossy().contains("{rank}"));
+        tokenspeed_kernel::Rank::from_env().map(|rank| rank.index).or(shard.map(|shard| shard.index))
+    };
+    Ok([save, export].map(|path| path.map(|path| path_for_rank(&path, rank(&path)))))
+}
+
+/// Checks the output paths before the run, and writes them after it.
+pub fn result_files(app: &mut App) {
+    app.add_flags::<Flags>().add_system(Stage::Plan, |world: &mut World| {
+        let mut taken = world.get::<InputFiles>().map(|inputs| inputs.0.clone()).unwrap_or_default();
+        for path in own_paths(world)?.into_iter().flatten() {
+            files::check_output(&path, &taken)?;
+            taken.push(path);
+        }
+        Ok(())
+    });
+    app.add_system(Stage::Finish, |world: &mut World| {
+        let (results, [save, export]) = (Results::of(world)?, own_paths(world)?);
+        if results.is_empty() && world.is_interrupted() {
+            // An earlier run's file is worth more than an empty one.
+            return Ok(());
+        }
+        let saved = save.map_or(Ok(()), |path| files::write_json(&path, &Save::of(results)));
+        let exported = export.map_or(Ok(()), |path| files::write_json(&path, &export::of(results)));
+        saved.and(exported).inspect_err(|_| rescue(results))
+    });
+}
+
+/// The disk filled up or went away during the run.
+fn rescue(results: &[crate::CaseResult]) {
+    let kept = tempfile::Builder::new()
+        .prefix("tokenspeed-bench-")
+        .suffix(".json")
+        .tempfile()
+        .ok()
+        .and_then(|file| file.into_temp_path().keep().ok());
+    if let Some(path) = kept.filter(|path| files::write_json(path, &Save::of(results)).is_ok()) {
+        terminal::remark("note", format_args!("the results are saved in {}", path.display()));
+    }
+}

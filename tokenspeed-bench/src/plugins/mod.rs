@@ -1,0 +1,98 @@
+//! The built-in features. Each is a function that takes an [`App`], so a program may pick its own set.
+
+mod compare;
+mod device;
+mod files;
+mod inputs;
+mod list;
+mod merge;
+mod plan;
+mod profile;
+mod replay;
+mod report;
+mod roofline;
+mod shard;
+mod summary;
+mod tables;
+mod timing;
+mod verify;
+
+use std::time::Duration;
+
+pub use self::{
+    compare::compare,
+    device::device,
+    files::result_files,
+    inputs::inputs,
+    list::list,
+    merge::merge,
+    plan::plan,
+    profile::profile,
+    replay::replay,
+    report::report,
+    roofline::roofline,
+    shard::shard,
+    summary::summary,
+    tables::{exit_status, tables},
+    timing::timing,
+    verify::{recheck, verify},
+};
+use crate::{App, CaseResult, Plugin, Result, World};
+
+/// Every built-in plugin, in the order that they rely on.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DefaultPlugins;
+
+impl Plugin for DefaultPlugins {
+    fn build(&self, app: &mut App) {
+        let running = [
+            device,
+            plan,
+            inputs,
+            verify,
+            timing,
+            recheck,
+            roofline,
+            tables,
+            replay,
+            shard,
+            result_files,
+            profile,
+            exit_status,
+        ];
+        for plugin in running.into_iter().chain([list, compare, summary, report, merge]) {
+            app.add_plugins(plugin);
+        }
+    }
+}
+
+const VERIFY: &str = "verify";
+const REPLAY: &str = "replay";
+
+/// The results of the tasks that have been reported so far, which [`tables`] gathers.
+#[derive(Debug, Default)]
+pub struct Results(pub Vec<CaseResult>);
+
+impl Results {
+    fn of(world: &World) -> Result<&[CaseResult]> {
+        Ok(&world.get::<Self>()?.0)
+    }
+}
+
+pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
+    let seconds = text.trim_end_matches('s').parse().ok().filter(|&seconds| seconds > 0.0);
+    seconds
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+        .ok_or("expected a positive number of seconds".into())
+}
+
+/// A percentage from 0 up, as a share of 1.
+fn percent(text: &str) -> Result<f64, String> {
+    let percent =
+        text.trim_end_matches('%').parse::<f64>().ok().filter(|percent| percent.is_finite() && *percent >= 0.0);
+    percent.map(|percent| percent / 100.0).ok_or("expected a percentage such as 2.5".into())
+}
+
+fn positive(text: &str) -> Result<usize, String> {
+    text.parse().ok().filter(|&count| count > 0).ok_or("expected a positive integer".into())
+}

@@ -1,0 +1,241 @@
+//! Choosing kernels, dtypes and shapes from the command line.
+
+use std::collections::HashSet;
+
+use tokenspeed_kernel::{DType, DeviceInfo, Kernel, OpTable, Problem, Purpose, Shape, registry};
+
+use super::VERIFY;
+use crate::{App, Error, Result, Stage, Task, World, files::shapes};
+
+#[derive(clap::Args)]
+#[group(id = "plan")]
+pub(super) struct Flags {
+    /// Run this kernel, beside the GPU's baseline. It overrides --op
+    pub kernel_name: Option<String>,
+    /// Run the kernels of this op [default: every op]
+    #[arg(long, value_name = "FAMILY.MODE")]
+    pub op: Option<String>,
+    /// fp32, fp16, bf16 or fp8 [default: bf16, and for verify all]
+    #[arg(long)]
+    dtype: Option<DType>,
+    /// The operand whose dtype --dtype gives [default: the op's main input]
+    #[arg(long, value_name = "ROLE")]
+    dtype_role: Option<String>,
+    /// JSON, `M=16,N=4096,K=4096`, or a JSON, JSON Lines or CSV file. May be repeated
+    #[arg(long)]
+    shapes: Vec<String>,
+}
+
+#[derive(clap::Args)]
+#[group(id = "configurations")]
+pub(super) struct ConfigFlags {
+    /// Also run each configuration that a kernel declares, as KERNEL@CONFIG
+    #[arg(long)]
+    pub configs: bool,
+}
+
+/// Plans the tasks of a plain run and of `verify`.
+pub fn plan(app: &mut App) {
+    app.add_flags_to::<Flags>(App::DEFAULT_COMMAND).add_flags_to::<Flags>(VERIFY).add_flags::<ConfigFlags>();
+    app.add_system(Stage::Plan, |world: &mut World| {
+        let purpose = match world.command() {
+            App::DEFAULT_COMMAND => Purpose::Bench,
+            VERIFY => Purpose::Verify,
+            _ => return Ok(()),
+        };
+        let tasks =
+            Planner::new(world.flags()?, world.get()?, purpose)?.tasks(world.flags::<ConfigFlags>()?.configs)?;
+        world.tasks.extend(tasks);
+        world.insert(super::files::InputFiles(world.flags::<Flags>()?.shapes.iter().map(Into::into).collect()));
+        Ok(())
+    });
+}
+
+/// The op's kernels, without those made for another kind of device.
+pub(super) fn rivals(op: &OpTable, device: &DeviceInfo) -> Result<Vec<&'static Kernel>> {
+    Ok(registry()?.kernels_of(op).filter(|kernel| kernel.is_for(device.id)).collect())
+}
+
+/// Refuses a problem whose operands, reference and working copies cannot fit.
+pub(super) fn check_memory(
+    op: &OpTable,
+    problem: &Problem,
+    device: &DeviceInfo,
+    host: &DeviceInfo,
+) -> Result<(), String> {
+    let (mut operands, mut host_copies, mut reference) = (0.0, 0.0, 0.0);
+    for spec in op.operands(problem).map_err(|error| error.to_string())? {
+        let bytes = spec.byte_len().map_err(|error| error.to_string())? as f64;
+        let elements = bytes / spec.dtype.size() as f64;
+        operands += bytes;
+        host_copies += 2.0 * bytes;
+        // An output's f64 value and f32 bound; on the host, an input as f32.
+        reference += elements
+            * if spec.is_output {
+                12.0
+            } else if device.id.is_cuda() {
+                0.0
+            } else {
+                4.0
+            };
+    }
+    let needs = match device.id.is_cuda() {
+        true => vec![(device, operands + reference), (host, host_copies + 2.0 * reference)],
+        false => vec![(host, operands + host_copies + reference)],
+    };
+    let gib = |bytes: f64| bytes / f64::from(1 << 30);
+    needs.into_iter().find(|(place, bytes)| *bytes > place.memory_bytes as f64).map_or(Ok(()), |(place, bytes)| {
+        Err(format!(
+            "too big for memory: it needs {:.1} GiB, and {} has {:.1} GiB",
+            gib(bytes),
+            place.id,
+            gib(place.memory_bytes as f64)
+        ))
+    })
+}
+
+struct Planner<'a> {
+    flags: Flags,
+    device: &'a DeviceInfo,
+    purpose: Purpose,
+    named: Option<&'static Kernel>,
+    ops: Vec<&'static OpTable>,
+}
+
+impl<'a> Planner<'a> {
+    fn new(flags: Flags, device: &'a DeviceInfo, purpose: Purpose) -> Result<Self> {
+        if let Some(op) = flags.op.as_ref().filter(|op| !op.contains('.')) {
+            let hint = registry()?.op(op).err().map(|error| error.to_string()).unwrap_or_default();
+            return Err(Error::usage(format!("--op takes FAMILY.MODE, such as gemm.mm: {hint}")));
+        }
+        let named = flags.kernel_name.as_ref().map(|name| registry()?.kernel(name)).transpose()?;
+        let ops = match (named, &flags.op) {
+            (Some(kernel), _) => {
+                kernel.check_device(device).map_err(|reason| {
+                    Error::failure(format!("{} cannot run on {}: {reason}", kernel.name(), device.id))
+                })?;
+                kernel.op().into_iter().collect()
+            }
+            (None, Some(op)) => vec![registry()?.op(op)?],
+            (None, None) => registry()?.ops(),
+        };
+        Ok(Self { flags, device, purpose, named, ops })
+    }
+
+    fn tasks(&self, all_configs: bool) -> Result<Vec<Task>> {
+        let mut problems = Vec::new();
+        for argument in &self.flags.shapes {
+            for row in shapes::read(argument, &self.ops)? {
+                problems.extend(
+                    self.problems_of_row(&row)?.into_iter().map(|(op, problem)| (row.origin.clone(), op, problem)),
+                );
+            }
+        }
+        for &op in self.ops.iter().filter(|_| self.flags.shapes.is_empty()) {
+            for dtype in self.dtypes(op, self.flags.dtype) {
+                for shape in op.shapes(self.purpose, dtype, self.device) {
+                    problems.push(("a default shape".into(), op, op.problem(dtype, &shape)?));
+                }
+            }
+        }
+        self.keep_role(&mut problems)?;
+
+        let (host, mut seen, mut tasks) =
+            (DeviceInfo::query(tokenspeed_kernel::DeviceId::Cpu)?, HashSet::new(), Vec::new());
+        for (origin, op, problem) in
+            problems.into_iter().filter(|(_, op, problem)| seen.insert((op.name(), problem.clone())))
+        {
+            check_memory(op, &problem, self.device, &host)
+                .map_err(|cause| Error::usage(format!("{origin}: {} is {cause}", problem.shape)))?;
+            let mut kernels = rivals(op, self.device)?;
+            if let Some(named) = self.named {
+                let is_compared = self.purpose == Purpose::Bench && named.check(self.device, &problem).is_ok();
+                kernels.retain(|kernel| {
+                    kernel.name() == named.name() || (is_compared && kernel.tags().contains(&"baseline"))
+                });
+            }
+            tasks.extend((!kernels.is_empty()).then(|| Task::new(op, problem, &kernels, self.device, all_configs)));
+        }
+        match (tasks.is_empty(), self.flags.dtype) {
+            (false, _) => Ok(tasks),
+            (true, _) if self.ops.is_empty() => {
+                Err(Error::failure("no kernel is linked in; link a crate's kernels with `use my_crate as _;`"))
+            }
+            (true, dtype) => Err(Error::failure(format!(
+                "no kernel matches{} on {}",
+                dtype.map(|dtype| format!(" {dtype}")).unwrap_or_default(),
+                self.device.id
+            ))),
+        }
+    }
+
+    /// The problem dtypes to try for `op`.
+    fn dtypes(&self, op: &OpTable, asked: Option<DType>) -> Vec<DType> {
+        let mut dtypes = op.dtypes().to_vec();
+        match (asked, self.purpose) {
+            _ if self.flags.dtype_role.is_some() => {}
+            (Some(asked), _) => dtypes.retain(|&dtype| dtype == asked),
+            (None, Purpose::Bench) => {
+                // bf16, unless the op or the kernel that was named has no such form.
+                let is_taken = |dtype| {
+                    let problem = op
+                        .shapes(Purpose::Bench, dtype, self.device)
+                        .first()
+                        .and_then(|shape| op.problem(dtype, shape).ok());
+                    self.named.zip(problem).is_none_or(|(kernel, problem)| kernel.check_dtypes(&problem).is_ok())
+                };
+                dtypes.sort_by_key(|&dtype| (!is_taken(dtype), dtype != DType::BF16));
+                dtypes.truncate(1);
+            }
+            (None, _) => {}
+        }
+        dtypes
+    }
+
+    /// A row goes to every op that it fits. If it fits none, the nearest op says why.
+    fn problems_of_row(&self, row: &shapes::Row) -> Result<Vec<(&'static OpTable, Problem)>> {
+        let (own_dtype, own_op) = (row.dtype()?, row.op()?);
+        let at_row = |cause: tokenspeed_kernel::Error| Error::usage(format!("{}: {cause}", row.origin));
+        let own_op = own_op.map(|name| registry()?.op(name.trim())).transpose().map_err(at_row)?;
+        let mut ops: Vec<_> =
+            self.ops.iter().copied().filter(|op| own_op.is_none_or(|own| own.name() == op.name())).collect();
+        ops.sort_by_key(|op| std::cmp::Reverse(row.likeness(op)));
+        let (mut problems, mut first_error) = (Vec::new(), None);
+        for op in ops {
+            let fit = |shape: &Shape, dtype| op.problem(dtype, shape).map_err(at_row);
+            let outcomes = match (row.shape(op), own_dtype) {
+                (Err(error), _) => vec![Err(error)],
+                (Ok(shape), Some(dtype)) => vec![fit(&shape, dtype)],
+                (Ok(shape), None) => {
+                    self.dtypes(op, self.flags.dtype).into_iter().map(|dtype| fit(&shape, dtype)).collect()
+                }
+            };
+            for outcome in outcomes {
+                match outcome {
+                    Ok(problem) => problems.push((op, problem)),
+                    Err(error) => drop(first_error.get_or_insert(error)),
+                }
+            }
+        }
+        first_error.filter(|_| problems.is_empty()).map_or(Ok(problems), Err)
+    }
+
+    /// With `--dtype-role`, keeps the problems in which that operand has the dtype.
+    fn keep_role(&self, problems: &mut Vec<(String, &'static OpTable, Problem)>) -> Result<()> {
+        let Some(role) = &self.flags.dtype_role else { return Ok(()) };
+        let wanted = self.flags.dtype.or((self.purpose == Purpose::Bench).then_some(DType::BF16));
+        let mut roles = std::collections::BTreeSet::new();
+        problems.retain(|(_, op, problem)| {
+            let specs = op.operands(problem).unwrap_or_default();
+            roles.extend(specs.iter().map(|spec| spec.role));
+            specs.iter().any(|spec| spec.role == role && wanted.is_none_or(|wanted| spec.dtype == wanted))
+        });
+        if roles.is_empty() || roles.contains(role.as_str()) {
+            return Ok(());
+        }
+        Err(Error::usage(format!(
+            "--dtype-role: no operand is called {role:?}; the roles are {}",
+            Vec::from_iter(roles).join(", ")
+        )))
+    }
+}

@@ -1,0 +1,219 @@
+//! Timing the rivals of a task, interleaved, so that drift hits them alike.
+
+use std::time::{Duration, Instant};
+
+use tokenspeed_kernel::{Device, DeviceInfo};
+
+use super::{REPLAY, percent, positive, seconds};
+use crate::{
+    App, Cache, Environment, Error, Result, Stage, Timer, Timing, Verdict, Workbench, World,
+    gpu::{self, Nvml},
+    timer::{Method, Stopwatch},
+};
+
+const WARMUP_CALLS: usize = 10;
+const SAMPLES: usize = 100;
+/// However slow a kernel is, it gets this many.
+const MIN_SAMPLES: usize = 3;
+/// A case's turn is at most this many samples, and at most about a tenth of its budget.
+const SAMPLES_PER_TURN: usize = 10;
+/// Fewer say too little about their own spread.
+const MIN_SAMPLES_FOR_NOISE: usize = 20;
+const MAX_SAMPLES_FOR_NOISE: usize = 100_000;
+
+#[derive(clap::Args)]
+#[group(id = "timing")]
+#[command(next_help_heading = "Timing")]
+struct Flags {
+    /// Calls before timing [default: 10, within the time budget]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    warmup_iters: Option<usize>,
+    /// Timed calls [default: 100, within the time budget]
+    #[arg(long, value_name = "N", value_parser = positive, allow_negative_numbers = true)]
+    bench_iters: Option<usize>,
+    /// The time that the default counts may take per case [default: 1, or 10 with --max-noise]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    time_budget: Option<Duration>,
+    /// Keep sampling until the median is this sure, in percent, or the time budget is spent
+    #[arg(long, value_name = "PCT", value_parser = percent)]
+    max_noise: Option<f64>,
+    /// What measures a call
+    #[arg(long, value_enum, default_value = "auto")]
+    timer: Timer,
+    /// The same as --timer wall
+    #[arg(long, conflicts_with = "timer")]
+    no_cuda_events: bool,
+    /// What the cache holds when a call starts
+    #[arg(long, value_enum, default_value = "cold")]
+    cache: Cache,
+}
+
+impl Flags {
+    fn timer(&self) -> Timer {
+        if self.no_cuda_events { Timer::Wall } else { self.timer }
+    }
+
+    fn budget(&self) -> Duration {
+        self.time_budget.unwrap_or(Duration::from_secs(if self.max_noise.is_some() { 10 } else { 1 }))
+    }
+
+    fn is_too_noisy(&self, timing: &Timing) -> bool {
+        self.max_noise.is_some_and(|limit| timing.samples_us.len() < MIN_SAMPLES_FOR_NOISE || timing.noise() > limit)
+    }
+
+    /// How many more samples a case takes in its next turn at most.
+    fn samples_due(&self, rival: &Rival) -> usize {
+        let (taken, has_time) = (rival.timing.samples_us.len(), rival.spent < self.budget());
+        match self.bench_iters.unwrap_or(if has_time { SAMPLES } else { MIN_SAMPLES }).saturating_sub(taken) {
+            0 if has_time && taken < MAX_SAMPLES_FOR_NOISE && self.is_too_noisy(&rival.timing) => {
+                SAMPLES_PER_TURN.max(taken / 10)
+            }
+            missing => missing.min(SAMPLES_PER_TURN),
+        }
+    }
+}
+
+/// Made once per process.
+struct Instruments {
+    stopwatch: Stopwatch,
+    nvml: Option<Nvml>,
+}
+
+struct Rival {
+    case: usize,
+    method: Method,
+    timing: Timing,
+    spent: Duration,
+}
+
+/// Gives each case a [`Timing`], and each task its [`Environment`].
+pub fn timing(app: &mut App) {
+    app.add_flags_to::<Flags>(App::DEFAULT_COMMAND).add_flags_to::<Flags>(REPLAY);
+    app.add_system(Stage::Startup, check_timer).add_system(Stage::Measure, measure);
+}
+
+fn is_timed(world: &World) -> bool {
+    [App::DEFAULT_COMMAND, REPLAY].contains(&world.command())
+}
+
+fn check_timer(world: &mut World) -> Result<()> {
+    if !is_timed(world) || world.is_worker() {
+        return Ok(());
+    }
+    match (world.flags::<Flags>()?.timer(), world.get::<DeviceInfo>()?.id.is_cuda()) {
+        (Timer::Cupti, true) => tokenspeed_kernel::cuda::cupti::check_installed()
+            .map_err(|error| Error::usage(format!("--timer cupti: {error}"))),
+        (Timer::Auto | Timer::Wall, _) | (_, true) => Ok(()),
+        (timer, false) => Err(Error::usage(format!("--timer {timer} needs a CUDA device; the CPU is timed by wall"))),
+    }
+}
+
+fn measure(world: &mut World) -> Result<()> {
+    if !is_timed(world) || !(0..world.task()?.cases.len()).any(|case| world.can_attempt(case)) {
+        return Ok(());
+    }
+    let (flags, device) = (world.flags::<Flags>()?, world.device()?);
+    if world.get::<Instruments>().is_err() {
+        world.insert(Instruments {
+            stopwatch: Stopwatch::new(&device, flags.timer(), flags.cache)?,
+            nvml: Nvml::open(&device),
+        });
+    }
+    // An export needs the times of wrong kernels too. They go last, since they may spoil the inputs.
+    let task = world.task()?;
+    let is_right = |&case: &usize| task.cases[case].components.get::<Verdict>().is_none_or(|verdict| verdict.passed());
+    let (right, wrong): (Vec<_>, Vec<_>) = task.active_cases().into_iter().partition(is_right);
+    world.with(|world, instruments: &mut Instruments| {
+        let driver = instruments.nvml.as_ref().map(|nvml| nvml.driver.clone());
+        world.task_mut()?.components.insert(&Environment::of(device.info(), driver))?;
+        world.with(|world, workbench: &mut Workbench| {
+            let mut race = Race { flags: &flags, device: &device, instruments, workbench };
+            [right, wrong].iter().try_for_each(|cases| race.run(world, cases))
+        })
+    })
+}
+
+struct Race<'a> {
+    flags: &'a Flags,
+    device: &'a Device,
+    instruments: &'a mut Instruments,
+    workbench: &'a mut Workbench,
+}
+
+impl Race<'_> {
+    fn run(&mut self, world: &mut World, cases: &[usize]) -> Result<()> {
+        if !cases.iter().any(|&case| world.can_attempt(case)) {
+            return Ok(());
+        }
+        self.workbench.reset()?;
+        let mut rivals: Vec<_> =
+            cases.iter().filter_map(|&case| world.attempt(case, |world| self.warm_up(world, case))).collect();
+        while !rivals.is_empty() {
+            let mut unfinished = Vec::new();
+            for mut rival in rivals {
+                match self.flags.samples_due(&rival) {
+                    0 => self.finish(world, rival)?,
+                    due => unfinished.extend(
+                        world.attempt(rival.case, |world| self.take_turn(world, &mut rival, due)).map(|()| rival),
+                    ),
+                }
+            }
+            // Nobody always runs in the same neighbour's wake.
+            unfinished.reverse();
+            rivals = unfinished;
+        }
+        Ok(())
+    }
+
+    /// There is always one call, which loads modules and allocates scratch memory.
+    fn warm_up(&mut self, world: &mut World, case: usize) -> Result<Rival> {
+        let (call, start) = (world.task()?.cases[case].caller(self.device), Instant::now());
+        for _ in 0..self.flags.warmup_iters.unwrap_or(WARMUP_CALLS).max(1) {
+            call(self.workbench.operands())?;
+            gpu::wait_for_all(self.device)?;
+            world.heartbeat();
+            if self.flags.warmup_iters.is_none() && start.elapsed() > self.flags.budget() / 4 {
+                break;
+            }
+        }
+        let method = self.instruments.stopwatch.method(self.workbench, &call)?;
+        let timing = Timing {
+            timer: method.timer,
+            cache: self.flags.cache,
+            clocks: None,
+            notes: Vec::new(),
+            samples_us: Vec::new(),
+        };
+        Ok(Rival { case, method, timing, spent: Duration::ZERO })
+    }
+
+    fn take_turn(&mut self, world: &mut World, rival: &mut Rival, due: usize) -> Result<()> {
+        let (call, start) = (world.task()?.cases[rival.case].caller(self.device), Instant::now());
+        for _ in 0..due {
+            rival.timing.samples_us.push(self.instruments.stopwatch.sample(
+                &mut rival.method,
+                self.workbench.operands(),
+                &call,
+            )?);
+            world.heartbeat();
+            if start.elapsed() > self.flags.budget() / 10 {
+                break;
+            }
+        }
+        rival.spent += start.elapsed();
+        let now = self.instruments.nvml.as_ref().and_then(Nvml::clocks);
+        rival.timing.clocks = rival.timing.clocks.take().into_iter().chain(now).reduce(crate::Clocks::merge);
+        Ok(())
+    }
+
+    fn finish(&self, world: &mut World, Rival { case, method, mut timing, .. }: Rival) -> Result<()> {
+        timing.notes = method.notes;
+        if self.flags.is_too_noisy(&timing) {
+            let (noise, count) = (100.0 * timing.noise(), timing.samples_us.len());
+            timing
+                .notes
+                .push(format!("--max-noise was not reached in the time budget: {noise:.2}% after {count} samples"));
+        }
+        world.task_mut()?.cases[case].components.insert(&timing)
+    }
+}

@@ -1,0 +1,245 @@
+//! The result of one case, as it is shown, saved and compared.
+
+use serde::{Deserialize, Serialize};
+use tokenspeed_kernel::{Cost, DeviceInfo, Shape};
+
+use crate::{Case, Status, Task, Timing, Verdict, stats};
+
+/// What became of a case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Outcome {
+    /// It ran and was right.
+    Passed,
+    /// It ran and was not checked.
+    Unverified,
+    /// It ran and was wrong.
+    Wrong,
+    /// It returned an error, panicked, crashed or hung.
+    Error,
+    /// It cannot run the problem.
+    Skipped,
+}
+
+impl Outcome {
+    /// Its word in tables.
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Passed => "PASS",
+            Self::Unverified => "unverified",
+            Self::Wrong => "FAIL",
+            Self::Error => "ERROR",
+            Self::Skipped => "skipped",
+        }
+    }
+
+    /// Whether it makes the run fail.
+    pub fn is_failure(self) -> bool {
+        matches!(self, Self::Wrong | Self::Error)
+    }
+}
+
+/// Where a case ran.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Environment {
+    /// The card's or processor's name. Unknown in an export.
+    pub device: Option<String>,
+    /// Such as `nvidia:9.0`.
+    pub platform: String,
+    /// The GPU driver's version.
+    pub driver: Option<String>,
+}
+
+impl Environment {
+    pub(crate) fn of(device: &DeviceInfo, driver: Option<String>) -> Self {
+        Self { device: Some(device.name.clone()), platform: device.platform(), driver }
+    }
+}
+
+/// Which of the device's ceilings limits a problem.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Bound {
+    /// Moving its bytes takes longer than its arithmetic.
+    Memory,
+    /// The reverse.
+    Arithmetic,
+}
+
+/// The device's measured ceilings for one problem.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Roofline {
+    /// Arithmetic in the problem's dtype, in 10¹² FLOP/s.
+    pub peak_tflops: f64,
+    /// Reading memory, in 10⁹ bytes per second.
+    pub peak_gb_s: f64,
+    /// A cold call that takes less than this many microseconds cannot have done the work.
+    pub impossible_below_us: f64,
+}
+
+impl Roofline {
+    /// The microseconds that `cost` takes at the ceilings, and which of them sets that.
+    pub fn limit(&self, cost: Cost) -> (f64, Bound) {
+        let (memory, arithmetic) = (cost.bytes / self.peak_gb_s / 1e3, cost.flops / self.peak_tflops / 1e6);
+        if memory >= arithmetic { (memory, Bound::Memory) } else { (arithmetic, Bound::Arithmetic) }
+    }
+}
+
+/// A case's times in microseconds.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Latency {
+    pub p50: f64,
+    pub p90: f64,
+    pub p99: f64,
+    pub min: f64,
+    pub max: f64,
+    pub count: usize,
+}
+
+/// Everything that is known about one case.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CaseResult {
+    /// The kernel's name, and `@config` if one was asked of it.
+    pub kernel: String,
+    /// The kernel's solution.
+    pub solution: String,
+    /// The op's family.
+    pub family: String,
+    /// The op's mode.
+    pub mode: String,
+    /// PyTorch's name for the problem's dtype.
+    pub dtype: String,
+    /// The problem's shape.
+    pub shape: Shape,
+    /// What became of the case.
+    pub outcome: Outcome,
+    /// Why it was skipped, or its error.
+    pub reason: Option<String>,
+    /// Whether its rivals are compared with it.
+    pub is_baseline: bool,
+    /// Where it ran.
+    pub environment: Environment,
+    /// When it finished, in ISO 8601.
+    pub timestamp: String,
+    /// The problem's operations and bytes.
+    pub cost: Option<Cost>,
+    /// The device's ceilings.
+    pub roofline: Option<Roofline>,
+    /// The check's findings.
+    pub verdict: Option<Verdict>,
+    /// An export has these and no samples.
+    pub(crate) latency: Option<Latency>,
+    /// Its samples. A wrong kernel has them too.
+    pub timing: Option<Timing>,
+}
+
+impl CaseResult {
+    /// The results of a finished task: fastest first, then those that are not ranked.
+    ///
+    /// The baseline is the ranked kernel with the tag `baseline`, or else that of lowest priority.
+    pub fn of_task(task: &Task, device: &DeviceInfo) -> Vec<Self> {
+        let mut results: Vec<_> = task.cases.iter().map(|case| Self::of_case(task, case, device)).collect();
+        let ranked = task
+            .cases
+            .iter()
+            .zip(&mut results)
+            .filter(|(case, result)| case.config.is_none() && result.median_us().is_some());
+        if let Some((_, baseline)) =
+            ranked.min_by_key(|(case, _)| (!case.kernel.tags().contains(&"baseline"), case.kernel.priority()))
+        {
+            baseline.is_baseline = true;
+        }
+        let time = |result: &Self| result.median_us().unwrap_or(f64::INFINITY);
+        results.sort_by(|a, b| time(a).total_cmp(&time(b)).then(a.outcome.cmp(&b.outcome)));
+        results
+    }
+
+    fn of_case(task: &Task, case: &Case, device: &DeviceInfo) -> Self {
+        let verdict = case.components.get::<Verdict>();
+        let (outcome, reason) = match (&case.status, &verdict) {
+            (Status::Skipped(reason), _) => (Outcome::Skipped, Some(reason.clone())),
+            (Status::Failed(reason), _) => (Outcome::Error, Some(reason.clone())),
+            (_, Some(verdict)) => (if verdict.passed() { Outcome::Passed } else { Outcome::Wrong }, None),
+            (_, None) => (Outcome::Unverified, None),
+        };
+        let timing = case.components.get::<Timing>().filter(|timing| reason.is_none() && !timing.samples_us.is_empty());
+        let latency = timing.as_ref().map(|timing| {
+            let [p50, p90, p99, min, max] = [50.0, 90.0, 99.0, 0.0, 100.0].map(|p| timing.percentile(p));
+            Latency { p50, p90, p99, min, max, count: timing.samples_us.len() }
+        });
+        Self {
+            kernel: case.label(),
+            solution: case.kernel.solution().into(),
+            family: task.op.family().into(),
+            mode: task.op.mode().into(),
+            dtype: task.problem.dtype.torch_name().into(),
+            shape: task.problem.shape.clone(),
+            outcome,
+            reason,
+            is_baseline: false,
+            environment: task.components.get().unwrap_or_else(|| Environment::of(device, None)),
+            timestamp: humantime::format_rfc3339_micros(std::time::SystemTime::now())
+                .to_string()
+                .replace('Z', "+00:00"),
+            cost: task.op.cost(&task.problem).ok().filter(|cost| (cost.flops + cost.bytes).is_finite()),
+            roofline: task.components.get(),
+            verdict,
+            latency,
+            timing,
+        }
+    }
+
+    /// `family.mode`.
+    pub fn op(&self) -> String {
+        format!("{}.{}", self.family, self.mode)
+    }
+
+    /// The short name of the dtype, where it has one.
+    pub(crate) fn short_dtype(&self) -> &str {
+        self.dtype.parse().map_or(&self.dtype, |dtype: tokenspeed_kernel::DType| dtype.name())
+    }
+
+    /// `None` unless the case may be ranked.
+    pub(crate) fn ranked_latency(&self) -> Option<Latency> {
+        self.latency.filter(|_| matches!(self.outcome, Outcome::Passed | Outcome::Unverified))
+    }
+
+    /// The median in microseconds. A wrong kernel has none: it is not ranked.
+    pub fn median_us(&self) -> Option<f64> {
+        self.ranked_latency().map(|latency| latency.p50)
+    }
+
+    /// 10¹² FLOP/s at the median.
+    pub fn tflops(&self) -> Option<f64> {
+        Some(self.cost?.flops / self.median_us()? / 1e6).filter(|rate| rate.is_finite() && *rate > 0.0)
+    }
+
+    /// 10⁹ bytes per second at the median.
+    pub fn gb_per_s(&self) -> Option<f64> {
+        Some(self.cost?.bytes / self.median_us()? / 1e3).filter(|rate| rate.is_finite() && *rate > 0.0)
+    }
+
+    /// The share of the device's limit that it reaches, and which limit that is.
+    pub fn share_of_limit(&self) -> Option<(f64, Bound)> {
+        let (limit_us, bound) = self.roofline?.limit(self.cost?);
+        Some((limit_us / self.median_us()?, bound))
+    }
+
+    /// Whether it ran on a cold cache faster than the hardware allows.
+    pub fn is_above_limit(&self) -> bool {
+        let is_cold = self.timing.as_ref().is_some_and(|timing| timing.cache == crate::Cache::Cold);
+        is_cold
+            && self.median_us().zip(self.roofline).is_some_and(|(time, roofline)| time < roofline.impossible_below_us)
+    }
+
+    /// As [`Timing::noise`]. For an export the spread is taken from its 90th percentile.
+    pub(crate) fn noise(&self) -> Option<f64> {
+        let Latency { p50, p90, count, .. } = self.ranked_latency()?;
+        let timing = self.timing.as_ref().filter(|timing| !timing.samples_us.is_empty());
+        Some(timing.map_or_else(|| stats::median_noise(p50, (p90 - p50).max(0.0) / 1.282, count), Timing::noise))
+    }
+}

@@ -1,0 +1,51 @@
+//! Writing to the terminal, or to whatever stands in for it.
+
+use std::{
+    fmt::Display,
+    io::{self, IsTerminal, Write},
+};
+
+use crate::{Error, Result};
+
+const ERASE_LINE: &str = "\r\x1b[K";
+
+/// Escapes what would move the cursor, reorder the text or start an escape sequence.
+pub fn plain(text: &str) -> String {
+    let is_active = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().map(|c| if is_active(c) { c.escape_default().to_string() } else { c.into() }).collect()
+}
+
+fn plain_lines(text: impl Display) -> String {
+    text.to_string().lines().map(|line| plain(line) + "\n").collect()
+}
+
+/// Prints whole lines of text that may hold names from a file.
+pub fn print(text: impl Display) -> Result<()> {
+    print_exactly(&plain_lines(text))
+}
+
+/// A reader that has gone away is no error: the run's files are still wanted.
+pub fn print_exactly(text: &str) -> Result<()> {
+    progress("");
+    let mut out = io::stdout().lock();
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::failure(format!("cannot write to stdout: {error}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Prints `label: message` on stderr.
+pub fn remark(label: &str, message: impl Display) {
+    progress("");
+    let _ = io::stderr().write_all(plain_lines(format_args!("{label}: {message}")).as_bytes());
+}
+
+/// Replaces the line of progress, if stderr is a terminal.
+pub fn progress(text: &str) {
+    if io::stderr().is_terminal() {
+        // A line that wraps could not be erased.
+        let _ = write!(io::stderr(), "{ERASE_LINE}{:.78}", plain(text));
+    }
+}

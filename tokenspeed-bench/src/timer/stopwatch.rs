@@ -1,0 +1,157 @@
+//! One sample by each timer.
+
+use std::time::Instant;
+
+use tokenspeed_kernel::{
+    Device, Graph, Operands,
+    cuda::{
+        cudarc::driver::{CudaEvent, sys},
+        cupti::ActivityLog,
+    },
+    scope,
+};
+
+use super::{Cache, Timer, cache::Evictor};
+use crate::{
+    Error, Result, Workbench,
+    gpu::{self, Gate},
+};
+
+/// A busy host can miss the gate once. A kernel that synchronises misses it every time.
+const GATE_TRIES: usize = 3;
+/// With a warm cache a graph holds this many calls, which spreads the cost of its launch.
+const WARM_CALLS_PER_GRAPH: u32 = 16;
+
+type Call<'a> = &'a dyn Fn(&mut Operands) -> tokenspeed_kernel::Result<()>;
+
+/// How one case is timed, which may differ from what was asked for.
+pub struct Method {
+    pub timer: Timer,
+    pub notes: Vec<String>,
+    is_gated: bool,
+    graph: Option<(Graph, u32)>,
+}
+
+impl Method {
+    fn note(&mut self, note: &str) {
+        if !self.notes.iter().any(|known| known == note) {
+            self.notes.push(note.into());
+        }
+    }
+}
+
+/// What a process needs to time calls on one device.
+pub struct Stopwatch {
+    device: Device,
+    timer: Timer,
+    fallback: Option<String>,
+    evictor: Option<Evictor>,
+    log: Option<ActivityLog>,
+    /// The gate, and the event that ends a sample.
+    gpu: Option<(Gate, CudaEvent)>,
+}
+
+impl Stopwatch {
+    pub fn new(device: &Device, asked: Timer, cache: Cache) -> Result<Self> {
+        let _scope = scope("bench.timer");
+        let (timer, log, fallback) = match asked {
+            _ if !device.id().is_cuda() => (Timer::Wall, None, None),
+            Timer::Cupti => (Timer::Cupti, Some(ActivityLog::start()?), None),
+            Timer::Auto => match ActivityLog::start() {
+                Ok(log) => (Timer::Cupti, Some(log), None),
+                Err(error) => {
+                    (Timer::Events, None, Some(format!("timed by events, which add a few microseconds: {error}")))
+                }
+            },
+            timer => (timer, None, None),
+        };
+        let gpu = match device.stream() {
+            Ok(stream) => {
+                Some((Gate::new(device)?, stream.context().new_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT))?))
+            }
+            Err(_) => None,
+        };
+        let evictor = (cache == Cache::Cold).then(|| Evictor::new(device)).transpose()?;
+        Ok(Self { device: device.clone(), timer, fallback, evictor, log, gpu })
+    }
+
+    /// Call this after the kernel has run once, so that it has loaded its modules.
+    pub fn method(&self, workbench: &mut Workbench, call: Call<'_>) -> Result<Method> {
+        let mut method =
+            Method { timer: self.timer, notes: self.fallback.iter().cloned().collect(), is_gated: true, graph: None };
+        if self.timer != Timer::Graph {
+            return Ok(method);
+        }
+        workbench.reset()?;
+        let calls = if self.evictor.is_some() { 1 } else { WARM_CALLS_PER_GRAPH };
+        // SAFETY: a method is used only while its task's workbench lives.
+        let graph = unsafe { Graph::capture(&self.device, || (0..calls).try_for_each(|_| call(workbench.operands()))) };
+        gpu::wait_for_all(&self.device)?;
+        match graph {
+            Ok(graph) if workbench.outputs_are_untouched()? => method.graph = Some((graph, calls)),
+            Ok(_) => method.note("timed by events: its work on another stream escapes a graph"),
+            Err(error) => method.note(&format!("timed by events: it cannot be captured in a graph: {error}")),
+        }
+        method.timer = if method.graph.is_some() { Timer::Graph } else { Timer::Events };
+        Ok(method)
+    }
+
+    /// The microseconds of one call.
+    pub fn sample(&mut self, method: &mut Method, operands: &mut Operands, call: Call<'_>) -> Result<f64> {
+        for _ in 0..GATE_TRIES {
+            if let Some(time) = self.try_sample(method, operands, call)? {
+                return Ok(time);
+            }
+        }
+        method.is_gated = false;
+        method.note("it waits for the device or takes long to launch, so host time between its launches counts");
+        self.sample(method, operands, call)
+    }
+
+    /// `None` if the gate gave up.
+    fn try_sample(&mut self, method: &mut Method, operands: &mut Operands, call: Call<'_>) -> Result<Option<f64>> {
+        let device = &self.device;
+        // Forgets the device work since the last sample. That is not timed, so losing some is no matter.
+        let _ = self.log.as_ref().map(ActivityLog::take);
+        if let Some(evictor) = &self.evictor {
+            let _scope = scope("bench.timer");
+            evictor.evict(device)?;
+        }
+        let Some((gate, end)) = self.gpu.as_mut().filter(|_| method.timer != Timer::Wall) else {
+            let start = Instant::now();
+            call(operands)?;
+            gpu::wait_for_all(device)?;
+            return Ok(Some(start.elapsed().as_secs_f64() * 1e6));
+        };
+
+        let mut covers_all_streams = true;
+        let was_held = gate.run(method.is_gated, || {
+            method.graph.as_ref().map_or_else(|| call(operands), |(graph, _)| graph.replay())?;
+            if method.timer != Timer::Cupti {
+                covers_all_streams = gpu::record_after_all_streams(device, end)?;
+            }
+            Ok(())
+        })?;
+        if !covers_all_streams && method.timer == Timer::Events {
+            method.note("with this driver, events miss work on other streams that the kernel does not wait for");
+        }
+        let time = match &self.log {
+            Some(log) => {
+                let mut work = log.take()?;
+                work.retain(|activity| !activity.name.starts_with(gpu::PROBE_PREFIX));
+                let span = work
+                    .iter()
+                    .map(|activity| activity.end_ns)
+                    .max()
+                    .zip(work.first())
+                    .map(|(end, first)| end - first.start_ns);
+                span.ok_or_else(|| Error::failure("it queued no work on the device"))? as f64 / 1e3
+            }
+            None => {
+                f64::from(gate.opened().elapsed_ms(end)?) * 1e3
+                    / f64::from(method.graph.as_ref().map_or(1, |(_, calls)| *calls))
+            }
+        };
+        Ok(was_held.then_some(time))
+    }
+}
