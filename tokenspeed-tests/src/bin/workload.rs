@@ -1,0 +1,113 @@
+//! An annotated program with no profiling code of its own. Its argument picks how it lives and dies.
+
+use std::{sync::mpsc, thread, time::Duration};
+
+use tokenspeed_kernel::{
+    DType, Device, NvtxRange, Result, Tensor, cuda::Library, kernel, nvtx_range, ops::gemm::Mm, registry, scope,
+    scope_with_metrics, set_nvtx_enabled,
+};
+
+#[kernel(family = "norm", mode = "rms", dtype = DType::F32)]
+fn rms(rows: usize, step: u64) {
+    std::hint::black_box((rows, step));
+}
+
+#[kernel(family = "sampling", mode = "exit")]
+fn exit_inside() {
+    std::process::exit(3);
+}
+
+#[kernel(family = "gemm", mode = "hip")]
+fn hip_launch(launch: unsafe extern "C" fn(u64), ns: u64) {
+    // SAFETY: the stand-in library's function takes any duration.
+    unsafe { launch(ns) }
+}
+
+#[nvtx_range("forward", color = "green", category = "model")]
+fn forward(work: impl FnOnce()) {
+    work();
+}
+
+fn three_calls() {
+    [1, 2, 1].into_iter().for_each(|rows| rms(rows, 0));
+}
+
+fn layers() -> Result<()> {
+    let device = Device::auto()?;
+    let matrix = |rows| Tensor::zeros(&device, DType::BF16, &[rows, 64]);
+    let (a, b, mut out) = (matrix(8)?, matrix(64)?, matrix(8)?);
+    let mm = registry()?.kernel(if device.id().is_cuda() { "mma_mm" } else { "cpu_packed_mm" })?;
+    for _ in 0..2 {
+        let _layer = scope_with_metrics("layer", &[("tokens", 8.0)]);
+        rms(8, 0);
+        mm.run(&device, Mm::new(a.view(), b.view(), out.view_mut())?)?;
+    }
+    Ok(())
+}
+
+fn fork(calls_first: bool) {
+    if calls_first {
+        three_calls();
+    }
+    // SAFETY: the child only records and exits, and the parent waits for it.
+    unsafe {
+        if libc::fork() == 0 {
+            rms(99, 0);
+            std::process::exit(0);
+        }
+        libc::wait(std::ptr::null_mut());
+    }
+    rms(7, 0);
+}
+
+fn ranges() {
+    forward(three_calls);
+    drop(NvtxRange::new("odd").color("mauve").enter());
+    forward(|| set_nvtx_enabled(false));
+    let unseen = nvtx_range("opened while off");
+    set_nvtx_enabled(true);
+    drop(unseen);
+    let _ = std::panic::catch_unwind(|| forward(|| panic!("on purpose")));
+}
+
+fn main() -> Result<()> {
+    match std::env::args().nth(1).unwrap_or_default().as_str() {
+        "layers" => layers()?,
+        "ranges" => ranges(),
+        "fork" => fork(true),
+        "fork-first" => fork(false),
+        "exit" => {
+            three_calls();
+            exit_inside();
+        }
+        "panic" => {
+            let _open = scope("doomed");
+            three_calls();
+            panic!("on purpose");
+        }
+        "threads" => {
+            let (done, all_done) = mpsc::channel();
+            for done in vec![done; 4] {
+                thread::spawn(move || {
+                    three_calls();
+                    let _ = done.send(());
+                    (0..).for_each(|_: u64| drop(scope("still running")));
+                });
+            }
+            all_done.iter().take(4).count();
+        }
+        "hang" => {
+            three_calls();
+            thread::sleep(Duration::from_secs(600));
+        }
+        "hip" => {
+            let library =
+                Library::open(std::env::var("TOKENSPEED_KERNEL_ROCTRACER_PATH").unwrap_or_default().as_ref())?;
+            // SAFETY: the stand-in library declares it so.
+            let launch = unsafe { library.function("stand_in_launch") }?;
+            [1000, 1000, 0].into_iter().for_each(|ns| hip_launch(launch, ns));
+        }
+        _ => three_calls(),
+    }
+    Ok(())
+}

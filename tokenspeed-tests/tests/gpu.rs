@@ -1,0 +1,259 @@
+//! Everything that needs a GPU. Run with `--ignored --test-threads 1`: the profiler is the process's one.
+
+mod support;
+
+use serde_json::Value;
+use support::{Sandbox, check_gemms, frame, list, ragged_shape, read_json, result_of, total};
+use tokenspeed_kernel::{
+    DType, Data, Device, Graph, Mode, ProfilingConfig, Result, Tensor, View, ViewMut,
+    cuda::cudarc::driver::CudaContext, ops::gemm::Mm, profiling, registry, scope, shape, shape_capture,
+};
+
+fn gpu() -> Device {
+    Device::cuda(0).unwrap()
+}
+
+/// On exact allocations, so that `compute-sanitizer` sees any stray access.
+#[test]
+#[ignore = "needs a GPU"]
+fn gemms_are_right_on_ragged_shapes() {
+    let device = gpu();
+    for &dtype in DType::FLOATS {
+        for (m, n, k) in [(1, 1, 1), (17, 129, 257), (1000, 1000, 1000), (9, 77, 1040), (200, 300, 144)] {
+            check_gemms(&device, dtype, &shape!(M = m, N = n, K = k), 1, 0);
+        }
+        (0..2).for_each(|seed| drop(check_gemms(&device, dtype, &ragged_shape(6 * seed + 2, dtype), seed, 0)));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn no_right_kernel_fails_in_100_seeds() {
+    let (device, mut most_used) = (gpu(), std::collections::BTreeMap::new());
+    for (seed, &dtype) in (0..100).flat_map(|seed| DType::FLOATS.iter().map(move |dtype| (seed, dtype))) {
+        for (kernel, used) in check_gemms(&device, dtype, &ragged_shape(seed, dtype), seed, 4096) {
+            let most = most_used.entry((dtype, kernel)).or_insert(0.0);
+            *most = used.max(*most);
+        }
+    }
+    println!("{most_used:.3?}");
+    assert!(most_used.iter().all(|((dtype, _), &used)| *dtype == DType::F32 || used > 0.5), "a tolerance is slack");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_wrong_kernel_is_caught() {
+    support::check_wrong_kernels_are_caught("cuda");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_crash_fails_only_its_own_case() {
+    support::check_crashes_are_contained("cuda", "faulted the GPU");
+}
+
+/// A spin cannot end early, so these bounds hold however busy the machine is.
+#[test]
+#[ignore = "needs a GPU"]
+fn each_timer_sees_all_of_the_work_and_none_hangs() {
+    for timer in ["cupti", "events", "graph", "wall"] {
+        let line = format!(
+            "fixture-bench --op test.first --shapes len=1,ns=50000 --timer {timer} --bench-iters 9 --format json"
+        );
+        let save = Sandbox::new().run(&line).expect(0).json();
+        let median = |kernel| result_of(&save, kernel)["latency"]["p50"].as_f64().unwrap();
+        for kernel in [
+            "spin",
+            "spin_on_side_stream",
+            "spin_and_synchronize",
+            "spin_after_host_delay",
+            "spin_in_halves_with_host_gap",
+        ] {
+            assert!(median(kernel) >= 50.0, "{timer} {kernel}: {}", median(kernel));
+        }
+        assert_eq!(result_of(&save, "spin")["timing"]["timer"], timer);
+        if timer != "wall" {
+            assert!(
+                median("spin_after_host_delay").max(median("spin_in_halves_with_host_gap")) < 200.0,
+                "{timer} counts host time"
+            );
+            assert!(!list(&result_of(&save, "spin_and_synchronize")["timing"]["notes"]).is_empty());
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn without_cupti_the_bench_says_so_and_a_program_goes_on() {
+    let sandbox = Sandbox::new();
+    sandbox.run("@CUPTI_PATH=absent.so fixture-bench spin --shapes len=1,ns=1000").expect(0).says("timed by events");
+    assert_eq!(
+        sandbox.run("@CUPTI_PATH=absent.so @PROFILE=1 workload layers").expect(0).says("absent.so").warnings(),
+        1
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn kernels_run_on_the_applications_own_stream_and_slices() -> Result<()> {
+    let stream = CudaContext::new(0)?.new_stream()?;
+    let device = Device::from_stream(stream.clone())?;
+    let (a, b, mut out) =
+        (stream.clone_htod(&[1f32, 2.0])?, stream.clone_htod(&[3f32, 4.0])?, stream.alloc_zeros::<f32>(1)?);
+    let op = Mm::new(
+        View::from_cuda(&device, &a, &[1, 2])?,
+        View::from_cuda(&device, &b, &[1, 2])?,
+        ViewMut::from_cuda(&device, &mut out, &[1, 1])?,
+    )?;
+    registry()?.kernel("simt_mm")?.run(&device, op)?;
+    assert_eq!(stream.clone_dtoh(&out)?, [11.0]);
+    assert!(View::from_cuda(&gpu(), &a, &[2]).is_err());
+    Ok(())
+}
+
+/// Zero matrices to multiply by any kernel.
+struct Matrices(Device, [Tensor; 3]);
+
+impl Matrices {
+    fn new(m: usize, width: usize) -> Self {
+        let device = gpu();
+        let tensors = [m, width, m].map(|rows| Tensor::zeros(&device, DType::BF16, &[rows, width]).unwrap());
+        Self(device, tensors)
+    }
+
+    fn multiply(&mut self, kernel: &str) -> Result<()> {
+        let Self(device, [a, b, out]) = self;
+        registry()?.kernel(kernel)?.run(device, Mm::new(a.view(), b.view(), out.view_mut())?)
+    }
+
+    fn graph(&mut self, kernels: &[&str]) -> Graph {
+        // SAFETY: each test keeps its matrices for as long as its graph.
+        unsafe { Graph::capture(&self.0.clone(), || kernels.iter().try_for_each(|kernel| self.multiply(kernel))) }
+            .unwrap()
+    }
+}
+
+fn profiled(config: impl FnOnce(ProfilingConfig) -> ProfilingConfig, work: impl FnOnce()) -> Value {
+    let sandbox = Sandbox::new();
+    let profile = profiling(config(ProfilingConfig::new(sandbox.path("p")))).unwrap();
+    work();
+    read_json(&profile.finish().unwrap().unwrap())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn work_lands_under_its_scope_across_threads_and_rounds() {
+    for round in 1..=3 {
+        let work = |name: &str| {
+            let mut matrices = Matrices::new(8, 256);
+            let _scope = scope(name);
+            (0..1000 * round).for_each(|_| matrices.multiply("mma_mm").and(matrices.multiply("cublas_mm")).unwrap());
+            let _copies = scope("copies");
+            matrices.1[0].fill_bytes(0).and(matrices.1[0].to_bytes()).unwrap();
+        };
+        let tree = profiled(
+            |config| config,
+            || {
+                std::thread::scope(|threads| {
+                    ["one", "two"].into_iter().for_each(|name| drop(threads.spawn(move || work(name))))
+                })
+            },
+        );
+        for thread in ["one", "two"] {
+            let ours = frame(&tree, &[thread, "gemm.mm[mma_mm]"]);
+            assert_eq!(
+                (total(ours, "count"), total(ours, "flops16")),
+                (1000 * round, 1000 * round * 2 * 8 * 256 * 256)
+            );
+            assert!(
+                total(frame(&tree, &[thread, "gemm.mm[cublas_mm]"]), "count") >= 1000 * round
+                    && total(ours, "time (ns)") > 0
+            );
+            assert_eq!(
+                ["memset", "memcpy DtoH"].map(|copy| total(frame(&tree, &[thread, "copies", copy]), "count")),
+                [1, 1]
+            );
+        }
+        assert!(tree[0]["metrics"]["dropped_records"].is_null());
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_hundred_replays_of_three_kernels_give_300_records() {
+    const KERNELS: [&str; 3] = ["mma_mm", "skinny_mm", "mma_mm"];
+    let (sandbox, mut matrices) = (Sandbox::new(), Matrices::new(8, 256));
+    let earlier = matrices.graph(&KERNELS);
+    let tree = profiled(
+        |config| config,
+        || {
+            let capture = shape_capture(sandbox.path("shapes.json"));
+            let graph = {
+                let _scope = scope("captured");
+                matrices.graph(&KERNELS)
+            };
+            (0..100).for_each(|_| graph.replay().unwrap());
+            drop(capture);
+            let _scope = scope("step");
+            (0..100).for_each(|_| earlier.replay().unwrap());
+        },
+    );
+    assert_eq!(total(frame(&tree, &["captured"]), "count"), 300);
+    assert_eq!(total(frame(&tree, &["captured", "gemm.mm[skinny_mm]"]), "flops16"), 100 * 2 * 8 * 256 * 256);
+    assert_eq!(total(frame(&tree, &["step", "<graph>"]), "count"), 300);
+    assert_eq!(list(&sandbox.json("shapes.json")).len(), 300);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_trace_has_each_kernel_after_its_launch() {
+    let mut matrices = Matrices::new(8, 256);
+    let trace =
+        profiled(|config| config.data(Data::Trace), || (0..50).for_each(|_| matrices.multiply("mma_mm").unwrap()));
+    let times = |key: &str, value: &str| -> Vec<f64> {
+        list(&trace["traceEvents"])
+            .iter()
+            .filter(|event| event[key] == value)
+            .map(|event| event["ts"].as_f64().unwrap())
+            .collect()
+    };
+    assert_eq!((times("cat", "kernel").len(), times("ph", "f")), (50, times("cat", "kernel")));
+    assert!(
+        times("ph", "s").iter().zip(times("ph", "f")).all(|(launch, start)| (0.0..1e6).contains(&(start - launch))),
+        "{trace}"
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn pc_sampling_gives_stall_reasons() {
+    let mut matrices = Matrices::new(2048, 2048);
+    let tree =
+        profiled(|config| config.mode(Mode::PcSampling), || (0..3).for_each(|_| matrices.multiply("mma_mm").unwrap()));
+    let metrics = &frame(&tree, &["gemm.mm[mma_mm]", "<bf16: K=2048, M=2048, N=2048>", "mma_mm_bf16_128"])["metrics"];
+    println!("{metrics}");
+    let stalls = metrics
+        .as_object()
+        .unwrap()
+        .iter()
+        .filter(|(name, _)| name.starts_with("stalled_"))
+        .map(|(_, count)| count.as_u64().unwrap());
+    assert!(
+        metrics["count"] == 3
+            && metrics["num_samples"].as_u64() > Some(0)
+            && metrics["num_samples"] == stalls.sum::<u64>()
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn an_unchanged_program_is_profiled_at_exit() {
+    let sandbox = Sandbox::new();
+    assert_eq!(sandbox.run("@PROFILE=1 workload layers").expect(0).err, "");
+    assert_eq!(total(frame(&sandbox.json("profile.hatchet"), &["layer", "gemm.mm[mma_mm]"]), "count"), 2);
+    sandbox
+        .run("plain-bench mma_mm --shapes M=64,N=64,K=64 --proton --format json")
+        .expect(0)
+        .says(r#""timer": "cupti""#);
+    sandbox.run("plain-bench summary bench_mma_mm.chrome_trace").expect(0).says("gemm.mm[mma_mm]");
+}

@@ -1,0 +1,231 @@
+//! Running the test programs, and reading what they write.
+#![allow(dead_code, reason = "the CPU and GPU tests each use a part")]
+
+use std::{
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use serde_json::Value;
+use tokenspeed_bench::Workbench;
+use tokenspeed_kernel::{DType, Device, Error, Shape, registry, shape};
+
+/// A folder to run programs in.
+pub struct Sandbox(tempfile::TempDir);
+
+#[derive(Debug)]
+pub struct Finished {
+    pub status: Option<i32>,
+    pub out: String,
+    pub err: String,
+}
+
+impl Finished {
+    #[track_caller]
+    pub fn expect(self, status: i32) -> Self {
+        assert_eq!(self.status, Some(status), "{}\n{}", self.out, self.err);
+        self
+    }
+
+    #[track_caller]
+    pub fn says(self, text: &str) -> Self {
+        assert!(self.out.contains(text) || self.err.contains(text), "no {text:?} in:\n{}\n{}", self.out, self.err);
+        self
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.out).unwrap_or_else(|error| panic!("{error}:\n{}\n{}", self.out, self.err))
+    }
+
+    pub fn warnings(&self) -> usize {
+        self.err.matches("warning").count()
+    }
+}
+
+/// Programs lie one folder above the test, in cargo's target folder and in `dist` alike.
+pub fn program(name: &str) -> PathBuf {
+    std::env::current_exe().unwrap().parent().unwrap().with_file_name(name)
+}
+
+impl Sandbox {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    /// `line` is like a shell's: variables, a program and its arguments, split at spaces.
+    /// `@` at the start of a variable stands for `TOKENSPEED_KERNEL_`.
+    pub fn command(&self, line: &str) -> Command {
+        let words: Vec<_> = line.split_whitespace().collect();
+        let (variables, words) = words.split_at(words.iter().position(|word| !word.contains('=')).unwrap());
+        let mut command = Command::new(program(words[0]));
+        command.args(&words[1..]).current_dir(self.0.path()).env("TMPDIR", self.0.path()).stdin(Stdio::null());
+        for (name, value) in variables.iter().filter_map(|variable| variable.split_once('=')) {
+            command.env(name.replace('@', "TOKENSPEED_KERNEL_"), value);
+        }
+        command
+    }
+
+    pub fn run(&self, line: &str) -> Finished {
+        finish(&mut self.command(line))
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        std::fs::write(self.path(name), content).unwrap();
+    }
+
+    #[track_caller]
+    pub fn json(&self, name: &str) -> Value {
+        read_json(&self.path(name))
+    }
+
+    pub fn files(&self) -> Vec<String> {
+        let mut names: Vec<_> =
+            self.0.path().read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+}
+
+pub fn finish(command: &mut Command) -> Finished {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    Finished { status: output.status.code(), out: text(&output.stdout), err: text(&output.stderr) }
+}
+
+#[track_caller]
+pub fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&std::fs::read(path).unwrap_or_else(|error| panic!("{}: {error}", path.display()))).unwrap()
+}
+
+#[track_caller]
+pub fn list(value: &Value) -> &[Value] {
+    value.as_array().unwrap_or_else(|| panic!("not a list: {value}"))
+}
+
+/// The frame of a tree at this path of names below the root.
+#[track_caller]
+pub fn frame<'a>(tree: &'a Value, names: &[&str]) -> &'a Value {
+    names.iter().fold(&tree[0], |frame, name| {
+        list(&frame["children"])
+            .iter()
+            .find(|child| child["frame"]["name"] == *name)
+            .unwrap_or_else(|| panic!("no {name} in {frame:#}"))
+    })
+}
+
+/// A metric summed over a frame and all below it.
+pub fn total(frame: &Value, metric: &str) -> u64 {
+    frame["metrics"][metric].as_u64().unwrap_or(0)
+        + list(&frame["children"]).iter().map(|child| total(child, metric)).sum::<u64>()
+}
+
+#[track_caller]
+pub fn result_of<'a>(save: &'a Value, kernel: &str) -> &'a Value {
+    list(&save["results"])
+        .iter()
+        .find(|result| result["kernel"] == kernel)
+        .unwrap_or_else(|| panic!("no {kernel} in {save:#}"))
+}
+
+/// A seeded ragged shape, with options. Every other one has rows that are aligned to 16 bytes.
+pub fn ragged_shape(seed: u64, dtype: DType) -> Shape {
+    let mut state = seed;
+    let mut below = |limit: u64| {
+        state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (state >> 33) % limit
+    };
+    let (m, n, k) = (1 + below(if seed % 3 == 0 { 16 } else { 300 }), 1 + below(400), 1 + below(700));
+    let (n, k) = (n.next_multiple_of(1 + 7 * below(2)), k.next_multiple_of(if seed % 2 == 0 { 16 } else { 1 }));
+    let shape = shape!(M = m, N = n, K = k, bias = below(2) == 0, alpha = below(2) == 0);
+    let scales = ["tensor", "a_channel", "b_channel", "channel"][below(4) as usize];
+    if dtype == DType::F8E4M3 { shape.with("scales", scales) } else { shape }
+}
+
+/// Checks every built-in GEMM that takes the problem, and each of its configurations, on exact allocations
+/// or between guard bands. Returns the names of those that ran, with the share of its tolerance that each used.
+pub fn check_gemms(device: &Device, dtype: DType, shape: &Shape, seed: u64, guard_bytes: usize) -> Vec<(String, f64)> {
+    let op = registry().unwrap().op("gemm.mm").unwrap();
+    let mut workbench =
+        Workbench::with_guard_bytes(device, op, op.problem(dtype, shape).unwrap(), seed, guard_bytes).unwrap();
+    let mut ran = Vec::new();
+    for kernel in registry().unwrap().kernels_of(op).filter(|kernel| kernel.crate_name() == "tokenspeed_kernel") {
+        for config in [None].into_iter().chain(kernel.configs().iter().copied().map(Some)) {
+            let case = format!("{} {config:?} {dtype} {shape}, seed {seed}", kernel.name());
+            match workbench.check(|operands| kernel.run_on(&device.with_config(config), operands)) {
+                Ok(verdict) => {
+                    assert!(verdict.passed(), "{case}: {:#?}", verdict.findings());
+                    ran.push((kernel.name().to_owned(), verdict.tolerance_used));
+                }
+                Err(tokenspeed_bench::Error::Kernel(Error::Unsupported(_))) => {}
+                Err(error) => panic!("{case}: {error}"),
+            }
+        }
+    }
+    assert!(!ran.is_empty(), "no kernel ran {dtype} {shape}");
+    ran
+}
+
+/// Each flaw is caught for its own reason, and no wrong kernel is ranked.
+pub fn check_wrong_kernels_are_caught(device: &str) {
+    let sandbox = Sandbox::new();
+    let line = format!(
+        "fixture-bench --device {device} --op gemm.mm --shapes M=17,N=33,K=257 --bench-iters 3 --save s.json --export e.json"
+    );
+    let run = sandbox.run(&line).expect(1).says("8 gave a wrong result and 0 failed");
+    for (kernel, finding) in [
+        ("wrong_edge_unwritten", "out[16, 32] is unwritten"),
+        ("wrong_last_tile_skipped", "of 561 elements are wrong"),
+        ("wrong_past_the_end", "wrote past the end of out, 0 bytes beyond it"),
+        ("wrong_changes_input", "changed its input a[16, 256]"),
+        ("wrong_cached_by_pointer", "fresh values at the same addresses"),
+        ("wrong_sums_in_16_bits", "of 561 elements are wrong"),
+        ("wrong_one_nan", "out[8, 16] is NaN"),
+        ("wrong_after_first_call", "a second call"),
+    ] {
+        let details =
+            run.out.split_once(&format!("FAIL {kernel},")).unwrap_or_else(|| panic!("{kernel} passed:\n{}", run.out)).1;
+        assert!(details.split("reproduce with").next().unwrap().contains(finding), "{kernel}: {details}");
+        let row = run.out.lines().find(|line| line.starts_with(&format!("| {kernel} "))).unwrap();
+        assert!(!row.replace(kernel, "").contains(|c: char| c.is_ascii_digit()), "{row}");
+        let exported = sandbox.json("e.json");
+        assert_eq!(list(&exported).iter().find(|row| row["kernel_name"] == kernel).unwrap()["numerics_passed"], false);
+    }
+    assert_eq!(result_of(&sandbox.json("s.json"), "right_naive")["outcome"], "passed");
+
+    let printed = run
+        .out
+        .lines()
+        .filter_map(|line| line.split_once("reproduce with: "))
+        .find(|(_, command)| command.contains("wrong_one_nan"));
+    sandbox.run(printed.unwrap().1).expect(1).says("out[8, 16] is NaN");
+}
+
+/// A panic, a fault and a hang each fail their own case, on both problems.
+pub fn check_crashes_are_contained(device: &str, fault: &str) {
+    let sandbox = Sandbox::new();
+    let line = format!(
+        "FIXTURE_CRASHES=1 fixture-bench --device {device} --op gemm.mm --shapes M=2,N=3,K=8;M=3,N=3,K=8 --bench-iters 3 --timeout 2"
+    );
+    sandbox.run(&format!("{line} --save s.json")).expect(1);
+    let save = sandbox.json("s.json");
+    for (kernel, outcome, reason) in [
+        ("crash_panics", "error", "on purpose"),
+        ("crash_faults", "error", fault),
+        ("crash_hangs", "error", "timed out"),
+        ("right_naive", "passed", ""),
+    ] {
+        let results: Vec<_> = list(&save["results"]).iter().filter(|result| result["kernel"] == kernel).collect();
+        assert_eq!(results.len(), 2);
+        for result in results {
+            assert!(
+                result["outcome"] == outcome && result["reason"].as_str().unwrap_or_default().contains(reason),
+                "{result:#}"
+            );
+        }
+    }
+}
