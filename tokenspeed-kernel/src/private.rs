@@ -13,7 +13,7 @@ pub use crate::registry::{
 use crate::{Device, Error, Op, OpTable, Result, Shape, call::CostFn};
 pub use crate::{
     call::{Call, Site},
-    recording::{enter, is_recording},
+    recording::{enter, is_recording, unlikely},
 };
 
 /// A macro cannot see whether `T` is an op. Inherent items, which exist only when it is, take

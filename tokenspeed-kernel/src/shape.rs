@@ -147,6 +147,11 @@ impl Shape {
         self.0.iter().copied()
     }
 
+    #[inline]
+    pub(crate) fn entries(&self) -> &[(&'static str, Value)] {
+        &self.0
+    }
+
     /// Whether there are no values.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()

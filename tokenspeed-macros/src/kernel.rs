@@ -41,6 +41,8 @@ pub fn expand(options: &Options, mut function: ItemFn) -> Result<ItemFn> {
         }
     }
 
+    // The registry uses it, even if nothing calls it by name.
+    function.attrs.push(parse_quote!(#[allow(dead_code)]));
     let claims = claims(options, &op);
     let body = Ident::new("__tokenspeed_body", inner.sig.output.span());
     function.block = parse_quote!({
@@ -206,6 +208,7 @@ fn guard(options: &Options, function: &ItemFn) -> TokenStream {
     quote! {
         #[allow(unused_mut, clippy::used_underscore_binding)]
         let #scope = if #private::is_recording() {
+            #private::unlikely();
             let mut #call = #private::Call::default();
             #shape
             #(#call.dtype = ::core::option::Option::Some(#dtype);)*

@@ -90,7 +90,10 @@ impl Optional {
                 self.shape = Some(entries);
             }
             _ => {
-                return Err(Error::new(option.span(), format!("unknown option `{option}`; expected one of: {OPTIONS}")));
+                return Err(Error::new(
+                    option.span(),
+                    format!("unknown option `{option}`; expected one of: {OPTIONS}"),
+                ));
             }
         }
         Ok(())

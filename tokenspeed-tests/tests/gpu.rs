@@ -4,6 +4,7 @@ mod support;
 
 use serde_json::Value;
 use support::{Sandbox, check_gemms, frame, list, ragged_shape, read_json, result_of, total};
+use tokenspeed_bench::Workbench;
 use tokenspeed_kernel::{
     DType, Data, Device, Graph, Mode, ProfilingConfig, Result, Tensor, View, ViewMut,
     cuda::cudarc::driver::CudaContext, ops::gemm::Mm, profiling, registry, scope, shape, shape_capture,
@@ -11,6 +12,25 @@ use tokenspeed_kernel::{
 
 fn gpu() -> Device {
     Device::cuda(0).unwrap()
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_gpus_reference_matches_the_hosts_f64() {
+    let op = registry().unwrap().op("gemm.mm").unwrap();
+    for &dtype in DType::FLOATS {
+        for shape in [shape!(M = 1, N = 1, K = 1), shape!(M = 130, N = 70, K = 2000), ragged_shape(1, dtype)] {
+            let [on_host, on_gpu] = [Device::cpu(), gpu()].map(|device| {
+                let mut workbench = Workbench::new(&device, op, op.problem(dtype, &shape).unwrap(), 5).unwrap();
+                op.reference(&device, workbench.operands()).unwrap().remove(0)
+            });
+            for (at, &bound) in on_host.arithmetic_errors.iter().enumerate() {
+                // Two orders of summing in f64 differ by far less than a millionth of what fp32 may.
+                assert!((on_gpu.values[at] - on_host.values[at]).abs() <= 1e-6 * f64::from(bound), "{dtype} {shape}");
+                assert!(dtype == DType::F8E4M3 || (on_gpu.arithmetic_errors[at] - bound).abs() <= 1e-6 * bound);
+            }
+        }
+    }
 }
 
 /// On exact allocations, so that `compute-sanitizer` sees any stray access.

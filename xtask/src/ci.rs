@@ -16,6 +16,7 @@ pub fn run() -> Result<()> {
         &format!("clippy --all-targets {OUTSIDE} -- -D warnings"),
         "doc --workspace --no-deps --lib",
         "test --workspace",
+        "test --workspace --test cpu -- --ignored",
     ] {
         eprintln!("$ cargo {step}");
         run_command(cargo(step).env("RUSTDOCFLAGS", "-D warnings"))?;

@@ -25,8 +25,8 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let out = args.out.clone().unwrap_or_else(|| root().join("dist"));
-    let mut built = build_executables(&mut cargo("build --release --workspace --exclude xtask --bins --examples"))?;
-    built.extend(build_executables(&mut cargo("test --release --no-run --workspace --exclude xtask --exclude tokenspeed-macros --exclude tokenspeed-bench --lib --test gpu"))?);
+    let built =
+        build_executables(&mut cargo("build --release --workspace --exclude xtask --bins --examples --test gpu"))?;
     for message in &built {
         let (target, executable) = (&message["target"], message["executable"].as_str().unwrap_or_default());
         let folder = match (message["profile"]["test"] == true, target["kind"][0] == "example") {

@@ -5,7 +5,7 @@ mod task;
 mod worker;
 mod world;
 
-use std::{ffi::OsString, process::ExitCode};
+use std::{any::TypeId, ffi::OsString, process::ExitCode};
 
 use clap::{ArgMatches, Command};
 pub use task::{Case, Components, Status, Task};
@@ -66,7 +66,7 @@ Exit status: 0 on success; 1 if a kernel is wrong or fails, or nothing matches; 
 pub struct App {
     systems: Vec<(Stage, System)>,
     /// Each with the one command that it is for, if not for all.
-    flags: Vec<(Option<String>, AddFlags)>,
+    flags: Vec<(Option<String>, TypeId, AddFlags)>,
     /// Without a handler, a command runs the stages.
     commands: Vec<(Command, Option<Handler>)>,
 }
@@ -93,14 +93,14 @@ impl App {
     }
 
     /// Adds flags to every command that runs the stages. Read them with [`World::flags`].
-    pub fn add_flags<F: clap::Args>(&mut self) -> &mut Self {
-        self.flags.push((None, F::augment_args));
+    pub fn add_flags<F: clap::Args + 'static>(&mut self) -> &mut Self {
+        self.flags.push((None, TypeId::of::<F>(), F::augment_args));
         self
     }
 
     /// Adds flags to one command that runs the stages.
-    pub fn add_flags_to<F: clap::Args>(&mut self, command: &str) -> &mut Self {
-        self.flags.push((Some(command.into()), F::augment_args));
+    pub fn add_flags_to<F: clap::Args + 'static>(&mut self, command: &str) -> &mut Self {
+        self.flags.push((Some(command.into()), TypeId::of::<F>(), F::augment_args));
         self
     }
 
@@ -134,11 +134,16 @@ impl App {
         self.dispatch(args.into_iter().map(Into::into).collect(), false)
     }
 
+    fn flags_of(&self, command: &str) -> impl Iterator<Item = (TypeId, AddFlags)> {
+        let added = self.flags.iter().filter(move |(only, ..)| only.as_ref().is_none_or(|only| only == command));
+        let own = (TypeId::of::<runner::Flags>(), <runner::Flags as clap::Args>::augment_args as AddFlags);
+        added.map(|&(_, flags, add)| (flags, add)).chain([own])
+    }
+
     fn with_run_flags(&self, name: &str, command: Command) -> Command {
         let about = command.get_about().cloned().unwrap_or_default();
-        let flags = self.flags.iter().filter(|(only, _)| only.as_ref().is_none_or(|only| only == name));
-        let command = flags.fold(command, |command, (_, add)| add(command.next_help_heading(None)));
-        <runner::Flags as clap::Args>::augment_args(command).about(about).long_about(None).args_override_self(true)
+        let command = self.flags_of(name).fold(command, |command, (_, add)| add(command.next_help_heading(None)));
+        command.about(about).long_about(None).args_override_self(true)
     }
 
     fn dispatch(&mut self, args: Vec<OsString>, may_use_workers: bool) -> u8 {
@@ -162,7 +167,10 @@ impl App {
         let (name, matches) = matches.subcommand().unwrap_or((Self::DEFAULT_COMMAND, &matches));
         let outcome = match self.commands.iter().find(|(command, _)| command.get_name() == name) {
             Some((_, Some(handler))) => handler(matches).map(|()| 0),
-            _ => runner::run(&mut self.systems, World::new(name, matches.clone()), may_use_workers.then_some(&args)),
+            _ => {
+                let world = World::new(name, matches.clone(), self.flags_of(name).map(|(flags, _)| flags).collect());
+                runner::run(&mut self.systems, world, may_use_workers.then_some(&args))
+            }
         };
         outcome.unwrap_or_else(|error| {
             terminal::remark("error", &error);

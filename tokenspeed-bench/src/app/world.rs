@@ -29,6 +29,7 @@ pub struct World {
     pub tasks: Vec<Task>,
     command: String,
     matches: ArgMatches,
+    flag_types: Vec<TypeId>,
     resources: HashMap<TypeId, Box<dyn Any>>,
     /// Dropped before the next task, which frees its memory.
     task_resources: Vec<TypeId>,
@@ -40,11 +41,12 @@ pub struct World {
 }
 
 impl World {
-    pub(super) fn new(command: &str, matches: ArgMatches) -> Self {
+    pub(super) fn new(command: &str, matches: ArgMatches, flag_types: Vec<TypeId>) -> Self {
         Self {
             tasks: Vec::new(),
             command: command.into(),
             matches,
+            flag_types,
             resources: HashMap::new(),
             task_resources: Vec::new(),
             current: None,
@@ -59,8 +61,11 @@ impl World {
         &self.command
     }
 
-    /// The values of flags that were added to this command.
-    pub fn flags<F: FromArgMatches>(&self) -> Result<F> {
+    /// The values of some flags. An error if they were not added to this command.
+    pub fn flags<F: FromArgMatches + 'static>(&self) -> Result<F> {
+        if !self.flag_types.contains(&TypeId::of::<F>()) {
+            return Err(Error::failure(format!("the command {} has no flags {}", self.command, type_name::<F>())));
+        }
         F::from_arg_matches(&self.matches).map_err(Error::usage)
     }
 

@@ -136,30 +136,33 @@ fn host_flops() -> f64 {
     flops.get() as f64 / time
 }
 
-/// Runs for about a millisecond, and returns its number of operations.
-fn multiply_adds() -> usize {
-    /// Twelve vectors of independent sums hide the instruction's latency, and fit in the registers.
-    #[inline(always)]
-    fn run<const LANES: usize>(step: impl Fn(f32, f32) -> f32) -> usize {
+/// Twelve vectors of independent sums hide the instruction's latency, and fit in the registers.
+macro_rules! repeat_on_vectors {
+    ($one:expr, |$sum:ident, $factor:ident| $step:expr) => {{
         const ROUNDS: usize = 1 << 19;
-        let (mut sums, factor) = (black_box([[1f32; LANES]; 12]), black_box(0.5));
+        let (mut sums, $factor) = black_box(([$one; 12], $one));
         for _ in 0..ROUNDS {
-            for vector in &mut sums {
-                *vector = vector.map(|sum| step(sum, factor));
+            for slot in &mut sums {
+                let $sum = *slot;
+                *slot = $step;
             }
         }
-        black_box(sums);
-        2 * 12 * LANES * ROUNDS
-    }
+        2 * ROUNDS * size_of_val(&black_box(sums)) / size_of::<f32>()
+    }};
+}
+
+/// Runs for about a millisecond, and returns its number of operations.
+fn multiply_adds() -> usize {
     #[cfg(target_arch = "x86_64")]
     {
+        use std::arch::x86_64::*;
         #[target_feature(enable = "avx512f")]
         fn avx512() -> usize {
-            run::<16>(|sum, factor| sum.mul_add(factor, factor))
+            repeat_on_vectors!(_mm512_set1_ps(0.5), |sum, factor| _mm512_fmadd_ps(sum, factor, factor))
         }
         #[target_feature(enable = "avx2,fma")]
         fn avx2() -> usize {
-            run::<8>(|sum, factor| sum.mul_add(factor, factor))
+            repeat_on_vectors!(_mm256_set1_ps(0.5), |sum, factor| _mm256_fmadd_ps(sum, factor, factor))
         }
         // SAFETY: each is called only if the CPU has its features.
         unsafe {
@@ -170,7 +173,8 @@ fn multiply_adds() -> usize {
             }
         }
     }
-    run::<4>(
-        |sum, factor| if cfg!(target_arch = "aarch64") { sum.mul_add(factor, factor) } else { sum * factor + factor },
-    )
+    let step = |sum: f32, factor: f32| {
+        if cfg!(target_arch = "aarch64") { sum.mul_add(factor, factor) } else { sum * factor + factor }
+    };
+    repeat_on_vectors!([0.5f32; 4], |sum, factor| [0, 1, 2, 3].map(|lane| step(sum[lane], factor[lane])))
 }

@@ -4,7 +4,7 @@ use std::ptr;
 
 use cudarc::driver::sys;
 
-use super::{capture, lane, signature::Numbers, switches};
+use super::{capture, lane, switches};
 use crate::{
     Device, Error, Result, Value,
     call::{Call, Site},
@@ -51,10 +51,9 @@ impl CallList {
             return;
         }
         lane::with_own(|lane| {
-            let mut numbers = Numbers::new();
             for CapturedCall { site, call } in &self.0 {
-                let signature = lane.signatures.of_call(site, call, &mut numbers);
-                capture::record(lane, signature, &numbers);
+                let signature = lane.signatures.of_call(site, call, &mut lane.numbers);
+                capture::record(lane, signature);
             }
         });
     }

@@ -17,6 +17,8 @@ pub struct Lane {
     /// Threads are numbered from 0, in the order of their first record.
     pub thread: u32,
     pub signatures: signature::Cache,
+    /// The numbers of the call that is being recorded.
+    pub numbers: Vec<u64>,
     pub profile: Option<profiling::ThreadProfile>,
     pub capture: Option<capture::ThreadCapture>,
     /// While the thread captures a graph, the calls that it has made.
@@ -56,7 +58,7 @@ impl Drop for Retire {
 }
 
 /// `use_it` must not record.
-#[inline]
+#[inline(always)]
 pub fn with_own<R>(use_it: impl FnOnce(&mut Lane) -> R) -> R {
     let own = if OWN.get().is_null() { register() } else { OWN.get() };
     // SAFETY: the list keeps the slot alive until this thread retires it, and clears `OWN`.

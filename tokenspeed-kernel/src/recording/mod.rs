@@ -17,7 +17,7 @@ mod spool;
 mod switches;
 
 pub use bootstrap::bootstrap_profiling_from_env;
-pub use scope::{Scope, enter, kernel_scope, scope, scope_with_metrics};
+pub use scope::{Scope, enter, kernel_scope, scope, scope_with_metrics, unlikely};
 pub use switches::is_recording;
 
 /// Says once what went wrong. Unlike `eprintln!`, it cannot panic.

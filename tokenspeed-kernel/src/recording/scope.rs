@@ -8,7 +8,6 @@ use super::{
     lane,
     nvtx::{self, NvtxRange},
     profiling,
-    signature::Numbers,
     switches::{self, CAPTURE, NVTX, ONE_GRAPH, PROFILE},
 };
 use crate::{
@@ -39,10 +38,16 @@ impl Scope {
     }
 }
 
+/// Keeps the branch that calls it, and its use of registers, off the fast path.
+#[cold]
+#[inline(always)]
+pub fn unlikely() {}
+
 impl Drop for Scope {
     #[inline(always)]
     fn drop(&mut self) {
         if self.open != 0 {
+            unlikely();
             close(self.open);
         }
     }
@@ -64,21 +69,20 @@ pub fn enter(site: &'static Site, call: &Call) -> Scope {
     record(site, call, switches::current())
 }
 
-#[inline]
+#[inline(always)]
 fn record(site: &'static Site, call: &Call, on: u32) -> Scope {
     if on == 0 {
         return Scope::INERT;
     }
     let (signature, ticket) = lane::with_own(|lane| {
-        let mut numbers = Numbers::new();
-        let signature = lane.signatures.of_call(site, call, &mut numbers);
+        let signature = lane.signatures.of_call(site, call, &mut lane.numbers);
         match &mut lane.graph_calls {
             // The call does not run now, but at each replay.
             Some(calls) if on >= ONE_GRAPH => calls.push(CapturedCall { site, call: call.clone() }),
-            _ if on & CAPTURE != 0 => capture::record(lane, signature, &numbers),
+            _ if on & CAPTURE != 0 => capture::record(lane, signature),
             _ => {}
         }
-        (signature, if on & PROFILE != 0 { profiling::open(lane, signature, &numbers) } else { 0 })
+        (signature, if on & PROFILE != 0 { profiling::open(lane, signature) } else { 0 })
     });
     Scope::new(ticket, on & NVTX != 0 && NvtxRange::new(&signature.scope_name).push())
 }
@@ -118,7 +122,9 @@ fn open_own(name: &str, metrics: &[(&'static str, f64)]) -> Scope {
     let on = switches::current();
     let open = |lane: &mut lane::Lane| {
         let signature = lane.signatures.of_scope(name, metrics);
-        profiling::open(lane, signature, &metrics.iter().map(|(_, value)| value.to_bits()).collect::<Numbers>())
+        lane.numbers.clear();
+        lane.numbers.extend(metrics.iter().map(|(_, value)| value.to_bits()));
+        profiling::open(lane, signature)
     };
     Scope::new(if on & PROFILE != 0 { lane::with_own(open) } else { 0 }, on & NVTX != 0 && NvtxRange::new(name).push())
 }

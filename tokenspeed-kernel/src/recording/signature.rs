@@ -89,16 +89,22 @@ impl Signature {
         Some((name, cost(&Problem::new(dtype, self.shape(numbers))).ok()?))
     }
 
-    #[inline]
-    fn fits(&self, call: &Call, numbers: &mut Numbers) -> bool {
-        numbers.clear();
-        self.dtype == call.dtype
-            && self.fields.len() == call.shape.iter().len()
-            && self.fields.iter().zip(call.shape.iter()).all(|(&(known_key, known_field), (key, value))| {
-                let (field, number) = Field::split(value);
-                numbers.push(number);
-                (std::ptr::eq(known_key, key) || known_key == key) && known_field == field
-            })
+    #[inline(always)]
+    fn fits(&self, call: &Call, numbers: &mut [u64]) -> bool {
+        if self.dtype != call.dtype || self.fields.len() != numbers.len() {
+            return false;
+        }
+        for (((known_key, field), (key, value)), number) in self.fields.iter().zip(call.shape.entries()).zip(numbers) {
+            *number = match (field, value) {
+                _ if !std::ptr::eq(*known_key, *key) && known_key != key => return false,
+                (Field::Size, Value::Size(size)) => *size,
+                _ => match Field::split(*value) {
+                    (same, number) if same == *field => number,
+                    _ => return false,
+                },
+            };
+        }
+        true
     }
 }
 
@@ -144,25 +150,26 @@ fn leak(text: &str) -> &'static str {
 /// One thread's view of the table, which spares it the table's lock.
 #[derive(Default)]
 pub struct Cache {
-    kernels: FxHashMap<usize, SmallVec<[&'static Signature; 2]>>,
+    kernels: FxHashMap<usize, Vec<&'static Signature>>,
     scopes: FxHashMap<&'static str, SmallVec<[&'static Signature; 2]>>,
     sites: FxHashMap<&'static str, SmallVec<[&'static Site; 2]>>,
 }
 
 impl Cache {
     /// The signature of a kernel's call. Its numbers are left in `numbers`.
-    #[inline]
-    pub fn of_call(&mut self, site: &'static Site, call: &Call, numbers: &mut Numbers) -> &'static Signature {
-        let known =
-            self.kernels.get(&address(site)).and_then(|known| known.iter().find(|known| known.fits(call, numbers)));
-        match known {
-            Some(signature) => signature,
-            None => self.learn_call(site, call, numbers),
+    #[inline(always)]
+    pub fn of_call(&mut self, site: &'static Site, call: &Call, numbers: &mut Vec<u64>) -> &'static Signature {
+        numbers.resize(call.shape.entries().len(), 0);
+        for signature in self.kernels.get(&address(site)).map_or(&[][..], Vec::as_slice) {
+            if signature.fits(call, numbers) {
+                return signature;
+            }
         }
+        self.learn_call(site, call, numbers)
     }
 
     #[cold]
-    fn learn_call(&mut self, site: &'static Site, call: &Call, numbers: &mut Numbers) -> &'static Signature {
+    fn learn_call(&mut self, site: &'static Site, call: &Call, numbers: &mut Vec<u64>) -> &'static Signature {
         *numbers = call.shape.iter().map(|(_, value)| Field::split(value).1).collect();
         let fields = call.shape.iter().map(|(key, value)| (key, Field::split(value).0)).collect();
         let signature = intern(Some(site), site.scope_name(), call.dtype, fields);

@@ -23,12 +23,19 @@ impl Default for Encoder {
 
 impl Encoder {
     #[inline]
-    pub fn put(&mut self, mut number: u64) {
-        while number >= 0x80 {
-            self.0.push(number as u8 | 0x80);
-            number >>= 7;
+    pub fn put(&mut self, numbers: &[u64]) {
+        self.0.reserve(10 * numbers.len());
+        let (spare, mut written) = (self.0.spare_capacity_mut(), 0);
+        for &(mut number) in numbers {
+            while number >= 0x80 {
+                spare[written].write(number as u8 | 0x80);
+                (number, written) = (number >> 7, written + 1);
+            }
+            spare[written].write(number as u8);
+            written += 1;
         }
-        self.0.push(number as u8);
+        // SAFETY: that many bytes of the spare capacity were just written.
+        unsafe { self.0.set_len(self.0.len() + written) };
     }
 
     pub fn put_bytes(&mut self, bytes: &[u8]) {
@@ -191,7 +198,7 @@ mod tests {
         for mut spool in [Spool::new(tempfile::tempfile), Spool::new(full)] {
             let (numbers, mut encoder) = ([0, 127, 128, u64::MAX], Encoder::default());
             for stream in 0..2 {
-                numbers.into_iter().for_each(|number| encoder.put(number));
+                encoder.put(&numbers);
                 spool.append(stream, &mut encoder);
             }
             assert_eq!(spool.chunks().len(), 2);

@@ -91,7 +91,9 @@ fn main() -> Result<()> {
                 thread::spawn(move || {
                     three_calls();
                     let _ = done.send(());
-                    (0..).for_each(|_: u64| drop(scope("still running")));
+                    loop {
+                        drop(scope("still running"));
+                    }
                 });
             }
             all_done.iter().take(4).count();

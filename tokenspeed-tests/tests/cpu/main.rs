@@ -1,1 +1,34 @@
-//! x
+//! Everything that runs without a GPU, through the programs that users run.
+
+mod bench;
+mod capture;
+mod compare;
+mod kernels;
+mod nvtx;
+mod outside;
+mod profiles;
+mod replay;
+mod reports;
+mod shapes;
+#[path = "../support/mod.rs"]
+mod support;
+
+/// A quick run of the built-in kernels.
+const BENCH: &str = "plain-bench --device cpu --bench-iters 3 --warmup-iters 1 --cache warm";
+
+/// Compiles a stand-in for a vendor's library into the sandbox, and returns its path.
+fn build_stand_in(sandbox: &support::Sandbox, name: &str) -> String {
+    let (source, library) =
+        (format!("{}/tests/data/{name}.c", env!("CARGO_MANIFEST_DIR")), sandbox.path(&format!("{name}.so")));
+    support::finish(std::process::Command::new("cc").args(["-shared", "-fPIC", &source, "-o"]).arg(&library)).expect(0);
+    library.display().to_string()
+}
+
+/// Polls, since a child process gives no other sign.
+fn wait_until(what: &str, mut is_done: impl FnMut() -> bool) {
+    let start = std::time::Instant::now();
+    while !is_done() {
+        assert!(start.elapsed().as_secs() < 60, "gave up waiting for {what}");
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    }
+}

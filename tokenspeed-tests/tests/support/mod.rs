@@ -64,6 +64,7 @@ impl Sandbox {
         let (variables, words) = words.split_at(words.iter().position(|word| !word.contains('=')).unwrap());
         let mut command = Command::new(program(words[0]));
         command.args(&words[1..]).current_dir(self.0.path()).env("TMPDIR", self.0.path()).stdin(Stdio::null());
+        command.env_remove("RUST_BACKTRACE");
         for (name, value) in variables.iter().filter_map(|variable| variable.split_once('=')) {
             command.env(name.replace('@', "TOKENSPEED_KERNEL_"), value);
         }

@@ -127,7 +127,7 @@ impl Traffic {
                     is_bound |= is_maximum;
                 }
                 None if self.ignored_keys.len() < 20 => {
-                    drop(self.ignored_keys.insert(format!("{name:.40} of {}", op.name())))
+                    self.ignored_keys.insert(format!("{name:.40} of {}", op.name()));
                 }
                 None => {}
             }

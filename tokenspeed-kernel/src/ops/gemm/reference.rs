@@ -101,41 +101,11 @@ fn sums_on_gpu(device: &Device, a: &Tensor, b: &Tensor, k: usize) -> Result<Sums
 mod tests {
     use super::*;
 
-    fn matrix(device: &Device, dtype: DType, dims: [usize; 2], salt: f64) -> Tensor {
-        let mut tensor = Tensor::zeros(device, dtype, &dims).unwrap();
-        let mut bytes = vec![0; tensor.byte_len()];
-        for (index, element) in bytes.chunks_mut(dtype.size()).enumerate() {
-            dtype.encode((index as f64 * salt).sin().powi(3) * 3.0, element);
-        }
-        tensor.write_bytes(&bytes).unwrap();
-        tensor
-    }
-
     #[test]
     fn host_sums_are_those_worked_by_hand() {
         let tensor = |values: &[f32], dims| Tensor::from_slice(&Device::cpu(), values, dims).unwrap();
         let sums = sums_on_host(&tensor(&[1.0, -2.0], &[1, 2]), &tensor(&[3.0, 4.0, 1e8, 0.5], &[2, 2]), 2).unwrap();
         assert_eq!(sums.products, [-5.0, 99_999_999.0]);
         assert_eq!(sums.magnitudes, [11.0, 1e8]);
-    }
-
-    #[test]
-    #[ignore = "needs a GPU"]
-    fn gpu_sums_match_the_hosts() {
-        let device = Device::cuda(0).unwrap();
-        for &dtype in DType::FLOATS {
-            for (m, n, k) in [(1, 1, 1), (17, 129, 257), (130, 70, 2000)] {
-                let (a, b) = (matrix(&device, dtype, [m, k], 0.7), matrix(&device, dtype, [n, k], 1.9));
-                let (gpu, host) = (sums_on_gpu(&device, &a, &b, k).unwrap(), sums_on_host(&a, &b, k).unwrap());
-                for at in 0..m * n {
-                    let magnitude = f64::from(host.magnitudes[at]);
-                    assert!(
-                        (gpu.products[at] - host.products[at]).abs() <= k as f64 * f64::EPSILON * magnitude,
-                        "{dtype} {at}"
-                    );
-                    assert!((f64::from(gpu.magnitudes[at]) - magnitude).abs() <= 2e-7 * magnitude, "{dtype} {at}");
-                }
-            }
-        }
     }
 }

@@ -19,7 +19,7 @@ use super::{
     bootstrap::{choice, path_setting, setting},
     lane::{self, Lane},
     process::{self, PerProcess},
-    signature::{Numbers, Signature},
+    signature::Signature,
     switches, warn,
 };
 use crate::{DType, Result, Shape, call::Call, output, sync::lock};
@@ -49,12 +49,12 @@ static CONTROL: PerProcess<Mutex<Control>> = PerProcess::new(Mutex::default);
 static RECORDING: PerProcess<Mutex<Option<Arc<Store>>>> = PerProcess::new(Mutex::default);
 
 #[inline]
-pub(super) fn record(lane: &mut Lane, signature: &'static Signature, numbers: &Numbers) {
+pub(super) fn record(lane: &mut Lane, signature: &'static Signature) {
     if lane.capture.is_none() {
         lane.capture = lock(RECORDING.get()).clone().map(|store| ThreadCapture::new(store, lane.thread));
     }
     if let Some(capture) = &mut lane.capture {
-        capture.record(signature, numbers);
+        capture.record(signature, &mut lane.numbers);
     }
 }
 
@@ -177,11 +177,11 @@ impl ShapeCapture {
     /// Records one call, if capture is on. `#[kernel]` does this by itself.
     pub fn record(&self, family: &str, mode: &str, kernel_name: &str, dtype: DType, shape: &Shape) {
         if self.enabled() {
-            let (call, mut numbers) = (Call { dtype: Some(dtype), shape: shape.clone(), is_op: false }, Numbers::new());
+            let call = Call { dtype: Some(dtype), shape: shape.clone(), is_op: false };
             lane::with_own(|lane| {
                 let site = lane.signatures.site(family, mode, kernel_name);
-                let signature = lane.signatures.of_call(site, &call, &mut numbers);
-                record(lane, signature, &numbers);
+                let signature = lane.signatures.of_call(site, &call, &mut lane.numbers);
+                record(lane, signature);
             });
         }
     }

@@ -25,8 +25,8 @@ use crate::{
     sync::lock,
 };
 
-/// By signature and numbers: the time of the first call, and the count.
-type Counts = FxHashMap<(u32, Numbers), (u64, u64)>;
+/// By a call's numbers followed by its signature: the time of the first call, and the count.
+type Counts = FxHashMap<Numbers, (u64, u64)>;
 
 pub struct Store {
     output: PathBuf,
@@ -106,7 +106,8 @@ impl Store {
         record::write_all(path, |visit| {
             counts.sort_unstable_by_key(|&(_, (first_ns, _))| first_ns);
             let mut templates: Vec<_> = signature::all(0).into_iter().map(Template::new).collect();
-            for ((signature, numbers), (first_ns, count)) in counts {
+            for (mut numbers, (first_ns, count)) in counts {
+                let signature = numbers.pop().unwrap_or(0);
                 visit(templates[signature as usize].fill(&numbers, first_ns, Some(count)))?;
             }
             calls::in_order(&chunks, visit)
@@ -158,16 +159,19 @@ impl ThreadCapture {
     }
 
     #[inline]
-    pub fn record(&mut self, signature: &Signature, numbers: &Numbers) {
+    pub fn record(&mut self, signature: &Signature, numbers: &mut Vec<u64>) {
         if let Some(counts) = &mut self.counts {
-            counts.entry((signature.id, Numbers::from_slice(numbers))).or_insert_with(|| (self.clock.now_ns(), 0)).1 +=
-                1;
+            numbers.push(signature.id.into());
+            match counts.get_mut(&numbers[..]) {
+                Some((_, count)) => *count += 1,
+                None => _ = counts.insert(numbers[..].into(), (self.clock.now_ns(), 1)),
+            }
+            numbers.pop();
             return;
         }
         let now = self.clock.now_ns().max(self.previous_ns);
-        self.encoder.put(signature.id.into());
-        self.encoder.put(now - std::mem::replace(&mut self.previous_ns, now));
-        numbers.iter().for_each(|&number| self.encoder.put(number));
+        self.encoder.put(&[signature.id.into(), now - std::mem::replace(&mut self.previous_ns, now)]);
+        self.encoder.put(numbers);
         if self.encoder.is_full() {
             self.hand_in();
         }

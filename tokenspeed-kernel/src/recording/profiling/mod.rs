@@ -23,7 +23,7 @@ pub use thread::ThreadProfile;
 use super::{
     lane::Lane,
     process::{self, PerProcess},
-    signature::{Numbers, Signature},
+    signature::Signature,
     switches, warn,
 };
 use crate::{Error, Result, output, sync::lock};
@@ -44,14 +44,14 @@ static CONTROL: PerProcess<Mutex<Control>> = PerProcess::new(Mutex::default);
 static DESTINATION: PerProcess<Mutex<Option<Destination>>> = PerProcess::new(Mutex::default);
 
 /// Returns the ticket that closes the scope, or 0 if profiling has just stopped.
-#[inline]
-pub(super) fn open(lane: &mut Lane, signature: &'static Signature, numbers: &Numbers) -> u64 {
+#[inline(always)]
+pub(super) fn open(lane: &mut Lane, signature: &'static Signature) -> u64 {
     if lane.profile.is_none() {
         lane.profile = lock(DESTINATION.get())
             .clone()
             .map(|(recording, tracer)| ThreadProfile::new(recording, tracer, lane.thread));
     }
-    lane.profile.as_mut().map_or(0, |profile| profile.open(signature, numbers))
+    lane.profile.as_mut().map_or(0, |profile| profile.open(signature, &lane.numbers))
 }
 
 impl Control {

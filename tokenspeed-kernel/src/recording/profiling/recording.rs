@@ -137,9 +137,7 @@ impl Recording {
                 let start = activity.start_ns.saturating_add_signed(offset_ns).saturating_sub(self.start_ns);
                 let (thread, launched) =
                     launch.map_or((0, 0), |at| (u64::from(at.thread) + 1, at.time_ns.saturating_sub(self.start_ns)));
-                [node.into(), activity.stream, start, duration, thread, launched]
-                    .into_iter()
-                    .for_each(|number| encoder.put(number));
+                encoder.put(&[node.into(), activity.stream, start, duration, thread, launched]);
             }
         }
         part.spool.append(DEVICE_STREAM, &mut encoder);

@@ -14,7 +14,7 @@ use crate::{
     cuda::cupti::{Activity, ActivityKind},
     kernel_scope,
     recording::{
-        signature::{Numbers, Signature},
+        signature::Signature,
         testing::{exclusive, read_json},
     },
     scope, shape, start_profiling, stop_profiling,
@@ -32,7 +32,7 @@ impl Tracer for Fake {
         Backend::Cupti
     }
 
-    fn enter(&self, signature: &Signature, numbers: &Numbers) {
+    fn enter(&self, signature: &Signature, numbers: &[u64]) {
         let dtype = signature.dtype.map_or("-", DType::torch_name);
         lock(&self.log).push(format!("enter {} {dtype} {}", signature.scope_name, signature.shape(numbers)));
     }

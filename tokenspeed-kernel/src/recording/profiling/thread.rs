@@ -39,6 +39,7 @@ struct Entry {
     cost: Option<(&'static str, Cost)>,
     calls: u64,
     host_ns: u64,
+    /// Of all calls, where it does not.
     total_cost: Option<(&'static str, Cost)>,
     metrics: Vec<(&'static str, f64)>,
 }
@@ -50,7 +51,7 @@ struct Frame {
     start_ns: u64,
     children_ns: u64,
     /// Kept only if the entry does not have them.
-    numbers: Option<Numbers>,
+    numbers: Option<Box<[u64]>>,
     /// Its work went into a graph instead of running.
     is_deferred: bool,
 }
@@ -109,8 +110,8 @@ impl ThreadProfile {
     }
 
     /// Returns the ticket that closes the scope. It is never 0.
-    #[inline]
-    pub(super) fn open(&mut self, signature: &'static Signature, numbers: &Numbers) -> u64 {
+    #[inline(always)]
+    pub(super) fn open(&mut self, signature: &'static Signature, numbers: &[u64]) -> u64 {
         let parent = self.frames[..self.frames.len().min(MAX_DEPTH - 1)].last().map_or(ROOT, |frame| frame.node);
         let is_this_call = |&index: &usize| {
             let entry = &self.entries[index];
@@ -129,7 +130,7 @@ impl ThreadProfile {
         self.tracer.enter(signature, numbers);
         self.next_ticket += 1;
         let Entry { node, numbers: known, .. } = &self.entries[entry];
-        let numbers = known.is_none().then(|| numbers.clone());
+        let numbers = known.is_none().then(|| numbers.into());
         let start_ns = self.clock.now_ns();
         self.frames.push(Frame {
             ticket: self.next_ticket,
@@ -144,7 +145,7 @@ impl ThreadProfile {
     }
 
     #[cold]
-    fn learn(&mut self, parent: NodeId, signature: &'static Signature, numbers: &Numbers) -> usize {
+    fn learn(&mut self, parent: NodeId, signature: &'static Signature, numbers: &[u64]) -> usize {
         let recording = self.recording.clone();
         let mut tree = lock(&recording.tree);
         let scope = tree.child(parent, &signature.scope_name, Kind::Scope);
@@ -152,7 +153,7 @@ impl ThreadProfile {
             return self.add_entry(parent, signature, None, scope);
         }
         match tree.shape(scope, signature, numbers) {
-            Some(node) => self.add_entry(parent, signature, Some(numbers.clone()), node),
+            Some(node) => self.add_entry(parent, signature, Some(numbers.into()), node),
             None => self.add_pool(&mut tree, parent, signature, scope),
         }
     }
@@ -207,45 +208,50 @@ impl ThreadProfile {
     }
 
     /// Guards may be dropped in any order.
-    #[inline]
+    #[inline(always)]
     pub fn close(&mut self, ticket: u64) {
         let end_ns = self.clock.now_ns();
         let Some(position) = self.frames.iter().rposition(|frame| frame.ticket == ticket) else { return };
         self.tracer.exit();
+        if self.frames[position].numbers.is_some() {
+            self.add_own_numbers(position);
+        }
         let frame = &self.frames[position];
-        let (duration, cost) = (end_ns.saturating_sub(frame.start_ns), self.cost_of(frame));
-        let entry = &mut self.entries[frame.entry];
+        let (duration, entry) = (end_ns.saturating_sub(frame.start_ns), &mut self.entries[frame.entry]);
         entry.host_ns += duration.saturating_sub(frame.children_ns);
-        if !frame.is_deferred {
-            entry.calls += 1;
-            if let Some((name, cost)) = cost {
-                let total = &mut entry.total_cost.get_or_insert((name, Cost::default())).1;
-                *total = Cost::new(total.flops + cost.flops, total.bytes + cost.bytes);
-            }
-        }
-        for (key, value) in frame.numbers.iter().flat_map(|numbers| entry.signature.metrics(numbers)) {
-            match entry.metrics.iter_mut().find(|(known, _)| *known == key) {
-                Some((_, total)) => *total += value,
-                None => entry.metrics.push((key, value)),
-            }
-        }
+        entry.calls += u64::from(!frame.is_deferred);
         if self.recording.is_trace {
             let start = frame.start_ns.saturating_sub(self.recording.start_ns);
-            [frame.node.into(), entry.signature.id.into(), start, duration]
-                .into_iter()
-                .for_each(|number| self.encoder.put(number));
-            frame.numbers.iter().flatten().for_each(|&number| self.encoder.put(number));
+            self.encoder.put(&[frame.node.into(), entry.signature.id.into(), start, duration]);
+            frame.numbers.iter().for_each(|numbers| self.encoder.put(numbers));
+            if self.encoder.is_full() {
+                lock(&self.recording.part).spool.append(self.thread, &mut self.encoder);
+            }
         }
         if let Some(outer) = self.frames[..position].last_mut() {
             outer.children_ns += duration;
         }
         if position + 1 == self.frames.len() {
-            self.frames.truncate(position);
+            self.frames.pop();
         } else {
             self.frames.remove(position);
         }
-        if self.encoder.is_full() {
-            lock(&self.recording.part).spool.append(self.thread, &mut self.encoder);
+    }
+
+    /// Adds the cost and metrics of a call whose entry is shared.
+    #[inline(never)]
+    fn add_own_numbers(&mut self, position: usize) {
+        let frame = &self.frames[position];
+        let (cost, entry) = (self.cost_of(frame).filter(|_| !frame.is_deferred), &mut self.entries[frame.entry]);
+        if let Some((name, cost)) = cost {
+            let total = &mut entry.total_cost.get_or_insert((name, Cost::default())).1;
+            *total = Cost::new(total.flops + cost.flops, total.bytes + cost.bytes);
+        }
+        for (key, value) in entry.signature.metrics(frame.numbers.as_deref().unwrap_or_default()) {
+            match entry.metrics.iter_mut().find(|(known, _)| *known == key) {
+                Some((_, total)) => *total += value,
+                None => entry.metrics.push((key, value)),
+            }
         }
     }
 
@@ -268,9 +274,11 @@ impl ThreadProfile {
         part.spool.append(self.thread, &mut self.encoder);
         for entry in self.entries.iter_mut().filter(|entry| entry.calls > 0 || entry.host_ns > 0) {
             let totals = part.totals.entry(entry.node).or_default();
+            let times = entry.calls as f64;
+            let known_cost = entry.cost.map(|(name, each)| (name, Cost::new(times * each.flops, times * each.bytes)));
             totals.calls += std::mem::take(&mut entry.calls);
             totals.host_ns += std::mem::take(&mut entry.host_ns);
-            entry.total_cost.take().into_iter().for_each(|(name, cost)| totals.add_cost(name, cost));
+            entry.total_cost.take().or(known_cost).into_iter().for_each(|(name, cost)| totals.add_cost(name, cost));
             entry.metrics.drain(..).for_each(|(key, value)| *totals.metrics.entry(key.into()).or_default() += value);
         }
     }

@@ -65,7 +65,7 @@ impl Tree {
     }
 
     /// The child of a kernel's scope for one dtype and shape; `None` if it has no room for a new one.
-    pub fn shape(&mut self, scope: NodeId, signature: &'static Signature, numbers: &Numbers) -> Option<NodeId> {
+    pub fn shape(&mut self, scope: NodeId, signature: &'static Signature, numbers: &[u64]) -> Option<NodeId> {
         let shape = signature.shape(numbers);
         let name = match (signature.dtype, shape.is_empty()) {
             (Some(dtype), false) => format!("<{dtype}: {shape}>"),
@@ -76,7 +76,7 @@ impl Tree {
         let is_known = self.index.get(&(scope, None)).is_some_and(|siblings| siblings.contains_key(&*name));
         let has_room =
             self.nodes[scope as usize].children.len() < SHAPES_PER_SCOPE && self.nodes.len() < NODES_WITH_SHAPES;
-        (is_known || has_room).then(|| self.child(scope, &name, Kind::Shape(signature, numbers.clone())))
+        (is_known || has_room).then(|| self.child(scope, &name, Kind::Shape(signature, numbers.into())))
     }
 }
 

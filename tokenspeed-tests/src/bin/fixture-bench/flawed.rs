@@ -117,7 +117,5 @@ fn wrong_cached_by_pointer(device: &Device, op: Mm<'_>) -> Result<()> {
     };
     let (to, from) = (op.out().cuda_address(device)?, result.cuda_address(device)?);
     // SAFETY: both tensors have this size.
-    Ok(check("cuMemcpyDtoDAsync", unsafe {
-        sys::cuMemcpyDtoDAsync_v2(to, from, result.byte_len(), stream.cu_stream())
-    })?)
+    check("cuMemcpyDtoDAsync", unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, result.byte_len(), stream.cu_stream()) })
 }

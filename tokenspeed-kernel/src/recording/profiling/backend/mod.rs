@@ -7,17 +7,14 @@ mod roctracer;
 use std::sync::Arc;
 
 use super::{Backend, Mode, ProfilingConfig, recording::Recording};
-use crate::{
-    DeviceId, Error, Result,
-    recording::signature::{Numbers, Signature},
-};
+use crate::{DeviceId, Error, Result, recording::signature::Signature};
 
 /// A running backend. The profile itself times scopes on the host; a backend adds device work.
 pub trait Tracer: Send + Sync {
     fn backend(&self) -> Backend;
 
     /// A scope opens on this thread. It must not record.
-    fn enter(&self, _signature: &Signature, _numbers: &Numbers) {}
+    fn enter(&self, _signature: &Signature, _numbers: &[u64]) {}
 
     /// A scope closes, normally on its own thread.
     fn exit(&self) {}

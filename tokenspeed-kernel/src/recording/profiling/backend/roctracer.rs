@@ -101,12 +101,12 @@ pub struct Roctracer {
 
 impl Api {
     fn check(&self, call: &'static str, code: i32) -> Result<()> {
-        // SAFETY: the library returns null or a C string.
         if code == 0 {
-            Ok(())
-        } else {
-            Err(Error::Vendor { call, code, message: unsafe { c_text((self.roctracer_error_string)()) } })
+            return Ok(());
         }
+        // SAFETY: the library returns null or a C string.
+        let message = unsafe { c_text((self.roctracer_error_string)()) };
+        Err(Error::Vendor { call, code, message })
     }
 }
 
