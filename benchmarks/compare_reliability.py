@@ -22,7 +22,8 @@ def main(bench: str, slowdown: str, arguments: list[str]) -> None:
         done = subprocess.run([bench, "compare", old, new, "--format", "json"], check=False, capture_output=True)
         return done.returncode == 1, [case["change_pct"] for case in json.loads(done.stdout)["cases"]]
 
-    false_alarms, found, drifts = 0, 0, []
+    false_alarms, found = 0, 0
+    drifts: list[float] = []
     with tempfile.TemporaryDirectory() as folder:
         run(f"{folder}/0", "0")
         for index in range(TRIES):

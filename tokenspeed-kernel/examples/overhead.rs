@@ -10,8 +10,6 @@ use tokenspeed_kernel::{
     kernel, profiling,
 };
 
-const ROUNDS: usize = 7;
-
 #[inline(never)]
 fn bare(m: usize, n: usize, k: usize) -> usize {
     black_box(m ^ n ^ k)
@@ -47,15 +45,17 @@ fn record(mode: &str, backend: Backend, folder: &Path) -> Result<Box<dyn std::an
     })
 }
 
-/// The median over several rounds, in nanoseconds per call.
-fn median_ns(calls: usize, mut round: impl FnMut()) -> f64 {
-    let mut times = [0; ROUNDS].map(|_| {
+/// The median over the rounds, in nanoseconds per call. Short rounds keep most of them clear of a
+/// shared host's pauses.
+fn median_ns(rounds: usize, calls: usize, mut round: impl FnMut()) -> f64 {
+    let time = |_| {
         let start = Instant::now();
         round();
         start.elapsed().as_secs_f64() * 1e9 / calls as f64
-    });
+    };
+    let mut times: Vec<_> = (0..rounds).map(time).collect();
     times.sort_by(f64::total_cmp);
-    times[ROUNDS / 2]
+    times[rounds / 2]
 }
 
 /// The slowest of `threads` threads that call at once.
@@ -63,7 +63,7 @@ fn per_call_ns(threads: usize, calls: usize, function: fn(usize, usize, usize) -
     let start = Barrier::new(threads);
     let work = || {
         start.wait();
-        median_ns(calls, || (0..calls).for_each(|call| _ = function(black_box(1 + call % 8), 4096, 4096)))
+        median_ns(201, calls, || (0..calls).for_each(|call| _ = function(black_box(1 + call % 8), 4096, 4096)))
     };
     std::thread::scope(|scope| {
         Vec::from_iter((0..threads).map(|_| scope.spawn(work)))
@@ -74,11 +74,11 @@ fn per_call_ns(threads: usize, calls: usize, function: fn(usize, usize, usize) -
 }
 
 fn host(folder: &Path) -> Result<()> {
-    let bare_ns = per_call_ns(1, 20_000_000, bare);
-    println!("bare     {bare_ns:6.2} ns\noff      {:+6.2} ns", per_call_ns(1, 20_000_000, annotated) - bare_ns);
+    let bare_ns = per_call_ns(1, 500_000, bare);
+    println!("bare     {bare_ns:6.2} ns\noff      {:+6.2} ns", per_call_ns(1, 500_000, annotated) - bare_ns);
     for mode in &MODES[..4] {
         let _recording = record(mode, Backend::Host, folder)?;
-        let (alone, together) = (per_call_ns(1, 200_000, annotated), per_call_ns(2, 200_000, annotated));
+        let (alone, together) = (per_call_ns(1, 10_000, annotated), per_call_ns(2, 10_000, annotated));
         println!("{mode:8} {alone:6.1} ns alone, {together:6.1} ns on each of 2 threads ({:.2}x)", together / alone);
     }
     Ok(())
@@ -149,7 +149,7 @@ fn gpu(folder: &Path) -> Result<()> {
             let launched = (0..LAUNCHES).try_for_each(|call| launch(&device, function, 1 + call % 8, 4096, 4096));
             outcome = std::mem::replace(&mut outcome, Ok(())).and(launched).and(device.synchronize());
         };
-        let time = median_ns(LAUNCHES, round) / 1e3;
+        let time = median_ns(7, LAUNCHES, round) / 1e3;
         outcome.map(|()| time)
     };
     let bare_us = measure("off")?;
