@@ -114,7 +114,7 @@ impl Shape {
     }
 
     /// Sets `key`, replacing an earlier value.
-    #[inline]
+    #[inline(always)]
     pub fn set(&mut self, key: &'static str, value: impl Into<Value>) {
         match self.0.iter_mut().find(|(known, _)| *known == key) {
             Some(entry) => entry.1 = value.into(),

@@ -92,10 +92,6 @@ fn functions_keep_their_behaviour_and_off_evaluates_nothing() {
     with_op(|op| Layer(0).method(&Device::cpu(), op, 1));
     let evaluations = Cell::new(0);
     lazy(&evaluations);
-    lazy(&evaluations);
-    // The first call of the process may look, to find out that nothing records.
-    evaluations.set(0);
-    lazy(&evaluations);
     assert_eq!(evaluations.get(), 0);
 }
 

@@ -180,7 +180,7 @@ fn claims(Options { family, mode, rest }: &Options, op: &Type) -> TokenStream {
 /// While nothing records, this is one load and one branch, and evaluates none of the user's code.
 fn guard(options: &Options, function: &ItemFn) -> TokenStream {
     let private = quote!(::tokenspeed_kernel::__private);
-    let (scope, call) = (Ident::new("_scope", Span::mixed_site()), Ident::new("call", Span::mixed_site()));
+    let (scope, call) = (Ident::new("_scope", Span::mixed_site()), Ident::new("_call", Span::mixed_site()));
     let shape = match &options.rest.shape {
         Some(entries) => {
             let (keys, values): (Vec<_>, Vec<_>) =
@@ -200,19 +200,19 @@ fn guard(options: &Options, function: &ItemFn) -> TokenStream {
             quote! {
                 #[allow(unused_imports)]
                 use #private::{IntegerArgument as _, OpArgument as _, OtherArgument as _};
-                #((&&#private::Argument(&#arguments)).describe(#keys, &mut #call);)*
+                #((&&#private::Argument(&#arguments)).describe(#keys, #call);)*
             }
         }
     };
     let dtype = options.rest.dtype.iter();
     quote! {
-        #[allow(unused_mut, clippy::used_underscore_binding)]
+        #[allow(clippy::used_underscore_binding)]
         let #scope = if #private::is_recording() {
             #private::unlikely();
-            let mut #call = #private::Call::default();
-            #shape
-            #(#call.dtype = ::core::option::Option::Some(#dtype);)*
-            #private::enter(&__TOKENSPEED_KERNEL.0.site, &#call)
+            #private::enter(&__TOKENSPEED_KERNEL.0.site, |#call| {
+                #shape
+                #(#call.dtype = ::core::option::Option::Some(#dtype);)*
+            })
         } else {
             ::tokenspeed_kernel::Scope::INERT
         };

@@ -63,27 +63,32 @@ fn close(open: u64) {
     }
 }
 
-/// Records one call of an annotated function.
+/// Records one call of an annotated function. Out of line, so that the function itself stays small.
 #[inline(never)]
-pub fn enter(site: &'static Site, call: &Call) -> Scope {
-    record(site, call, switches::current())
-}
-
-#[inline(always)]
-fn record(site: &'static Site, call: &Call, on: u32) -> Scope {
+pub fn enter(site: &'static Site, describe: impl FnOnce(&mut Call)) -> Scope {
+    let on = switches::current();
     if on == 0 {
         return Scope::INERT;
     }
-    let (signature, ticket) = lane::with_own(|lane| {
-        let signature = lane.signatures.of_call(site, call, &mut lane.numbers);
-        match &mut lane.graph_calls {
-            // The call does not run now, but at each replay.
-            Some(calls) if on >= ONE_GRAPH => calls.push(CapturedCall { site, call: call.clone() }),
-            _ if on & CAPTURE != 0 => capture::record(lane, signature),
-            _ => {}
-        }
-        (signature, if on & PROFILE != 0 { profiling::open(lane, signature) } else { 0 })
-    });
+    let mut call = Call::default();
+    describe(&mut call);
+    record(site, &call, on)
+}
+
+fn record(site: &'static Site, call: &Call, on: u32) -> Scope {
+    let (signature, ticket) = lane::with_own(
+        #[inline(always)]
+        |lane| {
+            let signature = lane.signatures.of_call(site, call, &mut lane.numbers);
+            match &mut lane.graph_calls {
+                // The call does not run now, but at each replay.
+                Some(calls) if on >= ONE_GRAPH => calls.push(CapturedCall { site, call: call.clone() }),
+                _ if on & CAPTURE != 0 => capture::record(lane, signature),
+                _ => {}
+            }
+            (signature, if on & PROFILE != 0 { profiling::open(lane, signature) } else { 0 })
+        },
+    );
     Scope::new(ticket, on & NVTX != 0 && NvtxRange::new(&signature.scope_name).push())
 }
 

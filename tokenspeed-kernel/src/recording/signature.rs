@@ -150,6 +150,8 @@ fn leak(text: &str) -> &'static str {
 /// One thread's view of the table, which spares it the table's lock.
 #[derive(Default)]
 pub struct Cache {
+    /// The signature last used, by a few bits of the site's address.
+    recent: [Option<&'static Signature>; 32],
     kernels: FxHashMap<usize, Vec<&'static Signature>>,
     scopes: FxHashMap<&'static str, SmallVec<[&'static Signature; 2]>>,
     sites: FxHashMap<&'static str, SmallVec<[&'static Site; 2]>>,
@@ -160,12 +162,24 @@ impl Cache {
     #[inline(always)]
     pub fn of_call(&mut self, site: &'static Site, call: &Call, numbers: &mut Vec<u64>) -> &'static Signature {
         numbers.resize(call.shape.entries().len(), 0);
-        for signature in self.kernels.get(&address(site)).map_or(&[][..], Vec::as_slice) {
-            if signature.fits(call, numbers) {
-                return signature;
+        // Sites lie inside kernel records, which are some 256 bytes apart.
+        let slot = address(site) / 256 % self.recent.len();
+        match self.recent[slot] {
+            Some(recent) if recent.site.is_some_and(|own| std::ptr::eq(own, site)) && recent.fits(call, numbers) => {
+                recent
+            }
+            _ => {
+                let signature = self.look_up(site, call, numbers);
+                self.recent[slot].insert(signature)
             }
         }
-        self.learn_call(site, call, numbers)
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, site: &'static Site, call: &Call, numbers: &mut Vec<u64>) -> &'static Signature {
+        let known =
+            self.kernels.get(&address(site)).and_then(|known| known.iter().find(|known| known.fits(call, numbers)));
+        known.copied().unwrap_or_else(|| self.learn_call(site, call, numbers))
     }
 
     #[cold]

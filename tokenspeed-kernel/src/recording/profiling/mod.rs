@@ -46,12 +46,17 @@ static DESTINATION: PerProcess<Mutex<Option<Destination>>> = PerProcess::new(Mut
 /// Returns the ticket that closes the scope, or 0 if profiling has just stopped.
 #[inline(always)]
 pub(super) fn open(lane: &mut Lane, signature: &'static Signature) -> u64 {
-    if lane.profile.is_none() {
+    #[cold]
+    fn attach(lane: &mut Lane) {
         lane.profile = lock(DESTINATION.get())
             .clone()
             .map(|(recording, tracer)| ThreadProfile::new(recording, tracer, lane.thread));
     }
-    lane.profile.as_mut().map_or(0, |profile| profile.open(signature, &lane.numbers))
+    if lane.profile.is_none() {
+        attach(lane);
+    }
+    let Some(profile) = &mut lane.profile else { return 0 };
+    profile.open(signature, &lane.numbers)
 }
 
 impl Control {

@@ -32,6 +32,10 @@ impl Tracer for Fake {
         Backend::Cupti
     }
 
+    fn follows_scopes(&self) -> bool {
+        true
+    }
+
     fn enter(&self, signature: &Signature, numbers: &[u64]) {
         let dtype = signature.dtype.map_or("-", DType::torch_name);
         lock(&self.log).push(format!("enter {} {dtype} {}", signature.scope_name, signature.shape(numbers)));

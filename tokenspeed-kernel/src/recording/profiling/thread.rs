@@ -17,11 +17,7 @@ use super::{
 };
 use crate::{
     Cost,
-    recording::{
-        clock::Clock,
-        signature::{Numbers, Signature},
-        spool::Encoder,
-    },
+    recording::{clock::Clock, signature::Signature, spool::Encoder},
     sync::lock,
 };
 
@@ -33,7 +29,7 @@ struct Entry {
     parent: NodeId,
     signature: &'static Signature,
     /// `None` where calls with different numbers share the node.
-    numbers: Option<Numbers>,
+    numbers: Option<Box<[u64]>>,
     node: NodeId,
     /// Of one call, where `numbers` fixes it.
     cost: Option<(&'static str, Cost)>,
@@ -62,7 +58,9 @@ struct Frame {
 /// unless the node is that of one shape.
 pub struct ThreadProfile {
     recording: Arc<Recording>,
-    tracer: Arc<dyn Tracer>,
+    /// Only if it follows scopes.
+    tracer: Option<Arc<dyn Tracer>>,
+    is_trace: bool,
     clock: Clock,
     thread: u32,
     next_ticket: u64,
@@ -88,8 +86,9 @@ impl ThreadProfile {
         static RANGES: AtomicU64 = AtomicU64::new(0);
         Self {
             clock: recording.clock,
+            is_trace: recording.is_trace,
             recording,
-            tracer,
+            tracer: Some(tracer).filter(|tracer| tracer.follows_scopes()),
             thread,
             next_ticket: (RANGES.fetch_add(1, Ordering::Relaxed) % (1 << 20)) << 42,
             frames: Vec::new(),
@@ -127,7 +126,7 @@ impl ThreadProfile {
                 .copied()
                 .unwrap_or_else(|| self.learn(parent, signature, numbers)),
         };
-        self.tracer.enter(signature, numbers);
+        self.tracer.iter().for_each(|tracer| tracer.enter(signature, numbers));
         self.next_ticket += 1;
         let Entry { node, numbers: known, .. } = &self.entries[entry];
         let numbers = known.is_none().then(|| numbers.into());
@@ -165,7 +164,7 @@ impl ThreadProfile {
                 && (known.dtype, &known.fields) == (signature.dtype, &signature.fields)
                 && !self.by_hash.contains_key(&hash(parent, signature, numbers))
             {
-                self.add_entry(parent, signature, Some(numbers.clone()), node);
+                self.add_entry(parent, signature, Some(numbers[..].into()), node);
             }
         }
         self.add_entry(parent, signature, None, tree.child(scope, "<other shapes>", Kind::PooledShapes))
@@ -175,7 +174,7 @@ impl ThreadProfile {
         &mut self,
         parent: NodeId,
         signature: &'static Signature,
-        numbers: Option<Numbers>,
+        numbers: Option<Box<[u64]>>,
         node: NodeId,
     ) -> usize {
         let index = self.entries.len();
@@ -212,7 +211,7 @@ impl ThreadProfile {
     pub fn close(&mut self, ticket: u64) {
         let end_ns = self.clock.now_ns();
         let Some(position) = self.frames.iter().rposition(|frame| frame.ticket == ticket) else { return };
-        self.tracer.exit();
+        self.tracer.iter().for_each(|tracer| tracer.exit());
         if self.frames[position].numbers.is_some() {
             self.add_own_numbers(position);
         }
@@ -220,7 +219,7 @@ impl ThreadProfile {
         let (duration, entry) = (end_ns.saturating_sub(frame.start_ns), &mut self.entries[frame.entry]);
         entry.host_ns += duration.saturating_sub(frame.children_ns);
         entry.calls += u64::from(!frame.is_deferred);
-        if self.recording.is_trace {
+        if self.is_trace {
             let start = frame.start_ns.saturating_sub(self.recording.start_ns);
             self.encoder.put(&[frame.node.into(), entry.signature.id.into(), start, duration]);
             frame.numbers.iter().for_each(|numbers| self.encoder.put(numbers));

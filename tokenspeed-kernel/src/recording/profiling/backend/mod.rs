@@ -13,6 +13,11 @@ use crate::{DeviceId, Error, Result, recording::signature::Signature};
 pub trait Tracer: Send + Sync {
     fn backend(&self) -> Backend;
 
+    /// Whether it needs `enter` and `exit`.
+    fn follows_scopes(&self) -> bool {
+        false
+    }
+
     /// A scope opens on this thread. It must not record.
     fn enter(&self, _signature: &Signature, _numbers: &[u64]) {}
 
