@@ -67,12 +67,18 @@ impl<'de> Deserialize<'de> for Value {
         enum Stored {
             Size(u64),
             Negative(i64),
+            Float(f64),
             Flag(bool),
             Text(String),
         }
         Ok(match Stored::deserialize(deserializer)? {
             Stored::Size(value) => value.into(),
             Stored::Negative(value) => value.into(),
+            // Tools that hold every number as a float write 4096.0.
+            Stored::Float(value) if value.fract() == 0.0 && value.abs() <= 2f64.powi(53) => (value as i64).into(),
+            Stored::Float(value) => {
+                return Err(serde::de::Error::custom(format!("the shape value {value} is not an integer")));
+            }
             Stored::Flag(value) => value.into(),
             Stored::Text(value) => intern(&value).into(),
         })
@@ -211,6 +217,8 @@ mod tests {
         let json = serde_json::to_string(&shape).unwrap();
         assert_eq!(json, r#"{"M":-3,"N":18446744073709551615,"bias":true,"scales":"channel"}"#);
         assert_eq!(serde_json::from_str::<Shape>(&json).unwrap(), shape);
+        assert_eq!(serde_json::from_str::<Shape>(r#"{"M":4096.0}"#).unwrap(), shape!(M = 4096));
+        assert!(serde_json::from_str::<Shape>(r#"{"M":0.5}"#).is_err());
     }
 
     #[test]

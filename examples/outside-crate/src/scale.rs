@@ -1,8 +1,8 @@
 //! A new op, `out = 3 · x`, and a kernel of it.
 
 use tokenspeed_kernel::{
-    Bindings, DType, Device, DeviceInfo, Expected, Key, Op, OperandSpec, Operands, Problem, Purpose, Result, Shape, View,
-    ViewMut, kernel, shape,
+    Bindings, DType, Device, DeviceInfo, Expected, Key, Op, OperandSpec, Operands, Problem, Purpose, Result, Shape,
+    View, ViewMut, kernel, shape,
 };
 
 pub struct Scale<'a> {

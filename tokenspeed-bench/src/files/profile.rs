@@ -51,6 +51,7 @@ impl Profile {
         };
         self.dropped_records =
             self.dropped_records.saturating_add(root.number("dropped_records").unwrap_or(0.0) as u64);
+        root.check().map_err(|cause| input.error(cause))?;
         root.children.iter().for_each(|frame| self.add_frame(frame, None));
         Ok(())
     }
@@ -166,6 +167,15 @@ struct Name {
 }
 
 impl Frame {
+    fn check(&self) -> Result<(), String> {
+        let is_bad =
+            |metric: &&str| self.metrics.contains_key(*metric) && self.number(metric).is_none_or(|value| value < 0.0);
+        match ["count", "calls", "time (ns)"].into_iter().find(is_bad) {
+            Some(metric) => Err(format!("the {metric} of {} is not a number from 0 up", self.frame.name)),
+            None => self.children.iter().try_for_each(Self::check),
+        }
+    }
+
     fn number(&self, metric: &str) -> Option<f64> {
         self.metrics.get(metric)?.as_f64()
     }

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// How far the medians of two runs of one build can differ although each run is steady in itself:
-/// clocks, memory placement and neighbours change between runs. docs/benchmarking.md has the measurements.
+/// clocks, memory placement and neighbours change between runs.
 const DRIFT_ON_DEVICE_CLOCK: f64 = 0.015;
 const DRIFT_ON_HOST_CLOCK: f64 = 0.25;
 /// The device's clock ticks every 32 ns, and an event pair's overhead wanders by more.
@@ -69,9 +69,12 @@ fn drift(result: &CaseResult, median_us: f64) -> f64 {
 
 /// The ratio of the medians, and the factor by which it may be off either way.
 fn ratio(old: &CaseResult, new: &CaseResult) -> Option<(f64, f64)> {
-    let (old_us, new_us) = (old.median_us()?, new.median_us()?);
-    let drift = drift(old, old_us).max(drift(new, new_us));
-    Some((new_us / old_us, 1.0 + drift.hypot(old.noise()?.hypot(new.noise()?))))
+    let (before, after) = (old.ranked_latency()?, new.ranked_latency()?);
+    let (ratio, drift) = (after.p50 / before.p50, drift(old, before.p50).max(drift(new, after.p50)));
+    // A host's noise only adds time. If the fastest calls moved as well, it does not explain the change.
+    let fastest_moved = (after.min / before.min).ln() * ratio.ln().signum() > drift.ln_1p();
+    let noise = if drift == DRIFT_ON_HOST_CLOCK && fastest_moved { 0.0 } else { old.noise()?.hypot(new.noise()?) };
+    Some((ratio, 1.0 + drift.hypot(noise)))
 }
 
 /// A change counts if it is above the threshold and its interval leaves out "no change".

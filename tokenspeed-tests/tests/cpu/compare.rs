@@ -49,6 +49,20 @@ fn each_case_gets_its_verdict() {
 }
 
 #[test]
+fn on_a_noisy_host_the_fastest_calls_settle_a_doubt() {
+    let sandbox = Sandbox::new();
+    for (name, median, spread) in
+        [("old.json", 100.0, 0.3), ("all_slower.json", 128.0, 0.3), ("noisier.json", 128.0, 0.45)]
+    {
+        let mut result = case("k", "passed", median, spread);
+        result["timing"]["timer"] = "wall".into();
+        save(&sandbox, name, &[result]);
+    }
+    sandbox.run("plain-bench compare old.json all_slower.json").expect(1).says("| slower");
+    sandbox.run("plain-bench compare old.json noisier.json").expect(0).says("| unclear");
+}
+
+#[test]
 fn another_card_or_timer_is_a_warning() {
     let (sandbox, old) = (Sandbox::new(), case("k", "passed", 100.0, 0.0));
     let mut new = old.clone();

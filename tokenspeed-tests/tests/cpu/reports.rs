@@ -30,6 +30,8 @@ fn summary_reads_a_gpu_tree_of_ours_and_one_of_protons() {
         .expect(0)
         .says("Top 1 of 3 kernels, 0.020 ms in all");
 
+    sandbox.write("text.hatchet", json!([node("ROOT", json!({"count": "n/a"}), json!([])), {}]).to_string());
+    sandbox.run("plain-bench summary text.hatchet").expect(2).says("the count of ROOT is not a number");
     sandbox.write("deep.hatchet", "[{\"children\":".repeat(100_000));
     sandbox.run("plain-bench summary deep.hatchet").expect(2).says("nested deeper than the limit");
 }

@@ -59,6 +59,7 @@ fn a_bad_file_is_refused_with_its_line_and_cause() {
         ("M,N,K\n1,2,4,096\n", "shapes.txt:2: the value 096 in column 4 has no name"),
         ("M,N,K,m\n1,2,3,4\n", "shapes.txt:2: M is given twice"),
         ("M,N,K,dtype\n1,2,3,fp4\n", "shapes.txt:2: unknown dtype"),
+        ("M,N,K\n# old\n#REF!,2,3\n1,2,3\n", "shapes.txt:3: M=#REF! is not a positive integer"),
         ("1,2,3\n", "shapes.txt:1: no line names the columns"),
         ("1,2,3\nM,N,K\n4,5,6\n", "shapes.txt:1: these values come before the header"),
         ("M,N,K\n", "no shapes"),

@@ -25,6 +25,13 @@ fn records(text: &str, separator: u8) -> impl Iterator<Item = Line> {
     reader.into_records().flatten().map(line).filter(|(_, cells)| cells.iter().any(|cell| !cell.is_empty()))
 }
 
+/// A spreadsheet's error, such as `#REF!`, is a bad value and no comment.
+fn is_comment(first_cell: &str) -> bool {
+    first_cell
+        .strip_prefix('#')
+        .is_some_and(|rest| rest.starts_with(|c: char| c == ' ' || c.is_ascii_digit()) || rest.starts_with("TYPE "))
+}
+
 /// The header is the first line with the most known keys, under the separator that gives it the most.
 pub fn rows(text: &str, is_known: &dyn Fn(&str) -> bool) -> Result<Rows, Problem> {
     let starts =
@@ -51,7 +58,6 @@ pub fn rows(text: &str, is_known: &dyn Fn(&str) -> bool) -> Result<Rows, Problem
     let mut lines = records(&text[at..], separator).map(|(line, cells)| (line + header_line - 1, cells));
     let header = lines.next().map(|(_, cells)| cells).unwrap_or_default();
     let index_columns = header.iter().take_while(|name| name.is_empty()).count();
-    let is_comment = |cells: &[String]| cells[0].starts_with('#');
     let row = |(line, cells): Line| {
         let mut row = Vec::new();
         for (column, cell) in cells.into_iter().enumerate().skip(index_columns).filter(|(_, cell)| !cell.is_empty()) {
@@ -63,7 +69,7 @@ pub fn rows(text: &str, is_known: &dyn Fn(&str) -> bool) -> Result<Rows, Problem
         }
         Ok((line, row))
     };
-    let rows = lines.filter(|(_, cells)| *cells != header && !is_comment(cells)).map(row);
+    let rows = lines.filter(|(_, cells)| *cells != header && !is_comment(&cells[0])).map(row);
     rows.filter(|row| !row.as_ref().is_ok_and(|(_, cells)| cells.iter().all(|(name, _)| super::is_index(name))))
         .collect()
 }
