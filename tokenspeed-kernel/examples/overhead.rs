@@ -7,7 +7,7 @@ use std::{hint::black_box, path::Path, sync::Barrier, time::Instant};
 use tokenspeed_kernel::{
     Backend, CaptureMode, DType, Data, Device, Mode, OutputFormat, ProfilingConfig, Result, ShapeCapture,
     cuda::{Function, Launch, Module, cupti::ActivityLog},
-    kernel, profiling,
+    kernel, profiling, registry, selection, shape,
 };
 
 #[inline(never)]
@@ -76,6 +76,11 @@ fn per_call_ns(threads: usize, calls: usize, function: fn(usize, usize, usize) -
 fn host(folder: &Path) -> Result<()> {
     let bare_ns = per_call_ns(1, 500_000, bare);
     println!("bare     {bare_ns:6.2} ns\noff      {:+6.2} ns", per_call_ns(1, 500_000, annotated) - bare_ns);
+    let (op, cpu) = (registry()?.op("gemm.mm")?, Device::cpu());
+    let problems =
+        (1..=8).map(|m| op.problem(DType::BF16, &shape!(M = m, N = 4096, K = 4096))).collect::<Result<Vec<_>>>()?;
+    let choose = |call: usize| _ = black_box(selection::dispatch(op, cpu.info(), &problems[call % 8], |_| Ok(())));
+    println!("select   {:6.1} ns", median_ns(201, 10_000, || (0..10_000).for_each(choose)));
     for mode in &MODES[..4] {
         let _recording = record(mode, Backend::Host, folder)?;
         let (alone, together) = (per_call_ns(1, 10_000, annotated), per_call_ns(2, 10_000, annotated));

@@ -35,6 +35,7 @@ pub mod output;
 mod rank;
 mod recording;
 mod registry;
+pub mod selection;
 mod shape;
 mod sync;
 mod tensor;

@@ -24,7 +24,7 @@ impl<T: Copy> Layer<T> {
 
 trait Model {
     #[kernel(family = "layer", mode = "b", dtype = DType::F16, shape(N = values.len(), causal = true))]
-    fn forward<'a, const N: usize>(values: &'a [f32; N], _: impl Fn()) -> &'a f32 {
+    fn forward<'a, const N: usize>(values: &'a [f32; N], _: &impl Fn()) -> &'a f32 {
         &values[0]
     }
 }
@@ -87,7 +87,7 @@ fn with_op<R>(use_it: impl FnOnce(Mm<'_>) -> R) -> R {
 
 #[test]
 fn functions_keep_their_behaviour_and_off_evaluates_nothing() {
-    assert_eq!((Layer(7).forward(3, (0, 0), 0), <()>::forward(&[2.0], || ()).to_bits()), ((7, 3), 2f32.to_bits()));
+    assert_eq!((Layer(7).forward(3, (0, 0), 0), <()>::forward(&[2.0], &|| ()).to_bits()), ((7, 3), 2f32.to_bits()));
     assert_eq!(with_op(|op| wrapper(&Device::cpu(), op)), 1);
     with_op(|op| Layer(0).method(&Device::cpu(), op, 1));
     let evaluations = Cell::new(0);

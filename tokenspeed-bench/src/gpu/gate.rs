@@ -2,10 +2,7 @@
 
 use std::{
     ptr,
-    sync::{
-        OnceLock,
-        atomic::{AtomicU32, Ordering},
-    },
+    sync::atomic::{AtomicU32, Ordering},
     time::Duration,
 };
 
@@ -13,7 +10,7 @@ use tokenspeed_kernel::{
     Device,
     cuda::{
         Launch, Library, check,
-        cudarc::driver::{CudaEvent, sys},
+        cudarc::driver::{CudaEvent, CudaStream, sys},
     },
 };
 
@@ -25,25 +22,20 @@ const PATIENCE: Duration = Duration::from_millis(50);
 
 type ContextEventCall = unsafe extern "C" fn(sys::CUcontext, sys::CUevent) -> sys::CUresult;
 
-/// `cuCtxWaitEvent` and `cuCtxRecordEvent`, which drivers have from CUDA 12.5 on.
-fn context_event_calls() -> Option<[ContextEventCall; 2]> {
-    static CALLS: OnceLock<Option<[ContextEventCall; 2]>> = OnceLock::new();
-    *CALLS.get_or_init(|| {
-        let driver = Library::open("libcuda.so.1".as_ref()).ok()?;
-        // SAFETY: both have this signature in cuda.h.
-        unsafe { Some([driver.function("cuCtxWaitEvent").ok()?, driver.function("cuCtxRecordEvent").ok()?]) }
-    })
-}
-
-/// Records `event` after the work of every stream. Returns `false` if the driver can cover only the device's own.
-pub fn record_after_all_streams(device: &Device, event: &CudaEvent) -> Result<bool> {
-    let stream = device.stream()?;
-    match context_event_calls() {
-        // SAFETY: the context and the event are live.
-        Some([_, record]) => check("cuCtxRecordEvent", unsafe { record(stream.context().cu_ctx(), event.cu_event()) })?,
-        None => event.record(stream)?,
+/// `cuCtxWaitEvent` and `cuCtxRecordEvent`, if the driver has them (from CUDA 12.5 on) and can time with them.
+fn context_event_calls(stream: &CudaStream, [first, second]: &[CudaEvent; 2]) -> Option<[ContextEventCall; 2]> {
+    let (driver, context) = (Library::open("libcuda.so.1".as_ref()).ok()?, stream.context().cu_ctx());
+    // SAFETY: both have this signature in cuda.h, and the context and the events are live.
+    unsafe {
+        let [wait, record]: [ContextEventCall; 2] =
+            [driver.function("cuCtxWaitEvent").ok()?, driver.function("cuCtxRecordEvent").ok()?];
+        first
+            .record(stream)
+            .and(wait(context, first.cu_event()).result())
+            .and(record(context, second.cu_event()).result())
+            .ok()?;
+        first.elapsed_ms(second).ok().map(|_| [wait, record])
     }
-    Ok(context_event_calls().is_some())
 }
 
 /// A kernel that spins on a flag in host memory.
@@ -52,24 +44,35 @@ pub struct Gate {
     /// The ticket that the host has opened for, and the last at which the kernel gave up.
     flags: *const [AtomicU32; 2],
     ticket: u32,
-    opened: CudaEvent,
+    /// Recorded when the held work may start, and when it has ended.
+    events: [CudaEvent; 2],
+    context_calls: Option<[ContextEventCall; 2]>,
 }
 
 impl Gate {
     pub fn new(device: &Device) -> Result<Self> {
-        let opened = device.stream()?.context().new_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT))?;
+        let new_event = || {
+            device.stream()?.context().new_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT)).map_err(crate::Error::from)
+        };
+        let events = [new_event()?, new_event()?];
+        let context_calls = context_event_calls(device.stream()?, &events);
         let mut flags = ptr::null_mut();
         // SAFETY: creating the event made the context current; the allocation has room for the flags.
         unsafe {
             check("cuMemHostAlloc", sys::cuMemHostAlloc(&mut flags, 8, sys::CU_MEMHOSTALLOC_DEVICEMAP))?;
             flags.write_bytes(0, 8);
         }
-        Ok(Self { device: device.clone(), flags: flags.cast(), ticket: 0, opened })
+        Ok(Self { device: device.clone(), flags: flags.cast(), ticket: 0, events, context_calls })
     }
 
-    /// Recorded at the moment that the held work may start.
-    pub fn opened(&self) -> &CudaEvent {
-        &self.opened
+    /// Whether it holds and times every stream, and not only the device's own.
+    pub fn covers_all_streams(&self) -> bool {
+        self.context_calls.is_some()
+    }
+
+    /// The time between the events of the last run.
+    pub fn elapsed_us(&self) -> Result<f64> {
+        Ok(f64::from(self.events[0].elapsed_ms(&self.events[1])?) * 1e3)
     }
 
     /// Runs what `queue` queues, on any stream, and waits for it. With `hold`, none of it starts
@@ -84,12 +87,19 @@ impl Gate {
                 let gate = PROBES.function(stream, "tokenspeed_bench_gate")?;
                 gate.launch(stream, Launch::new(1, 1), &[&self.flags, &self.ticket, &(PATIENCE.as_nanos() as u64)])?;
             }
-            self.opened.record(stream)?;
-            if let Some([wait, _]) = context_event_calls() {
-                check("cuCtxWaitEvent", wait(stream.context().cu_ctx(), self.opened.cu_event()))?;
+            self.events[0].record(stream)?;
+            if let Some([wait, _]) = self.context_calls {
+                check("cuCtxWaitEvent", wait(stream.context().cu_ctx(), self.events[0].cu_event()))?;
             }
         }
-        let queued = queue();
+        let queued = queue().and_then(|()| match self.context_calls {
+            Some([_, record]) => {
+                // SAFETY: the context and the event are live.
+                let status = unsafe { record(stream.context().cu_ctx(), self.events[1].cu_event()) };
+                Ok(check("cuCtxRecordEvent", status)?)
+            }
+            None => Ok(self.events[1].record(stream)?),
+        });
         // SAFETY: the flags live as long as `self`.
         let [open_for, gave_up_at] = unsafe { &*self.flags };
         open_for.store(self.ticket, Ordering::SeqCst);

@@ -3,7 +3,7 @@
 mod gate;
 mod nvml;
 
-pub use gate::{Gate, record_after_all_streams};
+pub use gate::Gate;
 pub use nvml::Nvml;
 use tokenspeed_kernel::{
     DType, Device, Tensor,

@@ -2,6 +2,7 @@
 
 mod compare;
 mod device;
+mod explain;
 mod files;
 mod inputs;
 mod list;
@@ -22,6 +23,7 @@ use std::time::Duration;
 pub use self::{
     compare::compare,
     device::device,
+    explain::explain,
     files::result_files,
     inputs::inputs,
     list::list,
@@ -60,7 +62,7 @@ impl Plugin for DefaultPlugins {
             profile,
             exit_status,
         ];
-        for plugin in running.into_iter().chain([list, compare, summary, report, merge]) {
+        for plugin in running.into_iter().chain([list, explain, compare, summary, report, merge]) {
             app.add_plugins(plugin);
         }
     }

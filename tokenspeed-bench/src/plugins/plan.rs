@@ -51,6 +51,15 @@ pub fn plan(app: &mut App) {
     });
 }
 
+/// The problems that these flags would benchmark.
+pub(super) fn problems(flags: Flags, device: &DeviceInfo) -> Result<Vec<(&'static OpTable, Problem)>> {
+    Ok(Planner::new(flags, device, Purpose::Bench)?
+        .problems()?
+        .into_iter()
+        .map(|(_, op, problem)| (op, problem))
+        .collect())
+}
+
 /// The op's kernels, without those made for another kind of device.
 pub(super) fn rivals(op: &OpTable, device: &DeviceInfo) -> Result<Vec<&'static Kernel>> {
     Ok(registry()?.kernels_of(op).filter(|kernel| kernel.is_for(device.id)).collect())
@@ -122,7 +131,8 @@ impl<'a> Planner<'a> {
         Ok(Self { flags, device, purpose, named, ops })
     }
 
-    fn tasks(&self, all_configs: bool) -> Result<Vec<Task>> {
+    /// Each with where it came from.
+    fn problems(&self) -> Result<Vec<(String, &'static OpTable, Problem)>> {
         let mut problems = Vec::new();
         for argument in &self.flags.shapes {
             for row in shapes::read(argument, &self.ops)? {
@@ -139,7 +149,11 @@ impl<'a> Planner<'a> {
             }
         }
         self.keep_role(&mut problems)?;
+        Ok(problems)
+    }
 
+    fn tasks(&self, all_configs: bool) -> Result<Vec<Task>> {
+        let problems = self.problems()?;
         let (host, mut seen, mut tasks) =
             (DeviceInfo::query(tokenspeed_kernel::DeviceId::Cpu)?, HashSet::new(), Vec::new());
         for (origin, op, problem) in

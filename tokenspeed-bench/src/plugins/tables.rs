@@ -139,6 +139,12 @@ fn bound_name(bound: Bound) -> &'static str {
     if bound == Bound::Memory { "memory" } else { "arithmetic" }
 }
 
+/// The three percentiles, TFLOPs and GB/s.
+fn speeds(result: &CaseResult) -> [Option<f64>; 5] {
+    let latency = result.ranked_latency();
+    [latency.map(|it| it.p50), latency.map(|it| it.p90), latency.map(|it| it.p99), result.tflops(), result.gb_per_s()]
+}
+
 fn speedup(result: &CaseResult, rivals: &[CaseResult]) -> Option<f64> {
     Some(rivals.iter().find(|rival| rival.is_baseline)?.median_us()? / result.median_us()?)
 }
@@ -147,14 +153,7 @@ fn speedup(result: &CaseResult, rivals: &[CaseResult]) -> Option<f64> {
 pub(super) fn shape_table(results: &[CaseResult]) -> Table {
     let mut table = Table::new(&[&["Kernel"][..], &FIGURES].concat());
     for result in results.iter().filter(|result| result.outcome != Outcome::Skipped) {
-        let latency = result.ranked_latency();
-        let figures = [
-            latency.map(|it| it.p50),
-            latency.map(|it| it.p90),
-            latency.map(|it| it.p99),
-            result.tflops(),
-            result.gb_per_s(),
-        ];
+        let figures = speeds(result);
         let ratio = speedup(result, results).map_or("-".into(), |ratio| format!("{ratio:.2}x"));
         let limit = result
             .share_of_limit()
@@ -198,7 +197,7 @@ fn flat_table(results: &[CaseResult]) -> Table {
     ]);
     for rivals in results.chunk_by(share_problem) {
         for result in rivals {
-            let (latency, limit, timing) = (result.ranked_latency(), result.share_of_limit(), result.timing.as_ref());
+            let (limit, timing) = (result.share_of_limit(), result.timing.as_ref());
             let names = [
                 result.op(),
                 result.short_dtype().into(),
@@ -207,15 +206,7 @@ fn flat_table(results: &[CaseResult]) -> Table {
                 result.solution.clone(),
                 result.outcome.label().into(),
             ];
-            let figures = [
-                latency.map(|it| it.p50),
-                latency.map(|it| it.p90),
-                latency.map(|it| it.p99),
-                result.tflops(),
-                result.gb_per_s(),
-                speedup(result, rivals),
-                limit.map(|it| it.0),
-            ];
+            let figures = speeds(result).into_iter().chain([speedup(result, rivals), limit.map(|it| it.0)]);
             let rest = [
                 limit.map(|it| bound_name(it.1).into()),
                 timing.map(|it| it.timer.to_string()),

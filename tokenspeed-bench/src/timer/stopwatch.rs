@@ -2,14 +2,7 @@
 
 use std::time::Instant;
 
-use tokenspeed_kernel::{
-    Device, Graph, Operands,
-    cuda::{
-        cudarc::driver::{CudaEvent, sys},
-        cupti::ActivityLog,
-    },
-    scope,
-};
+use tokenspeed_kernel::{Device, Graph, Operands, cuda::cupti::ActivityLog, scope};
 
 use super::{Cache, Timer, cache::Evictor};
 use crate::{
@@ -47,8 +40,7 @@ pub struct Stopwatch {
     fallback: Option<String>,
     evictor: Option<Evictor>,
     log: Option<ActivityLog>,
-    /// The gate, and the event that ends a sample.
-    gpu: Option<(Gate, CudaEvent)>,
+    gate: Option<Gate>,
 }
 
 impl Stopwatch {
@@ -65,14 +57,9 @@ impl Stopwatch {
             },
             timer => (timer, None, None),
         };
-        let gpu = match device.stream() {
-            Ok(stream) => {
-                Some((Gate::new(device)?, stream.context().new_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT))?))
-            }
-            Err(_) => None,
-        };
+        let gate = device.id().is_cuda().then(|| Gate::new(device)).transpose()?;
         let evictor = (cache == Cache::Cold).then(|| Evictor::new(device)).transpose()?;
-        Ok(Self { device: device.clone(), timer, fallback, evictor, log, gpu })
+        Ok(Self { device: device.clone(), timer, fallback, evictor, log, gate })
     }
 
     /// Call this after the kernel has run once, so that it has loaded its modules.
@@ -117,22 +104,16 @@ impl Stopwatch {
             let _scope = scope("bench.timer");
             evictor.evict(device)?;
         }
-        let Some((gate, end)) = self.gpu.as_mut().filter(|_| method.timer != Timer::Wall) else {
+        let Some(gate) = self.gate.as_mut().filter(|_| method.timer != Timer::Wall) else {
             let start = Instant::now();
             call(operands)?;
             gpu::wait_for_all(device)?;
             return Ok(Some(start.elapsed().as_secs_f64() * 1e6));
         };
 
-        let mut covers_all_streams = true;
-        let was_held = gate.run(method.is_gated, || {
-            method.graph.as_ref().map_or_else(|| call(operands), |(graph, _)| graph.replay())?;
-            if method.timer != Timer::Cupti {
-                covers_all_streams = gpu::record_after_all_streams(device, end)?;
-            }
-            Ok(())
-        })?;
-        if !covers_all_streams && method.timer == Timer::Events {
+        let queue = || Ok(method.graph.as_ref().map_or_else(|| call(operands), |(graph, _)| graph.replay())?);
+        let was_held = gate.run(method.is_gated, queue)?;
+        if !gate.covers_all_streams() && method.timer == Timer::Events {
             method.note("with this driver, events miss work on other streams that the kernel does not wait for");
         }
         let time = match &self.log {
@@ -147,10 +128,7 @@ impl Stopwatch {
                     .map(|(end, first)| end - first.start_ns);
                 span.ok_or_else(|| Error::failure("it queued no work on the device"))? as f64 / 1e3
             }
-            None => {
-                f64::from(gate.opened().elapsed_ms(end)?) * 1e3
-                    / f64::from(method.graph.as_ref().map_or(1, |(_, calls)| *calls))
-            }
+            None => gate.elapsed_us()? / f64::from(method.graph.as_ref().map_or(1, |(_, calls)| *calls)),
         };
         Ok(was_held.then_some(time))
     }

@@ -144,6 +144,25 @@ fn list_says_why_a_kernel_cannot_run() {
 }
 
 #[test]
+fn explain_shows_the_winner_and_why_each_other_kernel_lost() {
+    let explain = |variables, m| {
+        Sandbox::new().run(&format!("{variables} plain-bench explain --device cpu --op gemm.mm --shapes M={m},N=8,K=8"))
+    };
+    let row =
+        |run: &crate::support::Finished, kernel| run.out.lines().find(|line| line.contains(kernel)).unwrap().to_owned();
+    let plain = explain("", 1).expect(0);
+    assert!(row(&plain, "cpu_dot_mm").contains("SELECTED") && row(&plain, "cpu_packed_mm").contains("lower priority"));
+    assert!(
+        row(&plain, "wgmma_mm").contains("needs a CUDA device")
+            && row(&explain("", 17), "cpu_dot_mm").contains("needs M <= 16")
+    );
+    assert!(row(&explain("@OVERRIDE_GEMM_MM=cpu_packed_mm", 1).expect(0), "| cpu_packed_mm").contains("SELECTED"));
+    explain("@OVERRIDE_GEMM_MM=cpu_dot_mm", 17)
+        .expect(1)
+        .says("TOKENSPEED_KERNEL_OVERRIDE_GEMM_MM=cpu_dot_mm cannot run");
+}
+
+#[test]
 fn verify_covers_every_dtype_in_pythons_lines() {
     let run = Sandbox::new().run("plain-bench verify cpu_packed_mm --device cpu --shapes M=1,N=1,K=1").expect(0);
     assert_eq!(run.out.matches("[PASS] gemm.mm:").count(), 4);

@@ -140,8 +140,9 @@ pub fn ragged_shape(seed: u64, dtype: DType) -> Shape {
         state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
         (state >> 33) % limit
     };
-    let (m, n, k) = (1 + below(if seed % 3 == 0 { 16 } else { 300 }), 1 + below(400), 1 + below(700));
-    let (n, k) = (n.next_multiple_of(1 + 7 * below(2)), k.next_multiple_of(if seed % 2 == 0 { 16 } else { 1 }));
+    let (m, n, k) = (1 + below(if seed.is_multiple_of(3) { 16 } else { 300 }), 1 + below(400), 1 + below(700));
+    let (n, k) =
+        (n.next_multiple_of(1 + 7 * below(2)), k.next_multiple_of(if seed.is_multiple_of(2) { 16 } else { 1 }));
     let shape = shape!(M = m, N = n, K = k, bias = below(2) == 0, alpha = below(2) == 0);
     let scales = ["tensor", "a_channel", "b_channel", "channel"][below(4) as usize];
     if dtype == DType::F8E4M3 { shape.with("scales", scales) } else { shape }

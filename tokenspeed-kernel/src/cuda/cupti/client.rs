@@ -140,9 +140,12 @@ fn enable(api: &Api, subscriber: usize, follow_calls: bool) -> Result<()> {
                 api.check("cuptiEnableCallback", (api.cuptiEnableCallback)(1, subscriber as *mut c_void, domain, id))?;
             }
         }
-        records::KINDS
-            .into_iter()
-            .try_for_each(|kind| api.check("cuptiActivityEnable", (api.cuptiActivityEnable)(kind)))
+        for kind in records::KINDS {
+            let enabled = api.check("cuptiActivityEnable", (api.cuptiActivityEnable)(kind));
+            // Where copies between GPUs are not a kind to enable, they come with the other copies.
+            enabled.or_else(|error| if kind == records::PEER_MEMCPY { Ok(()) } else { Err(error) })?;
+        }
+        Ok(())
     }
 }
 

@@ -84,6 +84,10 @@ fn call<T>(api: &Api, name: &'static str, function: Function, context: usize, re
     api.check(name, unsafe { function((&raw mut params).cast()) })
 }
 
+fn disable(api: &Api, context: usize) {
+    let _ = call(api, "cuptiPCSamplingDisable", api.cuptiPCSamplingDisable, context, ());
+}
+
 fn stall_reasons(api: &Api, context: usize) -> Result<BTreeMap<u32, String>> {
     let mut count = 0usize;
     call(api, "cuptiPCSamplingGetNumStallReasons", api.cuptiPCSamplingGetNumStallReasons, context, &raw mut count)?;
@@ -106,7 +110,8 @@ fn metric_name(reason: &str) -> Option<String> {
 impl Sampler {
     pub fn enable(context: usize) -> Result<Self> {
         let api = api()?;
-        let metrics = stall_reasons(api, context)?;
+        call(api, "cuptiPCSamplingEnable", api.cuptiPCSamplingEnable, context, ())?;
+        let metrics = stall_reasons(api, context).inspect_err(|_| disable(api, context))?;
         let mut reasons = vec![[0; 2]; PCS_PER_READ * metrics.len()];
         let pc = |reasons: &mut [[u32; 2]]| Pc {
             size: size_of::<Pc>(),
@@ -128,8 +133,6 @@ impl Sampler {
             ..empty
         }));
         let sampler = Self { api, context, metrics, data, _pcs: pcs, _reasons: reasons };
-        call(api, "cuptiPCSamplingEnable", api.cuptiPCSamplingEnable, context, ())?;
-
         let indices: Vec<u32> = sampler.metrics.keys().copied().collect();
         let setting = |kind, first, second| Setting { kind, status: 0, data: [first, second, 0] };
         let (period, stall_reasons, collection_mode, start_stop, buffer, continuous) = (1, 2, 5, 6, 8, 1);
@@ -193,7 +196,7 @@ impl Sampler {
 
 impl Drop for Sampler {
     fn drop(&mut self) {
-        let _ = call(self.api, "cuptiPCSamplingDisable", self.api.cuptiPCSamplingDisable, self.context, ());
+        disable(self.api, self.context);
         // SAFETY: boxed in `enable`, and CUPTI no longer writes to it.
         drop(unsafe { Box::from_raw(self.data) });
     }

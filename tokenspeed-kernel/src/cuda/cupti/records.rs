@@ -7,7 +7,7 @@ use crate::cuda::c_text;
 const MEMCPY: u32 = 1;
 const MEMSET: u32 = 2;
 const CONCURRENT_KERNEL: u32 = 10;
-const PEER_MEMCPY: u32 = 22;
+pub(super) const PEER_MEMCPY: u32 = 22;
 pub(super) const KINDS: [u32; 4] = [CONCURRENT_KERNEL, MEMCPY, MEMSET, PEER_MEMCPY];
 
 /// What kind of work an [`Activity`] is.

@@ -11,11 +11,11 @@ use crate::{
 /// bf16. The options that a kernel may declare are `bias`, `alpha` and `scales` (per channel).
 ///
 /// ```
-/// use tokenspeed_kernel::{Device, View, ViewMut, ops::gemm::Mm, registry};
+/// use tokenspeed_kernel::{Device, View, ViewMut, ops::gemm::{Mm, mm}};
 /// let (a, b, mut out) = ([1.0f32, 2.0], [3.0f32, 4.0], [0.0f32]);
 /// let (a, b) = (View::from_slice(&a, &[1, 2])?, View::from_slice(&b, &[1, 2])?);
 /// let op = Mm::new(a, b, ViewMut::from_slice(&mut out, &[1, 1])?)?.with_alpha(2.0);
-/// registry()?.kernel("cpu_dot_mm")?.run(&Device::cpu(), op)?;
+/// mm(&Device::cpu(), op)?;
 /// assert_eq!(out, [22.0]);
 /// # Ok::<(), tokenspeed_kernel::Error>(())
 /// ```

@@ -20,6 +20,7 @@ const COLUMNS_PER_TASK: usize = 64;
     mode = "mm",
     solution = "cpu",
     priority = 12,
+    tags = ["latency", "portability", "determinism"],
     device = "cpu",
     constraints(M <= 16),
     supports = ["bias", "alpha", "scales"],

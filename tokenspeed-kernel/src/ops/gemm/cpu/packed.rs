@@ -27,6 +27,7 @@ const BLOCK_COLUMNS: usize = 192;
     mode = "mm",
     solution = "cpu",
     priority = 8,
+    tags = ["throughput", "portability", "determinism"],
     device = "cpu",
     supports = ["bias", "alpha", "scales"],
     configs = ["avx512", "avx2", "portable"],

@@ -15,6 +15,7 @@ static MODULE: Module = Module::new(include_str!("ptx/mma.ptx"));
     mode = "mm",
     solution = "cuda",
     priority = 8,
+    tags = ["portability", "determinism"],
     min_arch = 80,
     dtypes(fp16, bf16, fp8),
     supports = ["bias", "alpha", "scales"],

@@ -18,6 +18,7 @@ static HOPPER: Module = Module::new(include_str!("ptx/skinny_sm90.ptx"));
     mode = "mm",
     solution = "cuda",
     priority = 14,
+    tags = ["latency", "portability", "determinism"],
     min_arch = 80,
     dtypes(fp16, bf16, fp8),
     constraints(M <= 16, K % 8 == 0),

@@ -40,6 +40,7 @@ struct Residency(Mutex<BTreeMap<usize, usize>>);
     mode = "mm",
     solution = "cuda",
     priority = 12,
+    tags = ["throughput", "determinism"],
     min_arch = 90,
     max_arch = 90,
     dtypes(fp16, bf16, fp8),
