@@ -3,8 +3,8 @@
 use std::{sync::mpsc, thread, time::Duration};
 
 use tokenspeed_kernel::{
-    DType, Device, NvtxRange, Result, Tensor, cuda::Library, kernel, nvtx_range, ops::gemm::Mm, registry, scope,
-    scope_with_metrics, set_nvtx_enabled,
+    DType, Device, Graph, NvtxRange, ProfilingState, Result, Tensor, bootstrap_profiling_from_env, cuda::Library,
+    kernel, nvtx_range, ops::gemm::Mm, registry, scope, scope_with_metrics, set_nvtx_enabled, stop_profiling,
 };
 
 #[kernel(family = "norm", mode = "rms", dtype = DType::F32)]
@@ -32,16 +32,40 @@ fn three_calls() {
     [1, 2, 1].into_iter().for_each(|rows| rms(rows, 0));
 }
 
-fn layers() -> Result<()> {
-    let device = Device::auto()?;
-    let matrix = |rows| Tensor::zeros(&device, DType::BF16, &[rows, 64]);
+/// A small GEMM to call again and again.
+fn gemm(device: &Device) -> Result<impl FnMut() -> Result<()>> {
+    let matrix = |rows| Tensor::zeros(device, DType::BF16, &[rows, 64]);
     let (a, b, mut out) = (matrix(8)?, matrix(64)?, matrix(8)?);
     let mm = registry()?.kernel(if device.id().is_cuda() { "mma_mm" } else { "cpu_packed_mm" })?;
+    Ok(move || mm.run(device, Mm::new(a.view(), b.view(), out.view_mut())?))
+}
+
+fn layers() -> Result<()> {
+    let device = Device::auto()?;
+    let mut multiply = gemm(&device)?;
     for _ in 0..2 {
         let _layer = scope_with_metrics("layer", &[("tokens", 8.0)]);
         rms(8, 0);
-        mm.run(&device, Mm::new(a.view(), b.view(), out.view_mut())?)?;
+        multiply()?;
     }
+    Ok(())
+}
+
+fn graph() -> Result<()> {
+    let device = Device::cuda(0)?;
+    let (mut multiply, capturing) = (gemm(&device)?, scope("captured"));
+    // SAFETY: `multiply` owns the matrices, and outlives the graph.
+    let graph = unsafe { Graph::capture(&device, || (0..3).try_for_each(|_| multiply())) }?;
+    drop(capturing);
+    (0..100).try_for_each(|_| graph.replay())
+}
+
+fn bootstrap_twice() -> Result<()> {
+    bootstrap_profiling_from_env();
+    println!("active: {}", ProfilingState::get().active());
+    stop_profiling()?;
+    bootstrap_profiling_from_env();
+    println!("active: {}", ProfilingState::get().active());
     Ok(())
 }
 
@@ -73,6 +97,8 @@ fn ranges() {
 fn main() -> Result<()> {
     match std::env::args().nth(1).unwrap_or_default().as_str() {
         "layers" => layers()?,
+        "graph" => graph()?,
+        "bootstrap" => bootstrap_twice()?,
         "ranges" => ranges(),
         "fork" => fork(true),
         "fork-first" => fork(false),

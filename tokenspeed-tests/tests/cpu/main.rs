@@ -10,6 +10,7 @@ mod profiles;
 mod replay;
 mod reports;
 mod shapes;
+mod stand_in_gpu;
 #[path = "../support/mod.rs"]
 mod support;
 

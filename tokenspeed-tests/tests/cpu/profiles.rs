@@ -23,6 +23,14 @@ fn nothing_is_written_unless_asked_for() {
 }
 
 #[test]
+fn the_environment_is_read_only_once() {
+    assert_eq!(
+        Sandbox::new().run(&format!("{HOST} workload bootstrap")).expect(0).out,
+        "active: true\nactive: false\n"
+    );
+}
+
+#[test]
 fn a_tree_has_time_by_shape_with_costs_and_metrics() {
     let sandbox = Sandbox::new();
     sandbox.run(&format!("{HOST} CUDA_VISIBLE_DEVICES= workload layers")).expect(0);
