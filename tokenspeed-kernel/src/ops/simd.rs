@@ -178,6 +178,18 @@ pub fn widen_into<T: Element>(from: &[T], to: &mut [f32]) {
     to.iter_mut().zip(from).for_each(|(to, from)| *to = from.widen());
 }
 
+/// Asks for `values` to be brought into L2.
+#[inline(always)]
+pub fn prefetch<T>(values: &[T]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in values.chunks(64 / size_of::<T>()) {
+        // SAFETY: every x86-64 CPU has the instruction, and it only hints.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = values;
+}
+
 /// Runs tasks `0..count`, on rayon's threads if `threaded`.
 pub fn run_tasks(count: usize, threaded: bool, task: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
     if threaded { (0..count).into_par_iter().try_for_each(task) } else { (0..count).try_for_each(task) }

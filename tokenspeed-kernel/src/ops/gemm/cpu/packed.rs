@@ -10,7 +10,7 @@ use crate::{
     Device, Element, Result, kernel,
     ops::{
         gemm::Mm,
-        simd::{Simd, run_tasks, widen_into, with_simd},
+        simd::{Simd, prefetch, run_tasks, widen_into, with_simd},
     },
 };
 
@@ -124,11 +124,19 @@ fn multiply_block<S: Simd, I: Element, const VECTORS: usize, const COLUMNS: usiz
     sums: &mut [f32],
 ) {
     let tile_rows = VECTORS * S::LANES;
+    let rows_per_panel = COLUMNS.div_ceil(panels.len() / (tile_rows * k));
     for first in (0..k).step_by(DEPTH) {
         let depth = DEPTH.min(k - first);
-        for (tile, b) in b.chunks(COLUMNS * k).enumerate() {
-            wide[b.len() / k * B_PITCH..].fill(0.0);
-            for (row, wide) in b.chunks_exact(k).zip(wide.chunks_exact_mut(B_PITCH)) {
+        for (tile, rows) in b.chunks(COLUMNS * k).enumerate() {
+            // The next tile's rows are fetched a few per panel, while the multiplier is busy.
+            let (next, next_first) = match b.get((tile + 1) * COLUMNS * k..).filter(|rest| !rest.is_empty()) {
+                Some(rest) => (rest, first),
+                None => (b, first + depth),
+            };
+            let mut upcoming =
+                next.chunks_exact(k).take(COLUMNS).map(|row| &row[next_first..k.min(next_first + DEPTH)]);
+            wide[rows.len() / k * B_PITCH..].fill(0.0);
+            for (row, wide) in rows.chunks_exact(k).zip(wide.chunks_exact_mut(B_PITCH)) {
                 widen_into(&row[first..][..depth], wide);
             }
             for (panel, sums) in
@@ -136,6 +144,7 @@ fn multiply_block<S: Simd, I: Element, const VECTORS: usize, const COLUMNS: usiz
             {
                 let (a, sums) =
                     (&panel[first * tile_rows..][..depth * tile_rows], &mut sums[tile * COLUMNS * tile_rows..]);
+                upcoming.by_ref().take(rows_per_panel).for_each(prefetch);
                 multiply_tile::<S, VECTORS, COLUMNS>(simd, a, wide, sums, first > 0);
             }
         }
