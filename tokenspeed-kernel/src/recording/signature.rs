@@ -52,7 +52,9 @@ impl Field {
     }
 }
 
+/// Every thread reads it on every call, so it shares no cache line with what one of them writes.
 #[derive(Debug)]
+#[repr(align(128))]
 pub struct Signature {
     /// Its position in [`all`].
     pub id: u32,
@@ -60,7 +62,7 @@ pub struct Signature {
     /// `None` for a user's own scope.
     pub site: Option<&'static Site>,
     pub dtype: Option<DType>,
-    pub fields: Vec<(&'static str, Field)>,
+    pub fields: SmallVec<[(&'static str, Field); 8]>,
 }
 
 impl Signature {
@@ -133,7 +135,13 @@ fn intern(
     let Table { all, by_identity, .. } = &mut *lock(TABLE.get());
     let identity = (site.map_or(0, address), scope_name.clone(), dtype, fields.clone());
     by_identity.entry(identity).or_insert_with(|| {
-        let signature = &*Box::leak(Box::new(Signature { id: all.len() as u32, scope_name, site, dtype, fields }));
+        let signature = &*Box::leak(Box::new(Signature {
+            id: all.len() as u32,
+            scope_name,
+            site,
+            dtype,
+            fields: fields.into_iter().collect(),
+        }));
         all.push(signature);
         signature
     })
