@@ -40,6 +40,9 @@ fn own_paths(world: &World) -> Result<[Option<PathBuf>; 2]> {
 /// Checks the output paths before the run, and writes them after it.
 pub fn result_files(app: &mut App) {
     app.add_flags::<Flags>().add_system(Stage::Plan, |world: &mut World| {
+        if world.command() == super::VERIFY && world.flags::<Flags>()?.export.is_some() {
+            return Err(crate::Error::usage("an export needs times, which verify does not take; use --save"));
+        }
         let mut taken = world.get::<InputFiles>().map(|inputs| inputs.0.clone()).unwrap_or_default();
         for path in own_paths(world)?.into_iter().flatten() {
             files::check_output(&path, &taken)?;

@@ -88,7 +88,7 @@ fn the_budget_cuts_default_counts_but_not_given_ones() {
 
 #[test]
 fn a_cold_result_above_the_limit_is_flagged() {
-    // The kernel reads one element of the 1 GB that its op claims.
+    // The kernel reads one element of the 400 MB that its op claims.
     let line = "fixture-bench spin --device cpu --shapes len=100000000,ns=1 --no-verify --bench-iters 3";
     Sandbox::new().run(line).expect(0).says("above limit").says("faster than the hardware allows");
 }
@@ -164,6 +164,7 @@ fn explain_shows_the_winner_and_why_each_other_kernel_lost() {
 
 #[test]
 fn verify_covers_every_dtype_in_pythons_lines() {
+    Sandbox::new().run("plain-bench verify --device cpu --export e.json").expect(2).says("use --save");
     let run = Sandbox::new().run("plain-bench verify cpu_packed_mm --device cpu --shapes M=1,N=1,K=1").expect(0);
     assert_eq!(run.out.matches("[PASS] gemm.mm:").count(), 4);
     run.says("[PASS] gemm.mm:torch.bfloat16:cpu_packed_mm[0]").says("e-0").says("mismatches=0/1 (0.0000%)");
