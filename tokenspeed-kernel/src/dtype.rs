@@ -146,7 +146,7 @@ pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
     /// The value as `f32`: exact for floats, and free of branches so that loops vectorise.
     fn widen(self) -> f32;
 
-    /// The nearest value of this type.
+    /// The nearest value of this type. fp8 has no infinity, and stops at ±448.
     fn narrow(value: f32) -> Self;
 }
 
@@ -173,8 +173,12 @@ macro_rules! element {
 element!(f32, F32, std::convert::identity, std::convert::identity);
 element!(i32, I32, |x| x as f32, |x: f32| x.round_ties_even() as i32);
 element!(bf16, BF16, |x: bf16| f32::from_bits(u32::from(x.to_bits()) << 16), bf16::from_f32);
-element!(f16, F16, |x: f16| widen_small_float::<5, 10>(x.to_bits().into(), 0x7c00), f16::from_f32);
-element!(F8E4M3, F8E4M3, |x: F8E4M3| widen_small_float::<4, 3>(x.to_bits().into(), 0x7f), F8E4M3::from_f32);
+element!(f16, F16, |x: f16| widen_small_float::<5, 10>(x.to_bits().into(), 0x7c00), |x| f16::from_bits(
+    narrow_small_float::<5, 10>(x, 0x7c00, 0x7e00) as u16
+));
+element!(F8E4M3, F8E4M3, |x: F8E4M3| widen_small_float::<4, 3>(x.to_bits().into(), 0x7f), |x| F8E4M3::from_bits(
+    narrow_small_float::<4, 3>(x, 0x7e, 0x7f) as u8
+));
 
 /// `first_special` is the smallest magnitude code that is not a finite number.
 #[inline(always)]
@@ -187,6 +191,19 @@ fn widen_small_float<const EXPONENT: u32, const MANTISSA: u32>(bits: u32, first_
     let finite = if code >> MANTISSA == 0 { subnormal.to_bits() } else { normal };
     let magnitude = if code >= first_special { shifted | 0x7f80_0000 } else { finite };
     f32::from_bits(magnitude | (bits >> (EXPONENT + MANTISSA)) << 31)
+}
+
+/// Rounds to nearest even. `overflow` and `nan` are the magnitude codes of those results.
+#[inline(always)]
+fn narrow_small_float<const EXPONENT: u32, const MANTISSA: u32>(value: f32, overflow: u32, nan: u32) -> u32 {
+    let (bias, dropped, magnitude) = ((1 << (EXPONENT - 1)) - 1, 23 - MANTISSA, value.abs().to_bits());
+    let rounded = magnitude + (1 << (dropped - 1)) - 1 + (magnitude >> dropped & 1);
+    let normal = rounded.wrapping_sub((127 - bias) << 23) >> dropped;
+    // Beside this number, fp32's last place is one subnormal step.
+    let anchor = f32::from_bits((128 - bias + dropped) << 23);
+    let subnormal = (value.abs() + anchor).to_bits().wrapping_sub(anchor.to_bits());
+    let code = if magnitude < (128 - bias) << 23 { subnormal } else { normal.min(overflow) };
+    (if value.is_nan() { nan } else { code }) | (value.to_bits() >> 31) << (EXPONENT + MANTISSA)
 }
 
 #[cfg(test)]
@@ -206,6 +223,14 @@ mod tests {
         for bits in 0..=u8::MAX {
             let value = F8E4M3::from_bits(bits);
             assert!(same(value.widen(), value.to_f32()), "{bits:#x}");
+        }
+    }
+
+    #[test]
+    fn narrowing_matches_the_float_crates_at_and_around_every_tie() {
+        for value in (0..1 << 20).flat_map(|high| [0, 1, 0xfff].map(|low| f32::from_bits(high << 12 | low))) {
+            assert!(same(f16::narrow(value).widen(), f16::from_f32(value).to_f32()), "{value:e}");
+            assert!(same(F8E4M3::narrow(value).widen(), F8E4M3::from_f32(value).to_f32()), "{value:e}");
         }
     }
 

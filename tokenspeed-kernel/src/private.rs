@@ -10,7 +10,7 @@ pub use crate::registry::{
     kernel::KernelSpec,
     needs::{Constraint, Needs},
 };
-use crate::{Device, Error, Op, OpTable, Result, Shape, call::CostFn};
+use crate::{Device, Error, KeyKind, Op, OpTable, Result, Shape, call::CostFn};
 pub use crate::{
     call::{Call, Site},
     recording::{enter, is_recording, unlikely},
@@ -62,7 +62,11 @@ pub const fn holds(op: Option<OpTable>, claim: Claim, name: &str) -> bool {
             while index < op.keys.len() && !same(op.keys[index].name, name) {
                 index += 1;
             }
-            index < op.keys.len() && op.keys[index].is_option() == matches!(claim, Claim::Option)
+            index < op.keys.len()
+                && match claim {
+                    Claim::Option => op.keys[index].is_option(),
+                    _ => matches!(op.keys[index].kind, KeyKind::Size),
+                }
         }
         Claim::Role => {
             while index < op.roles.len() && !same(op.roles[index], name) {

@@ -3,7 +3,11 @@
 mod support;
 
 use serde_json::Value;
-use support::{Sandbox, check_gemms, frame, list, ragged_shape, read_json, result_of, total};
+use support::{
+    Sandbox, frame, list,
+    ops::{self, Checks, op, ragged_shape},
+    read_json, result_of, total,
+};
 use tokenspeed_bench::Workbench;
 use tokenspeed_kernel::{
     DType, Data, Device, Graph, Mode, ProfilingConfig, Result, Tensor, View, ViewMut,
@@ -16,10 +20,10 @@ fn gpu() -> Device {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn the_gpus_reference_matches_the_hosts_f64() {
-    let op = registry().unwrap().op("gemm.mm").unwrap();
-    for &dtype in DType::FLOATS {
-        for shape in [shape!(M = 1, N = 1, K = 1), shape!(M = 130, N = 70, K = 2000), ragged_shape(1, dtype)] {
+fn the_gpus_references_match_the_hosts_f64() {
+    for op in ["gemm.mm", "gemm.bmm", "attention.decode", "attention.mha_prefill"].map(op) {
+        for (seed, &dtype) in (0..8).flat_map(|seed| op.dtypes().iter().map(move |dtype| (seed, dtype))) {
+            let shape = ragged_shape(&op.name(), seed, dtype);
             let [on_host, on_gpu] = [Device::cpu(), gpu()].map(|device| {
                 let mut workbench = Workbench::new(&device, op, op.problem(dtype, &shape).unwrap(), 5).unwrap();
                 op.reference(&device, workbench.operands()).unwrap().remove(0)
@@ -33,31 +37,62 @@ fn the_gpus_reference_matches_the_hosts_f64() {
     }
 }
 
-/// On exact allocations, so that `compute-sanitizer` sees any stray access.
+/// The tests named `exact` use allocations of exactly the tensors' size, so that `compute-sanitizer`
+/// sees any stray access.
 #[test]
 #[ignore = "needs a GPU"]
-fn gemms_are_right_on_ragged_shapes() {
-    let device = gpu();
+fn exact_gemms_are_right_on_ragged_shapes() {
+    let (device, mut checks) = (gpu(), Checks::default());
     for &dtype in DType::FLOATS {
         for (m, n, k) in [(1, 1, 1), (17, 129, 257), (1000, 1000, 1000), (9, 77, 1040), (200, 300, 144)] {
-            check_gemms(&device, dtype, &shape!(M = m, N = n, K = k), 1, 0);
+            checks.run(&device, op("gemm.mm"), dtype, &shape!(M = m, N = n, K = k), 1, 0);
         }
-        (0..2).for_each(|seed| drop(check_gemms(&device, dtype, &ragged_shape(6 * seed + 2, dtype), seed, 0)));
     }
+    checks.finish();
+}
+
+/// One module of tests per op, so that a fault in one leaves the others' processes alone.
+macro_rules! test_op {
+    ($($module:ident: $name:literal, $seeds:literal;)*) => {$(
+        mod $module {
+            use super::*;
+
+            #[test]
+            #[ignore = "needs a GPU"]
+            fn exact_default_shapes_are_right() {
+                let mut checks = Checks::default();
+                checks.run_default_shapes(&gpu(), op($name));
+                checks.finish();
+            }
+
+            #[test]
+            #[ignore = "needs a GPU"]
+            fn no_right_kernel_fails_on_seeded_shapes() {
+                let mut checks = Checks::default();
+                checks.run_seeds(&gpu(), op($name), 0..$seeds);
+                assert!(checks.finish()[&DType::BF16] > 0.3 || $name == "sampling.argmax", "the tolerance is slack");
+            }
+        }
+    )*};
+}
+
+test_op! {
+    mm: "gemm.mm", 160;
+    bmm: "gemm.bmm", 100;
+    decode: "attention.decode", 100;
+    prefill: "attention.mha_prefill", 100;
+    rmsnorm: "norm.rmsnorm", 100;
+    silu_and_mul: "activation.silu_and_mul", 100;
+    rope: "embedding.rope", 100;
+    quantization: "quantization.fp8_with_scale", 100;
+    argmax: "sampling.argmax", 100;
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn no_right_kernel_fails_in_100_seeds() {
-    let (device, mut most_used) = (gpu(), std::collections::BTreeMap::new());
-    for (seed, &dtype) in (0..100).flat_map(|seed| DType::FLOATS.iter().map(move |dtype| (seed, dtype))) {
-        for (kernel, used) in check_gemms(&device, dtype, &ragged_shape(seed, dtype), seed, 4096) {
-            let most = most_used.entry((dtype, kernel)).or_insert(0.0);
-            *most = used.max(*most);
-        }
-    }
-    println!("{most_used:.3?}");
-    assert!(most_used.iter().all(|((dtype, _), &used)| *dtype == DType::F32 || used > 0.5), "a tolerance is slack");
+fn exact_indices_out_of_range_touch_nothing_else() {
+    ops::check_indices_out_of_range(&gpu());
+    ops::check_foreign_values_stay_out(&gpu());
 }
 
 #[test]

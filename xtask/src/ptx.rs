@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
+use tokenspeed_kernel::cuda::Module;
 
 use crate::{
     root,
@@ -132,20 +133,29 @@ fn compile(toolchain: &Toolchain, target: &Target) -> Result<()> {
     // The header goes in last, so that PTX which ptxas rejects stays out of date.
     target.output.parent().map_or(Ok(()), fs::create_dir_all)?;
     fs::write(&target.output, &ptx)?;
-    let assembled = Command::new(&toolchain.ptxas)
-        .args(["-v", "-o", "/dev/null", "-arch", &target.arch])
-        .arg(&target.output)
-        .output()?;
-    let log = String::from_utf8_lossy(&assembled.stderr);
-    ensure!(assembled.status.success(), "ptxas rejects {}:\n{log}", target.output.display());
+    let mut log = assemble(toolchain, &target.output, &target.arch)?;
+    let raised = Module::for_sm_90(&ptx);
+    if raised != ptx {
+        fs::write(&target.output, raised)?;
+        log = assemble(toolchain, &target.output, target.arch.as_str().max("sm_90"))?;
+    }
     fs::write(&target.output, format!("{}{ptx}", target.header))?;
     println!("{} ({})\n{}", target.output.display(), target.arch, resource_report(&log));
     Ok(())
 }
 
+/// Returns the log of `ptxas -v`.
+fn assemble(toolchain: &Toolchain, ptx: &Path, arch: &str) -> Result<String> {
+    let assembled = Command::new(&toolchain.ptxas).args(["-v", "-o", "/dev/null", "-arch", arch]).arg(ptx).output()?;
+    let log = String::from_utf8_lossy(&assembled.stderr);
+    ensure!(assembled.status.success(), "ptxas rejects {}:\n{log}", ptx.display());
+    Ok(log.into())
+}
+
 /// Drops comments and padding, which are a third of the text.
 fn compact(ptx: &str) -> String {
-    let code = ptx.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with("//"));
+    let is_code = |line: &&str| !line.is_empty() && (!line.starts_with("//") || line.starts_with("// sm_90:"));
+    let code = ptx.lines().map(str::trim).filter(is_code);
     let tighten =
         |line: &str| if line.contains('"') { line.to_owned() } else { line.replace(" \t", " ").replace(", ", ",") };
     code.map(|line| tighten(line) + "\n").collect()

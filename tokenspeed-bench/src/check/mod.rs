@@ -1,5 +1,6 @@
 //! Judging a kernel against its op's reference.
 
+mod values;
 mod verdict;
 mod workbench;
 

@@ -1,15 +1,13 @@
 //! The operands of one problem, and everything needed to check a call on them.
 
-use rand::{RngExt, SeedableRng, rngs::SmallRng};
-use rand_distr::StandardNormal;
 use rayon::prelude::*;
-use tokenspeed_kernel::{DType, Device, Expected, Fill, OpTable, OperandSpec, Operands, Problem, Tensor, scope};
+use tokenspeed_kernel::{Device, Expected, OpTable, OperandSpec, Operands, Problem, Tensor, scope};
 
-use super::verdict::{self, Verdict};
+use super::{
+    values::generate,
+    verdict::{self, Verdict},
+};
 use crate::{Error, Result, gpu};
-
-/// Elements per random stream. Fixed, so that values do not depend on the number of threads.
-const BLOCK: usize = 1 << 16;
 
 /// Seeded operands, to check and time kernels on.
 ///
@@ -32,6 +30,8 @@ pub struct Workbench {
     /// Per spec, its bytes before a call; empty for poison.
     initial: Vec<Vec<u8>>,
     expected: Option<Vec<Expected>>,
+    /// Tensors are read back into this, since fresh pages would cost more than the copy.
+    copy: Vec<u8>,
     seed: u64,
     /// Whether a kernel may have changed an input or a guard band.
     is_suspect: bool,
@@ -65,6 +65,7 @@ impl Workbench {
             operands,
             initial: Vec::new(),
             expected: None,
+            copy: Vec::new(),
             seed,
             is_suspect: true,
         };
@@ -88,7 +89,7 @@ impl Workbench {
         self.initial.clear();
         (self.seed, self.expected, self.is_suspect) = (seed, None, true);
         for (operand, spec) in (0..).zip(&self.specs) {
-            self.initial.push(generate(spec, seed, operand)?);
+            self.initial.push(generate(spec, self.operands.problem(), seed, operand)?);
         }
         self.reset()
     }
@@ -101,7 +102,7 @@ impl Workbench {
         {
             let tensor = self.operands.get_mut(spec.role)?;
             tensor.restore_guards()?;
-            if spec.fill == Fill::Poison { tensor.fill_bytes(Tensor::POISON) } else { tensor.write_bytes(initial) }?;
+            if spec.fill.is_poison() { tensor.fill_bytes(Tensor::POISON) } else { tensor.write_bytes(initial) }?;
         }
         self.is_suspect = false;
         gpu::wait_for_all(&self.device)
@@ -111,7 +112,7 @@ impl Workbench {
     pub fn outputs_are_untouched(&self) -> Result<bool> {
         for (spec, initial) in self.specs.iter().zip(&self.initial).filter(|(spec, _)| spec.is_output) {
             let bytes = self.operands.get(spec.role)?.to_bytes()?;
-            if bytes != *initial && (spec.fill != Fill::Poison || bytes.iter().any(|&byte| byte != Tensor::POISON)) {
+            if bytes != *initial && (!spec.fill.is_poison() || bytes.iter().any(|&byte| byte != Tensor::POISON)) {
                 return Ok(false);
             }
         }
@@ -182,10 +183,12 @@ impl Workbench {
                 Ok(offset) => format!("wrote past the end of {role}, {} bytes beyond it", offset - tensor.byte_len()),
                 Err(_) => format!("wrote {} bytes before the start of {role}", -offset),
             }));
-            let bytes = tensor.to_bytes()?;
+            self.copy.resize(self.copy.len().max(tensor.byte_len()), 0);
+            let bytes = &mut self.copy[..tensor.byte_len()];
+            tensor.read_bytes(0, bytes)?;
             if let Some(expected) = self.expected.iter().flatten().find(|expected| expected.role == role) {
-                verdict = verdict.merge(verdict::compare(spec, &bytes, expected));
-            } else if spec.fill != Fill::Poison && bytes != *initial {
+                verdict = verdict.merge(verdict::compare(spec, bytes, expected));
+            } else if bytes.par_chunks(1 << 20).zip(initial.par_chunks(1 << 20)).any(|(now, before)| now != before) {
                 let first =
                     bytes.iter().zip(initial).position(|(now, before)| now != before).unwrap_or(0) / spec.dtype.size();
                 verdict.faults.push(format!("changed its input {role}{:?}", verdict::coordinates(first, &spec.dims)));
@@ -194,20 +197,4 @@ impl Workbench {
         self.is_suspect = !verdict.faults.is_empty();
         Ok(verdict)
     }
-}
-
-fn generate(spec: &OperandSpec, seed: u64, operand: u64) -> Result<Vec<u8>> {
-    let (dtype, mut bytes) = (spec.dtype, vec![0; if spec.fill == Fill::Poison { 0 } else { spec.byte_len()? }]);
-    bytes.par_chunks_mut(BLOCK * dtype.size()).enumerate().for_each(|(block, bytes)| {
-        let mut random =
-            SmallRng::seed_from_u64(SmallRng::seed_from_u64(seed).random::<u64>() ^ (operand << 48 | block as u64));
-        for element in bytes.chunks_exact_mut(dtype.size()) {
-            let value = match spec.fill {
-                Fill::Uniform(low, high) => low + (high - low) * random.random::<f64>(),
-                _ => random.sample(StandardNormal),
-            };
-            dtype.encode(if dtype == DType::I32 { value.floor() } else { value }, element);
-        }
-    });
-    Ok(bytes)
 }

@@ -36,6 +36,7 @@ functions! {
         fn cublasLtMatmulDescSetAttribute(Raw, i32, *const c_void, usize) -> i32;
         fn cublasLtMatrixLayoutCreate(*mut Raw, i32, u64, u64, i64) -> i32;
         fn cublasLtMatrixLayoutDestroy(Raw) -> i32;
+        fn cublasLtMatrixLayoutSetAttribute(Raw, i32, *const c_void, usize) -> i32;
         fn cublasLtMatmulPreferenceCreate(*mut Raw) -> i32;
         fn cublasLtMatmulPreferenceDestroy(Raw) -> i32;
         fn cublasLtMatmulPreferenceSetAttribute(Raw, i32, *const c_void, usize) -> i32;
@@ -103,13 +104,15 @@ impl Object {
         Ok(object)
     }
 
-    /// A contiguous column-major matrix.
-    pub fn layout(api: &Api, dtype: DType, rows: usize, columns: usize) -> Result<Self> {
+    /// A column-major matrix whose columns start `pitch` elements apart.
+    pub fn layout(api: &Api, dtype: DType, rows: usize, columns: usize, pitch: usize) -> Result<Self> {
         // SAFETY: the pointer is to a live value.
         let create = |raw| unsafe {
-            (api.cublasLtMatrixLayoutCreate)(raw, data_type(dtype), rows as u64, columns as u64, rows as i64)
+            (api.cublasLtMatrixLayoutCreate)(raw, data_type(dtype), rows as u64, columns as u64, pitch as i64)
         };
-        Self::create("cublasLtMatrixLayoutCreate", api.cublasLtMatrixLayoutDestroy, create)
+        let mut object = Self::create("cublasLtMatrixLayoutCreate", api.cublasLtMatrixLayoutDestroy, create)?;
+        object.set = Some(api.cublasLtMatrixLayoutSetAttribute);
+        Ok(object)
     }
 
     pub fn preference(api: &Api) -> Result<Self> {
@@ -156,6 +159,12 @@ pub mod product {
     pub const B_SCALES: i32 = 18;
     pub const SCALE_MODES: [i32; 2] = [31, 32];
     pub const SCALE_PER_CHANNEL: i32 = 3;
+}
+
+/// `cublasLtMatrixLayoutAttribute_t`.
+pub mod layout {
+    pub const BATCH: i32 = 5;
+    pub const BATCH_STRIDE: i32 = 6;
 }
 
 /// `cublasLtMatmulPreferenceAttributes_t`.

@@ -13,6 +13,8 @@ use super::{RelaxedCapture, check};
 use crate::{Error, Result, sync::lock};
 
 /// PTX that is compiled for a context when one of its functions is first needed there.
+///
+/// In PTX for an earlier target, an instruction behind the comment `// sm_90:` takes effect on sm_90 and later.
 pub struct Module {
     ptx: &'static str,
     loaded: Mutex<Vec<Loaded>>,
@@ -29,6 +31,16 @@ impl Module {
     /// A module of this PTX text, usually a `static` with `include_str!`.
     pub const fn new(ptx: &'static str) -> Self {
         Self { ptx, loaded: Mutex::new(Vec::new()) }
+    }
+
+    /// The PTX that is loaded on sm_90 and later.
+    #[doc(hidden)]
+    pub fn for_sm_90(ptx: &str) -> String {
+        if !ptx.contains("// sm_90:") {
+            return ptx.into();
+        }
+        let raise = |ptx: String, earlier| ptx.replacen(&format!(".target sm_{earlier}"), ".target sm_90", 1);
+        [80, 86, 89].into_iter().fold(ptx.replace("// sm_90:", ""), raise)
     }
 
     /// The `extern "C"` kernel `name`, in the context of `stream`.
@@ -54,7 +66,9 @@ impl Module {
     fn load(&self, context: &CudaContext) -> Result<usize> {
         context.bind_to_thread()?;
         let _relaxed = RelaxedCapture::enter();
-        let text = CString::new(self.ptx).map_err(|_| Error::invalid("PTX holds a NUL byte"))?;
+        let major = context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let text = if major >= 9 { Self::for_sm_90(self.ptx) } else { self.ptx.into() };
+        let text = CString::new(text).map_err(|_| Error::invalid("PTX holds a NUL byte"))?;
         let mut module = ptr::null_mut();
         // SAFETY: the text is NUL-terminated and outlives the call.
         check("cuModuleLoadData", unsafe { sys::cuModuleLoadData(&mut module, text.as_ptr().cast()) })?;
@@ -69,6 +83,7 @@ pub struct Launch {
     threads: u32,
     shared_bytes: u32,
     cluster: u32,
+    overlaps: bool,
 }
 
 impl Launch {
@@ -79,7 +94,7 @@ impl Launch {
 
     /// A three-dimensional grid of blocks of `threads` threads.
     pub fn grid(grid: [usize; 3], threads: u32) -> Self {
-        Self { grid, threads, shared_bytes: 0, cluster: 1 }
+        Self { grid, threads, shared_bytes: 0, cluster: 1, overlaps: false }
     }
 
     /// Dynamic shared memory per block, up to the device's limit.
@@ -94,6 +109,13 @@ impl Launch {
         Self { cluster, ..self }
     }
 
+    /// If `overlaps`, the kernel may start before the previous one has ended (sm_90 and later). Each
+    /// thread must then run `griddepcontrol.wait` before it touches memory.
+    #[must_use]
+    pub fn overlapping(self, overlaps: bool) -> Self {
+        Self { overlaps, ..self }
+    }
+
     fn with_config<T>(
         &self,
         stream: sys::CUstream,
@@ -103,10 +125,14 @@ impl Launch {
         if x > i32::MAX as usize || y > 65535 || z > 65535 {
             return Err(Error::unsupported(format!("a grid of {x}×{y}×{z} blocks is too large")));
         }
-        // SAFETY: the attribute is plain data, valid when zeroed.
-        let mut cluster: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
+        // SAFETY: attributes are plain data, valid when zeroed.
+        let mut attributes: [sys::CUlaunchAttribute; 2] = unsafe { std::mem::zeroed() };
+        let [cluster, overlap] = &mut attributes;
+        overlap.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        overlap.value.programmaticStreamSerializationAllowed = 1;
         cluster.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
         (cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z) = (self.cluster, 1, 1);
+        let wanted = &mut attributes[usize::from(self.cluster == 1)..1 + usize::from(self.overlaps)];
         use_it(&mut sys::CUlaunchConfig {
             gridDimX: x as u32,
             gridDimY: y as u32,
@@ -116,8 +142,8 @@ impl Launch {
             blockDimZ: 1,
             sharedMemBytes: self.shared_bytes,
             hStream: stream,
-            attrs: &mut cluster,
-            numAttrs: u32::from(self.cluster > 1),
+            attrs: wanted.as_mut_ptr(),
+            numAttrs: wanted.len() as u32,
         })
     }
 }
@@ -174,11 +200,10 @@ impl Function {
         })
     }
 
-    /// How many clusters of this geometry the device runs at once (sm_90 and later).
+    /// How many clusters of this geometry the device runs at once. A cluster must have several blocks.
     pub fn resident_clusters(&self, stream: &CudaStream, launch: Launch) -> Result<usize> {
         stream.context().bind_to_thread()?;
         launch.with_config(ptr::null_mut(), |config| {
-            config.numAttrs = 1;
             let mut count = 0;
             // SAFETY: the function is loaded and the pointers are to live values.
             check("cuOccupancyMaxActiveClusters", unsafe {

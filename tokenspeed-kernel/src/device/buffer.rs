@@ -43,6 +43,20 @@ impl Buffer {
         Ok(Self { address, len, stream: stream.cloned() })
     }
 
+    /// Zeroed on a stream of its own: `stream` may be capturing a graph, and would then not run the fill.
+    pub(crate) fn zeroed_at_once(stream: &Arc<CudaStream>, len: usize) -> Result<Self> {
+        let buffer = Self::new(Some(stream), len)?;
+        let (_relaxed, mut own) = (RelaxedCapture::enter(), std::ptr::null_mut());
+        // SAFETY: `new` made the context current, and the fill is of the whole allocation.
+        unsafe {
+            check("cuStreamCreate", sys::cuStreamCreate(&mut own, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+            let filled = check("cuMemsetD8Async", sys::cuMemsetD8Async(buffer.address, 0, len, own))
+                .and_then(|()| check("cuStreamSynchronize", sys::cuStreamSynchronize(own)));
+            sys::cuStreamDestroy_v2(own);
+            filled.map(|()| buffer)
+        }
+    }
+
     pub(crate) fn address(&self) -> u64 {
         self.address
     }

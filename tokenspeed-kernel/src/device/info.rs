@@ -82,6 +82,8 @@ pub struct DeviceInfo {
     pub memory_bytes: u64,
     /// Bytes of the last-level cache; 0 if unknown.
     pub cache_bytes: u64,
+    /// Bytes of shared memory that a block may have; 0 for the CPU.
+    pub shared_bytes: usize,
     /// Highest processor clock in kHz; 0 for the CPU.
     pub clock_khz: u64,
     /// Highest memory clock in kHz; 0 for the CPU.
@@ -130,6 +132,7 @@ impl DeviceInfo {
             processors: std::thread::available_parallelism().map_or(1, usize::from),
             memory_bytes: limits.chain(installed).min().unwrap_or(u64::MAX),
             cache_bytes: caches.max().unwrap_or(0),
+            shared_bytes: 0,
             clock_khz: 0,
             memory_clock_khz: 0,
             bus_bits: 0,
@@ -154,6 +157,7 @@ impl DeviceInfo {
             // SAFETY: `device` came from the driver.
             memory_bytes: unsafe { result::device::total_mem(device) }? as u64,
             cache_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
+            shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
             clock_khz: attribute(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?,
             memory_clock_khz: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?,
             bus_bits: attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?,

@@ -20,12 +20,13 @@ use crate::{Error, Result, cuda, sync::lock};
 pub struct Device {
     shared: Arc<Shared>,
     config: Option<&'static str>,
+    overlaps: bool,
 }
 
 struct Shared {
     info: DeviceInfo,
     attachments: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
-    cuda_scratch: Mutex<Vec<buffer::Buffer>>,
+    cuda_scratch: Mutex<scratch::CudaPool>,
     host_scratch: Mutex<Vec<buffer::Buffer>>,
     stream: Option<Arc<CudaStream>>,
 }
@@ -80,7 +81,7 @@ impl Device {
             host_scratch: Mutex::default(),
             stream,
         };
-        Self { shared: Arc::new(shared), config: None }
+        Self { shared: Arc::new(shared), config: None, overlaps: false }
     }
 
     /// Which device this is.
@@ -106,12 +107,26 @@ impl Device {
     /// The same device, asking kernels for one of the configurations that they declare.
     #[must_use]
     pub fn with_config(&self, config: Option<&'static str>) -> Self {
-        Self { shared: self.shared.clone(), config }
+        Self { config, ..self.clone() }
     }
 
     /// The configuration that the caller asked for. With `None`, the kernel chooses.
     pub fn config(&self) -> Option<&'static str> {
         self.config
+    }
+
+    /// The same device, on which a kernel may start while the one before it ends (sm_90 and later).
+    ///
+    /// That hides the gaps between short kernels. Results are the same, but in a profile each
+    /// kernel's time then includes its wait for the one before.
+    #[must_use]
+    pub fn with_overlap(&self, overlaps: bool) -> Self {
+        Self { overlaps: overlaps && self.info().arch >= 90, ..self.clone() }
+    }
+
+    /// Whether kernels may launch with [`Launch::overlapping`](crate::cuda::Launch::overlapping).
+    pub fn overlaps(&self) -> bool {
+        self.overlaps
     }
 
     /// The device's one value of type `T`, such as a library handle, made on first use.

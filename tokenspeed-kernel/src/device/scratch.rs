@@ -11,10 +11,26 @@ use crate::{Element, Error, Result, sync::lock};
 /// it. The address stays valid as long as the device, so a CUDA graph may keep using it.
 pub struct CudaScratch<'a> {
     address: u64,
-    _exclusive: MutexGuard<'a, Vec<Buffer>>,
+    counters: u64,
+    _exclusive: MutexGuard<'a, CudaPool>,
+}
+
+#[derive(Default)]
+pub(super) struct CudaPool {
+    buffers: Vec<Buffer>,
+    counters: Option<Buffer>,
 }
 
 impl CudaScratch<'_> {
+    /// How many [`counters`](Self::counters) there are.
+    pub const COUNTERS: usize = 4096;
+
+    /// The address of `u32` counters that are zero, and that the kernel must leave at zero. By them
+    /// the last of several blocks knows that it is the last.
+    pub fn counters(&self) -> u64 {
+        self.counters
+    }
+
     /// The device address, aligned to 256 bytes.
     pub fn address(&self) -> u64 {
         self.address
@@ -54,7 +70,12 @@ impl Device {
     /// Lends at least `bytes` of device memory. It allocates only when asked for more than before.
     pub fn cuda_scratch(&self, bytes: usize) -> Result<CudaScratch<'_>> {
         let stream = self.stream()?;
-        let mut buffers = lock(&self.shared.cuda_scratch);
+        let mut pool = lock(&self.shared.cuda_scratch);
+        let CudaPool { buffers, counters } = &mut *pool;
+        let counters = match counters {
+            Some(counters) => counters.address(),
+            None => counters.insert(Buffer::zeroed_at_once(stream, 4 * CudaScratch::COUNTERS)?).address(),
+        };
         let address = match buffers.last() {
             Some(buffer) if buffer.len() >= bytes => buffer.address(),
             // Smaller buffers stay allocated for the graphs that captured them; doubling bounds the waste.
@@ -65,7 +86,7 @@ impl Device {
                 address
             }
         };
-        Ok(CudaScratch { address, _exclusive: buffers })
+        Ok(CudaScratch { address, counters, _exclusive: pool })
     }
 
     /// Lends `len` elements of host memory. Several threads may borrow at once.

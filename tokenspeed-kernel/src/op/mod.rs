@@ -55,6 +55,8 @@ pub trait Op<'a>: Sized {
     const FAMILY: &'static str;
     /// The op within its family, such as `mm`.
     const MODE: &'static str;
+    /// Other names, as `family.mode`, under which captures may record it.
+    const ALIASES: &'static [&'static str] = &[];
     /// The keys of its shapes.
     const KEYS: &'static [Key];
     /// The dtypes that a [`Problem`] may have.

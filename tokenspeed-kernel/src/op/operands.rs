@@ -3,7 +3,7 @@
 use crate::{DType, Error, Problem, Result, Tensor, View, ViewMut, tensor::byte_len};
 
 /// What an operand holds before a call.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Fill {
     /// Draws from the standard normal distribution.
@@ -12,10 +12,19 @@ pub enum Fill {
     Uniform(f64, f64),
     /// Poison, which the kernel must overwrite.
     Poison,
+    /// What this function makes of normal draws, such as a page table.
+    Custom(fn(&Problem, &mut [f64]) -> Result<()>),
+}
+
+impl Fill {
+    /// Whether this is [`Fill::Poison`].
+    pub fn is_poison(&self) -> bool {
+        matches!(self, Self::Poison)
+    }
 }
 
 /// One tensor that a problem needs.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct OperandSpec {
     /// Its name within the op, such as `a`.

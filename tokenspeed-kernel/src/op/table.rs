@@ -14,6 +14,7 @@ pub struct OpTable {
     pub(crate) roles: &'static [&'static str],
     pub(crate) type_id: fn() -> TypeId,
     pub(crate) cost: fn(&Problem) -> Result<Cost>,
+    aliases: &'static [&'static str],
     dtypes: &'static [DType],
     operands: fn(&Problem) -> Result<Vec<OperandSpec>>,
     reference: fn(&Device, &Operands) -> Result<Vec<Expected>>,
@@ -30,6 +31,7 @@ impl OpTable {
             roles: O::ROLES,
             type_id: typeid::of::<O>,
             cost: O::cost,
+            aliases: O::ALIASES,
             dtypes: O::DTYPES,
             operands: O::operands,
             reference: O::reference,
@@ -50,6 +52,12 @@ impl OpTable {
     /// `family.mode`.
     pub fn name(&self) -> String {
         format!("{}.{}", self.family, self.mode)
+    }
+
+    /// Whether that is its name or one of its [`Op::ALIASES`].
+    pub fn is_called(&self, family: &str, mode: &str) -> bool {
+        (self.family, self.mode) == (family, mode)
+            || self.aliases.iter().any(|alias| alias.split_once('.') == Some((family, mode)))
     }
 
     /// [`Op::KEYS`].
@@ -77,7 +85,7 @@ impl OpTable {
         }
         let mut problem = Problem::new(dtype, Shape::new());
         for key in self.keys {
-            if let Some(value) = key.value_in(shape)? {
+            if let Some(value) = key.value_in(shape, &problem.shape)? {
                 problem.shape.set(key.name, value);
             }
         }

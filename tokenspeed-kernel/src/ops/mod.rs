@@ -1,5 +1,17 @@
 //! The built-in ops, each with its kernels beside it.
+//!
+//! An op is a struct whose constructor checks its operands. The function of the same name runs it by
+//! the kernel that [`selection`](crate::selection) picks.
 
+pub mod activation;
+pub mod attention;
+mod define;
+pub mod embedding;
 pub mod gemm;
+#[cfg(feature = "builtin")]
+mod launch;
+pub mod norm;
+pub mod quantization;
+pub mod sampling;
 #[cfg(feature = "builtin")]
 mod simd;

@@ -128,6 +128,7 @@ impl Simd for Portable {
 }
 
 /// An instruction set that this CPU has.
+#[derive(Clone, Copy)]
 pub enum InstructionSet {
     #[cfg(target_arch = "x86_64")]
     Avx512(Avx512),
@@ -137,6 +138,18 @@ pub enum InstructionSet {
 }
 
 impl InstructionSet {
+    /// Runs plain loops compiled for this instruction set. Mark the closure `#[inline(always)]`.
+    #[inline(always)]
+    pub fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(simd) => simd.vectorize(work),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(simd) => simd.vectorize(work),
+            Self::Portable(simd) => simd.vectorize(work),
+        }
+    }
+
     /// The one that the device's configuration names, or else the widest.
     pub fn of(device: &Device) -> Result<Self> {
         let allows = |name| device.config().is_none_or(|config| config == name);
@@ -172,6 +185,63 @@ macro_rules! with_simd {
 }
 pub(crate) use with_simd;
 
+/// Calls `$function::<T>($argument…)` with the element type of fp32, fp16 or bf16.
+macro_rules! with_element {
+    ($dtype:expr, $function:ident($($argument:expr),*)) => {
+        match $dtype {
+            $crate::DType::F16 => $function::<$crate::f16>($($argument),*),
+            $crate::DType::BF16 => $function::<$crate::bf16>($($argument),*),
+            _ => $function::<f32>($($argument),*),
+        }
+    };
+}
+pub(crate) use with_element;
+
+/// The fewest rows of `len` elements that are worth waking a thread for.
+pub fn rows_per_task(len: usize) -> usize {
+    (1usize << 16).div_ceil(len)
+}
+
+/// Folds `values` in independent lanes, which the compiler can vectorise, and then joins the lanes.
+#[inline(always)]
+pub fn reduce<T: Element>(values: &[T], start: f32, map: impl Fn(f32) -> f32, join: impl Fn(f32, f32) -> f32) -> f32 {
+    let ((chunks, rest), mut lanes) = (values.as_chunks::<32>(), [start; 32]);
+    for chunk in chunks {
+        for lane in 0..32 {
+            lanes[lane] = join(lanes[lane], map(chunk[lane].widen()));
+        }
+    }
+    for half in [16, 8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] = join(lanes[lane], lanes[lane + half]);
+        }
+    }
+    rest.iter().fold(lanes[0], |total, value| join(total, map(value.widen())))
+}
+
+/// The larger value in one instruction. It keeps `best` if `value` is NaN.
+#[inline(always)]
+pub fn larger(best: f32, value: f32) -> f32 {
+    if value > best { value } else { best }
+}
+
+/// eˣ within three roundings, with no branch or call. Below e⁻⁸⁷ it is 0, and above e⁸⁸ infinite.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    // Adding this leaves the nearest integer in the low bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    // ln 2 in two parts; the first has so few bits that its multiples are exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    let shifted = x * std::f32::consts::LOG2_E + ROUNDER;
+    let power = shifted - ROUNDER;
+    let rest = x - power * LN_2[0] - power * LN_2[1];
+    let series =
+        [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0].into_iter().fold(1.0 / 5040.0, |sum, by| sum * rest + 1.0 / by);
+    let value = series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
+    let value = if x > 88.0 { f32::INFINITY } else { value };
+    if x < -87.0 { 0.0 } else { value }
+}
+
 /// Converts `from` into the start of `to`.
 #[inline(always)]
 pub fn widen_into<T: Element>(from: &[T], to: &mut [f32]) {
@@ -193,4 +263,18 @@ pub fn prefetch<T>(values: &[T]) {
 /// Runs tasks `0..count`, on rayon's threads if `threaded`.
 pub fn run_tasks(count: usize, threaded: bool, task: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
     if threaded { (0..count).into_par_iter().try_for_each(task) } else { (0..count).try_for_each(task) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exp_is_within_three_roundings_and_handles_the_extremes() {
+        for x in (-87_000..88_000).map(|thousandths| thousandths as f32 / 1e3) {
+            assert!((f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs() <= 3.0 * 2f64.powi(-24), "{x}");
+        }
+        assert_eq!([f32::NEG_INFINITY, -1e9, 1e9].map(exp), [0.0, 0.0, f32::INFINITY]);
+        assert!(exp(f32::NAN).is_nan());
+    }
 }

@@ -85,10 +85,11 @@ impl Registry {
 
     /// The op called `family.mode`. The error suggests near names.
     pub fn op(&self, name: &str) -> Result<&'static OpTable> {
-        let ops = self.ops();
+        let (ops, (family, mode)) = (self.ops(), name.split_once('.').unwrap_or_default());
         ops.iter()
             .copied()
-            .find(|op| op.name() == name)
+            .filter(|op| op.is_called(family, mode))
+            .min_by_key(|op| op.name() != name)
             .ok_or_else(|| unknown("op", name, ops.iter().map(|op| op.name())))
     }
 }

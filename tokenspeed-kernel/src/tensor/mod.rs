@@ -4,6 +4,7 @@ mod view;
 
 use std::{marker::PhantomData, ops::Deref};
 
+use rayon::prelude::*;
 pub use view::{Layout, View, ViewMut};
 
 use crate::{DType, Device, Element, Error, Result, device::buffer::Buffer};
@@ -93,14 +94,28 @@ impl Tensor {
     /// Copies the elements to the host as `f32`, which holds every float dtype exactly.
     pub fn to_f32(&self) -> Result<Vec<f32>> {
         let dtype = self.dtype();
-        Ok(self.to_bytes()?.chunks_exact(dtype.size()).map(|bytes| dtype.decode(bytes) as f32).collect())
+        Ok(self.to_bytes()?.par_chunks_exact(dtype.size()).map(|bytes| dtype.decode(bytes) as f32).collect())
+    }
+
+    /// Copies the elements to the host as `f64`, which holds every dtype exactly.
+    pub fn to_f64(&self) -> Result<Vec<f64>> {
+        let dtype = self.dtype();
+        Ok(self.to_bytes()?.par_chunks_exact(dtype.size()).map(|bytes| dtype.decode(bytes)).collect())
     }
 
     /// Copies the elements' bytes to the host.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         let mut bytes = vec![0; self.byte_len()];
-        self.buffer.read(self.guard_bytes, &mut bytes)?;
-        Ok(bytes)
+        self.read_bytes(0, &mut bytes).map(|()| bytes)
+    }
+
+    /// Fills `bytes` with the tensor's from `offset` on, after the work queued on its stream.
+    pub fn read_bytes(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        if offset.saturating_add(bytes.len()) > self.byte_len() {
+            let (len, own) = (bytes.len(), self.byte_len());
+            return Err(Error::invalid(format!("{len} bytes at offset {offset} exceed a tensor of {own}")));
+        }
+        self.buffer.read(self.guard_bytes + offset, bytes)
     }
 
     /// Replaces every element, at the same address.
@@ -161,6 +176,18 @@ mod tests {
             matches!(tensor.view().as_slice::<f32>(), Err(Error::Unsupported(why)) if why == "needs fp32, but the tensor is bf16")
         );
         assert!(matches!(tensor.cuda_address(&Device::cpu()), Err(Error::Unsupported(_))));
+    }
+
+    #[test]
+    fn parts_of_a_view_are_those_elements_or_an_error() {
+        let mut tensor = Tensor::from_slice(&Device::cpu(), &[0, 1, 2, 3, 4, 5], &[6]).unwrap();
+        let view = tensor.view().reshape(&[3, 2]).unwrap();
+        assert_eq!(view.rows(1..2).unwrap().as_slice::<i32>().unwrap(), [2, 3]);
+        assert_eq!(view.rows(2..4).unwrap_err().to_string(), "a tensor of [3, 2] has no rows 2..4");
+        assert!(view.reshape(&[4]).is_err() && tensor.read_bytes(21, &mut [0; 4]).is_err());
+        let (before, after) = tensor.view_mut().split_at(4).unwrap();
+        assert_eq!((before.dims(), &*after.into_slice::<i32>().unwrap()), (&[4][..], &[4, 5][..]));
+        assert!(tensor.view_mut().split_at(7).is_err());
     }
 
     #[test]

@@ -1,6 +1,10 @@
 //! Borrowed tensors: row-major and contiguous, over anyone's memory.
 
-use std::{marker::PhantomData, ops::Deref, sync::Arc};
+use std::{
+    marker::PhantomData,
+    ops::{Deref, Range},
+    sync::Arc,
+};
 
 use cudarc::driver::{DevicePtr, DevicePtrMut, DeviceSlice};
 use smallvec::SmallVec;
@@ -71,6 +75,24 @@ impl Layout {
         }
     }
 
+    fn reshaped(&self, dims: &[usize]) -> Result<Self> {
+        if byte_len(self.dtype, dims)? != self.len() * self.dtype.size() {
+            return Err(Error::invalid(format!("a tensor of {:?} cannot have the dims {dims:?}", self.dims)));
+        }
+        Ok(Self { dims: dims.into(), ..*self })
+    }
+
+    fn rows(&self, rows: Range<usize>) -> Result<Self> {
+        let Some((_, inner)) = self.dims.split_first().filter(|(len, _)| rows.start <= rows.end && rows.end <= **len)
+        else {
+            return Err(Error::invalid(format!("a tensor of {:?} has no rows {rows:?}", self.dims)));
+        };
+        let mut part = self.clone();
+        part.address += (rows.start * byte_len(self.dtype, inner)?) as u64;
+        part.dims[0] = rows.len();
+        Ok(part)
+    }
+
     fn host_elements<T: Element>(&self) -> Result<*mut [T]> {
         if self.device != DeviceId::Cpu {
             return Err(Error::unsupported(format!("needs host tensors, but they are on {}", self.device)));
@@ -124,6 +146,21 @@ impl<'a> View<'a> {
         // SAFETY: the view borrows this host memory for `'a`, and its type was checked.
         Ok(unsafe { &*self.0.host_elements()? })
     }
+
+    /// The same elements under other dimensions.
+    pub fn reshape(&self, dims: &[usize]) -> Result<Self> {
+        Ok(Self(self.0.reshaped(dims)?, PhantomData))
+    }
+
+    /// A range of the outermost dimension.
+    pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
+        Ok(Self(self.0.rows(rows)?, PhantomData))
+    }
+
+    /// The same view for a shorter time.
+    pub fn reborrow(&self) -> View<'_> {
+        self.clone()
+    }
 }
 
 /// A tensor that a kernel writes.
@@ -156,6 +193,22 @@ impl<'a> ViewMut<'a> {
     pub fn into_slice<T: Element>(self) -> Result<&'a mut [T]> {
         // SAFETY: the view borrows this host memory exclusively for `'a`, and its type was checked.
         Ok(unsafe { &mut *self.0.host_elements()? })
+    }
+
+    /// The same elements under other dimensions.
+    pub fn reshape(self, dims: &[usize]) -> Result<Self> {
+        Ok(Self(self.0.reshaped(dims)?, PhantomData))
+    }
+
+    /// A range of the outermost dimension.
+    pub fn rows(self, rows: Range<usize>) -> Result<Self> {
+        Ok(Self(self.0.rows(rows)?, PhantomData))
+    }
+
+    /// The outermost dimension before `row`, and from it on.
+    pub fn split_at(self, row: usize) -> Result<(Self, Self)> {
+        let before = self.0.rows(0..row)?;
+        Ok((Self(before, PhantomData), Self(self.0.rows(row..self.dims()[0])?, PhantomData)))
     }
 
     /// The same view for a shorter time, leaving this one usable afterwards.

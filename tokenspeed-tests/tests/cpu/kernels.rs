@@ -1,29 +1,111 @@
 //! The built-in kernels are right, and verification catches those that are not.
 
 use tokenspeed_bench::Workbench;
-use tokenspeed_kernel::{DType, Device, Tensor, bf16, ops::gemm::Mm, registry, shape};
+use tokenspeed_kernel::{Cost, DType, Device, Purpose, Shape, Tensor, bf16, ops::gemm::Mm, registry, shape};
 
-use crate::support::{self, check_gemms, ragged_shape};
+use crate::support::{
+    self,
+    ops::{self, Checks, op},
+};
 
 #[test]
-fn no_right_kernel_fails_in_100_seeds_and_the_tolerance_is_tight() {
-    let mut most_used = [0f64; 4];
-    for seed in 0..100 {
-        let dtype = DType::FLOATS[seed / 2 % 4];
-        for (_, used) in check_gemms(&Device::cpu(), dtype, &ragged_shape(seed as u64, dtype), seed as u64, 4096) {
-            most_used[seed / 2 % 4] = used.max(most_used[seed / 2 % 4]);
-        }
-    }
+fn no_right_gemm_fails_in_100_seeds_and_the_tolerance_is_tight() {
+    let mut checks = Checks::default();
+    checks.run_seeds(&Device::cpu(), op("gemm.mm"), 0..100);
     // With 16-bit outputs, right kernels come within a tenth of failing.
-    assert!(most_used[0] > 0.05 && most_used[1..].iter().all(|&used| used > 0.9), "{most_used:?}");
+    assert!(checks.finish().into_iter().all(|(dtype, used)| used > if dtype == DType::F32 { 0.05 } else { 0.9 }));
 }
 
 #[test]
-fn the_smallest_and_the_threaded_shapes_are_right() {
+fn the_other_ops_are_right_on_ragged_shapes_and_their_own() {
+    for op in registry().unwrap().ops().into_iter().filter(|op| op.name() != "gemm.mm") {
+        let mut checks = Checks::default();
+        checks.run_seeds(&Device::cpu(), op, 0..18);
+        let shapes = op.shapes(Purpose::Verify, DType::BF16, Device::cpu().info());
+        shapes.iter().for_each(|shape| checks.run(&Device::cpu(), op, DType::BF16, shape, 1, 4096));
+        assert!(
+            checks.finish()[&DType::BF16] > 0.2 || op.mode() == "argmax",
+            "the tolerance of {} is slack",
+            op.name()
+        );
+    }
+}
+
+#[test]
+fn the_smallest_and_the_threaded_gemms_are_right() {
+    let mut checks = Checks::default();
     for &dtype in DType::FLOATS {
         for (m, n, k) in [(1, 1, 1), (17, 129, 257), (2, 1000, 1000), (260, 200, 300)] {
-            check_gemms(&Device::cpu(), dtype, &shape!(M = m, N = n, K = k), 7, 4096);
+            checks.run(&Device::cpu(), op("gemm.mm"), dtype, &shape!(M = m, N = n, K = k), 7, 4096);
         }
+    }
+    checks.finish();
+}
+
+#[test]
+fn an_index_out_of_range_is_refused_by_name() {
+    ops::check_indices_out_of_range(&Device::cpu());
+}
+
+#[test]
+fn foreign_values_stay_out_of_attention() {
+    ops::check_foreign_values_stay_out(&Device::cpu());
+}
+
+#[test]
+fn attention_that_misses_one_key_in_8192_is_caught() {
+    let (device, op) = (Device::cpu(), op("attention.decode"));
+    let problem =
+        op.problem(DType::BF16, &shape!(batch = 1, seq_len = 8192, num_q_heads = 8, num_kv_heads = 2, head_dim = 64));
+    let verdict = Workbench::new(&device, op, problem.unwrap(), 1).unwrap().check(|operands| {
+        operands.get_mut("seq_lens")?.write_bytes(&8191i32.to_ne_bytes())?;
+        registry()?.kernel("cpu_decode")?.run_on(&device, operands)
+    });
+    assert!(verdict.unwrap().mismatches > 0);
+}
+
+/// What a call records must make the same call again.
+#[test]
+fn every_op_describes_the_problem_that_it_was_made_from() {
+    let sandbox = support::Sandbox::new();
+    sandbox.run("@CAPTURE_SHAPES=1 operand-dump cpu dump").expect(0);
+    let (records, index) = (sandbox.json("shapes.json"), sandbox.json("dump/index.json"));
+    assert_eq!(support::list(&records).len(), support::list(&index).len());
+    for (record, case) in support::list(&records).iter().zip(support::list(&index)) {
+        let mut shape = case["shape"].clone();
+        shape.as_object_mut().unwrap().remove("ragged");
+        assert_eq!(record["shape_params"], shape);
+    }
+}
+
+#[test]
+fn costs_are_those_worked_by_hand() {
+    let heads = |shape: Shape| shape.with("num_q_heads", 4).with("num_kv_heads", 2).with("head_dim", 8);
+    for (name, shape, flops, bytes) in [
+        (
+            "attention.decode",
+            heads(shape!(batch = 3, seq_len = 10)),
+            4 * 3 * 4 * 10 * 8,
+            (2 * 3 * 4 * 8 + 2 * 3 * 10 * 2 * 8) * 2,
+        ),
+        (
+            "attention.decode",
+            heads(shape!(batch = 2, seq_len = 10, window = 5, ragged = true)),
+            4 * 5 * 32,
+            (128 + 160) * 2,
+        ),
+        // Sequences of 3 and 1 tokens have 1 + 2 + 2 and 1 pairs.
+        (
+            "attention.mha_prefill",
+            heads(shape!(batch_size = 2, total_q = 4, max_seqlen = 3, window = 2)),
+            4 * 6 * 32,
+            4 * 96 * 2 + 12,
+        ),
+        ("norm.rmsnorm", shape!(M = 2, N = 5, residual = true), 40, (4 * 10 + 5) * 2),
+        ("quantization.fp8_with_scale", shape!(M = 2, K = 130, granularity = "token_group"), 260, 3 * 260 + 4 * 4),
+    ] {
+        let cost = op(name).cost(&op(name).problem(DType::BF16, &shape).unwrap()).unwrap();
+        assert_eq!(cost, Cost::new(flops.into(), bytes.into()), "{name} {shape}");
     }
 }
 

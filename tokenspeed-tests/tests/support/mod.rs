@@ -1,14 +1,14 @@
 //! Running the test programs, and reading what they write.
 #![allow(dead_code, reason = "the CPU and GPU tests each use a part")]
 
+pub mod ops;
+
 use std::{
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
 use serde_json::Value;
-use tokenspeed_bench::Workbench;
-use tokenspeed_kernel::{DType, Device, Error, Shape, registry, shape};
 
 /// A folder to run programs in.
 pub struct Sandbox(tempfile::TempDir);
@@ -131,45 +131,6 @@ pub fn result_of<'a>(save: &'a Value, kernel: &str) -> &'a Value {
         .iter()
         .find(|result| result["kernel"] == kernel)
         .unwrap_or_else(|| panic!("no {kernel} in {save:#}"))
-}
-
-/// A seeded ragged shape, with options. Every other one has rows that are aligned to 16 bytes.
-pub fn ragged_shape(seed: u64, dtype: DType) -> Shape {
-    let mut state = seed;
-    let mut below = |limit: u64| {
-        state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-        (state >> 33) % limit
-    };
-    let (m, n, k) = (1 + below(if seed.is_multiple_of(3) { 16 } else { 300 }), 1 + below(400), 1 + below(700));
-    let (n, k) =
-        (n.next_multiple_of(1 + 7 * below(2)), k.next_multiple_of(if seed.is_multiple_of(2) { 16 } else { 1 }));
-    let shape = shape!(M = m, N = n, K = k, bias = below(2) == 0, alpha = below(2) == 0);
-    let scales = ["tensor", "a_channel", "b_channel", "channel"][below(4) as usize];
-    if dtype == DType::F8E4M3 { shape.with("scales", scales) } else { shape }
-}
-
-/// Checks every built-in GEMM that takes the problem, and each of its configurations, on exact allocations
-/// or between guard bands. Returns the names of those that ran, with the share of its tolerance that each used.
-pub fn check_gemms(device: &Device, dtype: DType, shape: &Shape, seed: u64, guard_bytes: usize) -> Vec<(String, f64)> {
-    let op = registry().unwrap().op("gemm.mm").unwrap();
-    let mut workbench =
-        Workbench::with_guard_bytes(device, op, op.problem(dtype, shape).unwrap(), seed, guard_bytes).unwrap();
-    let mut ran = Vec::new();
-    for kernel in registry().unwrap().kernels_of(op).filter(|kernel| kernel.crate_name() == "tokenspeed_kernel") {
-        for config in [None].into_iter().chain(kernel.configs().iter().copied().map(Some)) {
-            let case = format!("{} {config:?} {dtype} {shape}, seed {seed}", kernel.name());
-            match workbench.check(|operands| kernel.run_on(&device.with_config(config), operands)) {
-                Ok(verdict) => {
-                    assert!(verdict.passed(), "{case}: {:#?}", verdict.findings());
-                    ran.push((kernel.name().to_owned(), verdict.tolerance_used));
-                }
-                Err(tokenspeed_bench::Error::Kernel(Error::Unsupported(_))) => {}
-                Err(error) => panic!("{case}: {error}"),
-            }
-        }
-    }
-    assert!(!ran.is_empty(), "no kernel ran {dtype} {shape}");
-    ran
 }
 
 /// Each flaw is caught for its own reason, and no wrong kernel is ranked.

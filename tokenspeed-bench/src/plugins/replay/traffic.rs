@@ -58,7 +58,7 @@ impl Traffic {
     pub fn read(&mut self, input: &Input) -> Result<()> {
         let (ops, mut spelling) = (tokenspeed_kernel::registry()?.ops(), String::new());
         capture::read(input, |record| {
-            let op = ops.iter().copied().find(|op| (op.family(), op.mode()) == (&record.family, &record.mode));
+            let op = ops.iter().copied().find(|op| op.is_called(&record.family, &record.mode));
             // The shapes of an op that cannot run do not matter, however many there are.
             let parts = [&record.family, &record.mode, &record.kernel_name, &record.dtype, record.shape_params.get()];
             spelling.clear();
@@ -94,7 +94,7 @@ impl Traffic {
             Ok(found) => found,
             Err(reason) => return Ok(Tally::Unrunnable(name, reason)),
         };
-        let index = *self.positions.entry((name, problem.clone())).or_insert(self.problems.len());
+        let index = *self.positions.entry((op.name(), problem.clone())).or_insert(self.problems.len());
         if index == MAX_PROBLEMS {
             return Err(format!("more than the limit of {MAX_PROBLEMS} distinct shapes"));
         } else if index == self.problems.len() {

@@ -11,6 +11,10 @@ using u64 = unsigned long long;
 
 INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+#define NOT_A_NUMBER __uint_as_float(0x7fc00000)
+#define MINUS_INFINITY __uint_as_float(0xff800000)
+constexpr float LOG2_E = 1.44269504f;
+
 // Each type has its storage `Bits`, and `Out`: the type of a product of two such matrices.
 struct Fp32 {
     using Bits = float;
@@ -67,4 +71,22 @@ struct Fp8 {
         return pair;
     }
     static INLINE float widen(Bits x) { return Fp16::widen(to_fp16_pair<0>(x)); }
+
+    // The nearest value, stopping at ±448.
+    static INLINE Bits narrow(float x) {
+        // The last place of the power of two that is added is that of e4m3, so the addition rounds.
+        const float magnitude = fminf(fabsf(x), 448.f);
+        const u32 exponent = max(__float_as_uint(magnitude) >> 23, 121u);
+        const u32 steps = __float_as_uint(magnitude + __uint_as_float(exponent + 20 << 23)) & 31;
+        return (x != x ? 0x7f : (exponent - 121) * 8 + steps) | __float_as_uint(x) >> 24 & 0x80;
+    }
+    static INLINE u32 narrow_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+        u16 pair;
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+        return pair;
+#else
+        return narrow(low) | narrow(high) << 8;
+#endif
+    }
 };

@@ -5,18 +5,42 @@
 
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// A load of data that is used once, and so should not displace anything in L1.
-INLINE uint4 load_streaming(const void* from) {
-    uint4 v;
-    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(from));
-    return v;
+// A kernel that may overlap the previous one calls this before it touches memory, and may not use
+// __ldg, which can move across it. `Module` turns the comments into instructions on sm_90 and later.
+INLINE void wait_for_previous_kernel() { asm volatile("// sm_90: griddepcontrol.wait;" ::: "memory"); }
+INLINE void let_next_kernel_start() { asm volatile("// sm_90: griddepcontrol.launch_dependents;"); }
+INLINE void follow_previous_kernel() { let_next_kernel_start(), wait_for_previous_kernel(); }
+
+// Only a hint, so it may come before the wait. Both numbers must be multiples of 16.
+INLINE void prefetch_to_l2(const void* from, u32 bytes) {
+    asm volatile("// sm_90: cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// Whether this thread is the last of `count` to get here. It then sees, through __ldcg, what the others
+// wrote before, and the counter is zero again.
+INLINE bool arrives_last(u32* counter, u32 count) {
+    u32 earlier;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(count - 1) : "memory");
+    return earlier == count - 1;
+}
+INLINE bool is_last_block(u32* counter, int blocks) {
+    __syncthreads();
+    return __syncthreads_or(threadIdx.x == 0 && arrives_last(counter, blocks));
+}
+
+// A barrier of `threads` threads. Number 0 is that of __syncthreads.
+INLINE void sync_named(int number, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory"); }
+INLINE void arrive_named(int number, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory"); }
+
+INLINE float fast_exp2(float x) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+    return power;
 }
 
 // Copies 16 bytes to shared memory, or writes zeros without reading.
 INLINE void copy_async(u32 to, const void* from, bool valid) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0) : "memory");
 }
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int STILL_PENDING>
@@ -28,6 +52,16 @@ INLINE void wait_for_copies() {
 INLINE uint4 load_matrices(u32 row_address) {
     uint4 v;
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "r"(row_address)
+                 : "memory");
+    return v;
+}
+
+// The same, with each 8×8 matrix of 16-bit elements transposed.
+INLINE uint4 load_matrices_transposed(u32 row_address) {
+    uint4 v;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                  : "r"(row_address)
                  : "memory");

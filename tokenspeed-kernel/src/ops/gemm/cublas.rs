@@ -6,12 +6,12 @@ use std::sync::Mutex;
 
 use rustc_hash::FxHashMap;
 
-use super::{Mm, gpu::params::Params};
+use super::{Bmm, Mm, gpu::params::Params};
 use crate::{
-    Device, Error, Op, Problem, Result,
+    DType, Device, Error, Op, Problem, Result,
     cuda::{
         RelaxedCapture,
-        cublas_lt::{Api, Heuristic, Object, api, preference, product},
+        cublas_lt::{Api, Heuristic, Object, api, layout, preference, product},
     },
     kernel,
     sync::lock,
@@ -30,8 +30,10 @@ struct State {
 
 struct Plan {
     product: Object,
-    /// Of `B`, `A` and the output.
-    layouts: [Object; 3],
+    /// Of `B`, `A`, the matrix that is added, and the output.
+    layouts: [Object; 4],
+    /// Whether the bias is that matrix, with all its rows at one address.
+    adds_bias_as_matrix: bool,
     /// Best first, by the library's heuristic.
     candidates: Vec<Heuristic>,
 }
@@ -53,7 +55,25 @@ fn is_installed() -> Result<()> {
     configs = ["2", "3", "4", "5", "6", "7", "8"],
 )]
 fn cublas_mm(device: &Device, op: Mm<'_>) -> Result<()> {
-    let (api, params, stream) = (api()?, Params::new(device, &op)?, device.stream()?);
+    run(device, op.describe(), Params::new(device, &op)?)
+}
+
+#[kernel(
+    family = "gemm",
+    mode = "bmm",
+    solution = "cublas",
+    priority = 4,
+    tags = ["baseline"],
+    device = "cuda",
+    available = is_installed,
+    configs = ["2", "3", "4", "5", "6", "7", "8"],
+)]
+fn cublas_bmm(device: &Device, op: Bmm<'_>) -> Result<()> {
+    run(device, op.describe(), Params::batched(device, &op)?)
+}
+
+fn run(device: &Device, problem: Problem, params: Params) -> Result<()> {
+    let (api, dtype, stream) = (api()?, problem.dtype, device.stream()?);
     stream.context().bind_to_thread()?;
     let _relaxed = RelaxedCapture::enter();
     let state =
@@ -63,11 +83,13 @@ fn cublas_mm(device: &Device, op: Mm<'_>) -> Result<()> {
         plans.clear();
     }
     let alignment = 1 << (params.a | params.b | params.out | params.bias | 256).trailing_zeros();
-    let plan = match plans.entry((op.describe(), alignment)) {
+    let plan = match plans.entry((problem, alignment)) {
         std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
-        std::collections::hash_map::Entry::Vacant(new) => new.insert(Plan::new(api, handle, &op, &params, alignment)?),
+        std::collections::hash_map::Entry::Vacant(new) => {
+            new.insert(Plan::new(api, handle, dtype, &params, alignment)?)
+        }
     };
-    point_at(&mut plan.product, &params)?;
+    point_at(&mut plan.product, &params, plan.adds_bias_as_matrix)?;
     let rank = device.config().and_then(|config| config.parse().ok()).unwrap_or(1usize);
     let candidate = plan
         .candidates
@@ -75,20 +97,21 @@ fn cublas_mm(device: &Device, op: Mm<'_>) -> Result<()> {
         .ok_or_else(|| Error::unsupported("cuBLASLt has no such kernel for this problem"))?;
 
     let workspace = device.cuda_scratch(WORKSPACE_BYTES)?;
-    let [b, a, out] = plan.layouts.each_ref().map(|layout| layout.raw);
+    let [b, a, added, out] = plan.layouts.each_ref().map(|layout| layout.raw);
+    let (beta, added_address) = if plan.adds_bias_as_matrix { (1.0, params.bias) } else { (0.0, params.out) };
     // SAFETY: the layouts describe the op's tensors, and the workspace has the size given.
     let status = unsafe {
         (api.cublasLtMatmul)(
             handle.raw,
             plan.product.raw,
-            &op.alpha(),
+            &params.alpha,
             params.b,
             b,
             params.a,
             a,
-            &0.0,
-            params.out,
-            out,
+            &beta,
+            added_address,
+            added,
             params.out,
             out,
             &candidate.algorithm,
@@ -100,9 +123,9 @@ fn cublas_mm(device: &Device, op: Mm<'_>) -> Result<()> {
     api.check("cublasLtMatmul", status)
 }
 
-fn point_at(descriptor: &mut Object, params: &Params) -> Result<()> {
-    let pointers =
-        [(product::BIAS, params.bias), (product::A_SCALES, params.b_scales), (product::B_SCALES, params.a_scales)];
+fn point_at(descriptor: &mut Object, params: &Params, without_bias: bool) -> Result<()> {
+    let bias = if without_bias { 0 } else { params.bias };
+    let pointers = [(product::BIAS, bias), (product::A_SCALES, params.b_scales), (product::B_SCALES, params.a_scales)];
     pointers
         .into_iter()
         .filter(|(_, address)| *address != 0)
@@ -110,14 +133,17 @@ fn point_at(descriptor: &mut Object, params: &Params) -> Result<()> {
 }
 
 impl Plan {
-    fn new(api: &Api, handle: &Object, op: &Mm<'_>, params: &Params, alignment: u32) -> Result<Self> {
+    fn new(api: &Api, handle: &Object, dtype: DType, params: &Params, alignment: u32) -> Result<Self> {
         let mut descriptor = Object::product(api)?;
         descriptor.set(product::TRANSPOSE_A, 1i32)?;
-        if op.bias().is_some() {
+        let ([batch, m, n, k], is_fp8) = (params.sizes(), dtype == DType::F8E4M3);
+        // On rows that are not aligned, the library's bias epilogue rounds the product before it adds.
+        let adds_bias_as_matrix = params.bias != 0 && !is_fp8 && !(n | k | (alignment as usize / 2)).is_multiple_of(8);
+        if params.bias != 0 && !adds_bias_as_matrix {
             descriptor.set(product::EPILOGUE, product::EPILOGUE_BIAS)?;
         }
-        if let Some(scales) = op.scales().filter(|_| params.a_scale_step + params.b_scale_step > 0) {
-            if (scales.a.len(), scales.b.len()) != (op.m(), op.n()) {
+        if params.a_scale_step + params.b_scale_step > 0 {
+            if (params.a_scale_step == 0 && m > 1) || (params.b_scale_step == 0 && n > 1) {
                 return Err(Error::unsupported("cuBLASLt cannot mix per-tensor and per-channel scales"));
             }
             for mode in product::SCALE_MODES {
@@ -128,12 +154,16 @@ impl Plan {
         if !(params.a_scales | params.b_scales).is_multiple_of(16) {
             return Err(Error::unsupported("cuBLASLt needs scales aligned to 16 bytes"));
         }
-        point_at(&mut descriptor, params)?;
-        let layouts = [
-            Object::layout(api, op.dtype(), op.k(), op.n())?,
-            Object::layout(api, op.dtype(), op.k(), op.m())?,
-            Object::layout(api, op.out().dtype(), op.n(), op.m())?,
-        ];
+        point_at(&mut descriptor, params, adds_bias_as_matrix)?;
+        let matrices = |dtype, rows: usize, columns: usize, pitch| -> Result<Object> {
+            let mut matrices = Object::layout(api, dtype, rows, columns, pitch)?;
+            matrices.set(layout::BATCH, batch as i32)?;
+            matrices.set(layout::BATCH_STRIDE, if batch > 1 { (rows * columns) as i64 } else { 0 })?;
+            Ok(matrices)
+        };
+        let out_dtype = if is_fp8 { DType::BF16 } else { dtype };
+        let added = matrices(out_dtype, n, m, if adds_bias_as_matrix { 0 } else { n })?;
+        let layouts = [matrices(dtype, k, n, k)?, matrices(dtype, k, m, k)?, added, matrices(out_dtype, n, m, n)?];
 
         let mut wishes = Object::preference(api)?;
         wishes.set(preference::WORKSPACE_BYTES, WORKSPACE_BYTES as u64)?;
@@ -141,7 +171,7 @@ impl Plan {
         wishes.set(preference::REDUCTIONS, preference::REDUCE_IN_COMPUTE_TYPE)?;
         preference::ALIGNMENTS.into_iter().try_for_each(|attribute| wishes.set(attribute, alignment))?;
         let (mut candidates, mut found) = (vec![Heuristic::default(); CANDIDATES], 0);
-        let [b, a, out] = layouts.each_ref().map(|layout| layout.raw);
+        let [b, a, added, out] = layouts.each_ref().map(|layout| layout.raw);
         // SAFETY: every object is live, and there is room for `CANDIDATES` results.
         let status = unsafe {
             let (count, results) = (CANDIDATES as i32, candidates.as_mut_ptr());
@@ -150,7 +180,7 @@ impl Plan {
                 descriptor.raw,
                 b,
                 a,
-                out,
+                added,
                 out,
                 wishes.raw,
                 count,
@@ -160,6 +190,6 @@ impl Plan {
         };
         api.check("cublasLtMatmulAlgoGetHeuristic", status)?;
         candidates.truncate(found as usize);
-        Ok(Self { product: descriptor, layouts, candidates })
+        Ok(Self { product: descriptor, layouts, adds_bias_as_matrix, candidates })
     }
 }

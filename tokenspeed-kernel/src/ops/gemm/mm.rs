@@ -1,49 +1,79 @@
 //! The op `gemm.mm`.
 
 use crate::{
-    Bindings, DType, Device, DeviceInfo, Error, Expected, Fill, Key, Layout, Op, OperandSpec, Operands, Problem,
-    Purpose, Result, Shape, Value, View, ViewMut, shape,
+    Bindings, DType, Device, DeviceInfo, Error, Expected, Fill, Key, Op, OperandSpec, Operands, Problem, Purpose,
+    Result, Shape, Value, View, ViewMut,
+    ops::define::{Main, define_op, dims, sizes, with_flags},
+    shape,
 };
 
-/// `out[M,N] = alpha · A[M,K] · B[N,K]ᵀ + bias[N]`, accumulated in fp32.
-///
-/// `A`, `B`, `bias` and `out` share one dtype, except that fp8 inputs take [`Scales`] and give
-/// bf16. The options that a kernel may declare are `bias`, `alpha` and `scales` (per channel).
-///
-/// ```
-/// use tokenspeed_kernel::{Device, View, ViewMut, ops::gemm::{Mm, mm}};
-/// let (a, b, mut out) = ([1.0f32, 2.0], [3.0f32, 4.0], [0.0f32]);
-/// let (a, b) = (View::from_slice(&a, &[1, 2])?, View::from_slice(&b, &[1, 2])?);
-/// let op = Mm::new(a, b, ViewMut::from_slice(&mut out, &[1, 1])?)?.with_alpha(2.0);
-/// mm(&Device::cpu(), op)?;
-/// assert_eq!(out, [22.0]);
-/// # Ok::<(), tokenspeed_kernel::Error>(())
-/// ```
-#[derive(Debug)]
-pub struct Mm<'a> {
-    a: View<'a>,
-    b: View<'a>,
-    out: ViewMut<'a>,
-    bias: Option<View<'a>>,
-    scales: Option<Scales<'a>>,
-    alpha: f32,
+define_op! {
+    /// `out[M,N] = alpha · A[M,K] · B[N,K]ᵀ + bias[N]`, accumulated in fp32.
+    ///
+    /// `A`, `B`, `bias` and `out` share one dtype, except that fp8 inputs take [`Scales`] and give bf16.
+    /// The options that a kernel may declare are `bias`, `alpha`, `scales` (per channel) and `block_scales`.
+    ///
+    /// ```
+    /// use tokenspeed_kernel::{Device, View, ViewMut, ops::gemm::{Mm, mm}};
+    /// let (a, b, mut out) = ([1.0f32, 2.0], [3.0f32, 4.0], [0.0f32]);
+    /// let (a, b) = (View::from_slice(&a, &[1, 2])?, View::from_slice(&b, &[1, 2])?);
+    /// let op = Mm::new(a, b, ViewMut::from_slice(&mut out, &[1, 1])?)?.with_alpha(2.0);
+    /// mm(&Device::cpu(), op)?;
+    /// assert_eq!(out, [22.0]);
+    /// # Ok::<(), tokenspeed_kernel::Error>(())
+    /// ```
+    pub struct Mm {
+        inputs {
+            /// `A[M,K]`.
+            a,
+            /// `B[N,K]`.
+            b,
+        }
+        outputs {
+            /// `out[M,N]`, for its dtype or its device address.
+            out,
+        }
+        optional {
+            /// `bias[N]`, if there is one.
+            bias: View,
+            /// The scales of fp8 inputs: each has one element, or one per row of its matrix.
+            scales: Scales,
+            /// In place of those, scales by block. See [`block_scaled`](Self::block_scaled).
+            block_scales: Scales,
+        }
+        values {
+            /// The factor of the product.
+            alpha: f32,
+        }
+    }
+    pub fn mm;
 }
 
-/// The fp32 factors of fp8 inputs: each has one element, or one per row of its matrix.
+/// The fp32 factors of fp8 inputs.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Scales<'a> {
-    /// The factors of `A`: 1 or M.
+    /// The factors of `A`.
     pub a: View<'a>,
-    /// The factors of `B`: 1 or N.
+    /// The factors of `B`.
     pub b: View<'a>,
+}
+
+impl Scales<'_> {
+    /// The side of a block that shares a scale.
+    pub const BLOCK: usize = 128;
+
+    fn reborrow(&self) -> Scales<'_> {
+        self.clone()
+    }
+}
+
+fn block_scale_dims([m, n, k]: [usize; 3]) -> [[usize; 2]; 2] {
+    [m, n.div_ceil(Scales::BLOCK)].map(|rows| [rows, k.div_ceil(Scales::BLOCK)])
 }
 
 /// Indexed by whether `A` and `B` are scaled per channel, as bits 0 and 1.
 const SCALE_FORMATS: [&str; 4] = ["tensor", "a_channel", "b_channel", "channel"];
-
-/// Kernels index each dimension with 32-bit integers, and round it up to a tile.
-const MAX_SIZE: usize = (1 << 31) - (1 << 16);
 
 fn out_dtype(input: DType) -> DType {
     if input == DType::F8E4M3 { DType::BF16 } else { input }
@@ -54,68 +84,52 @@ pub(super) fn generated_alpha(shape: &Shape) -> f32 {
     if shape.flag("alpha") { 0.37 } else { 1.0 }
 }
 
-fn sizes(shape: &Shape) -> Result<[usize; 3]> {
-    let size = |key| match shape.size(key)? {
-        size if size > MAX_SIZE => Err(Error::invalid(format!("{key}={size} is above the limit of {MAX_SIZE}"))),
-        size => Ok(size),
-    };
-    Ok([size("M")?, size("N")?, size("K")?])
-}
-
 impl<'a> Mm<'a> {
     /// A product of fp32, fp16 or bf16 matrices.
     pub fn new(a: View<'a>, b: View<'a>, out: ViewMut<'a>) -> Result<Self> {
         if a.dtype() == DType::F8E4M3 {
             return Err(Error::invalid("fp8 inputs need scales: use `Mm::scaled`"));
         }
-        Self::unscaled(a, b, out)
+        Self::unscaled(a, b, out, Self::DTYPES)
     }
 
     /// A product of fp8 matrices, each times its scales, into bf16.
     pub fn scaled(a: View<'a>, a_scales: View<'a>, b: View<'a>, b_scales: View<'a>, out: ViewMut<'a>) -> Result<Self> {
-        let op = Self::unscaled(a, b, out)?;
-        op.expect("a", &op.a, DType::F8E4M3, op.a.dims())?;
+        let op = Self::unscaled(a, b, out, &[DType::F8E4M3])?;
         for (role, scales, rows) in [("a_scales", &a_scales, op.m()), ("b_scales", &b_scales, op.n())] {
             let fitting: [&[usize]; 4] = [&[], &[1], &[1, 1], &[rows, 1]];
             let dims = fitting.into_iter().find(|dims| *dims == scales.dims());
-            op.expect(role, scales, DType::F32, dims.unwrap_or(&[rows]))?;
+            Main("a", &op.a).expect(role, scales, DType::F32, dims.unwrap_or(&[rows]))?;
         }
         Ok(Self { scales: Some(Scales { a: a_scales, b: b_scales }), ..op })
     }
 
-    fn unscaled(a: View<'a>, b: View<'a>, out: ViewMut<'a>) -> Result<Self> {
-        let (&[m, k], &[n, _]) = (a.dims(), b.dims()) else {
-            return Err(Error::invalid(format!("a and b must be matrices, not {:?} and {:?}", a.dims(), b.dims())));
-        };
-        if !Self::DTYPES.contains(&a.dtype()) {
-            return Err(Error::invalid(format!("gemm.mm has no {} form", a.dtype())));
-        }
-        if [m, n, k].iter().any(|size| !(1..=MAX_SIZE).contains(size)) {
-            sizes(&shape!(M = m, N = n, K = k))?;
-        }
-        let op = Self { a, b, out, bias: None, scales: None, alpha: 1.0 };
-        op.expect("b", &op.b, op.a.dtype(), &[n, k])?;
-        op.expect("out", &op.out, out_dtype(op.a.dtype()), &[m, n])?;
-        Ok(op)
+    /// A product of fp8 matrices into bf16, with `a_scales[M, ⌈K/128⌉]` and `b_scales[⌈N/128⌉, ⌈K/128⌉]`.
+    pub fn block_scaled(
+        a: View<'a>,
+        a_scales: View<'a>,
+        b: View<'a>,
+        b_scales: View<'a>,
+        out: ViewMut<'a>,
+    ) -> Result<Self> {
+        let op = Self::unscaled(a, b, out, &[DType::F8E4M3])?;
+        let [a_dims, b_dims] = block_scale_dims([op.m(), op.n(), op.k()]);
+        Main("a", &op.a).expect("a_scales", &a_scales, DType::F32, &a_dims)?;
+        Main("a", &op.a).expect("b_scales", &b_scales, DType::F32, &b_dims)?;
+        Ok(Self { block_scales: Some(Scales { a: a_scales, b: b_scales }), ..op })
     }
 
-    fn expect(&self, role: &str, tensor: &Layout, dtype: DType, dims: &[usize]) -> Result<()> {
-        if (tensor.dtype(), tensor.dims()) != (dtype, dims) {
-            return Err(Error::invalid(format!(
-                "{role} must be {dtype} {dims:?}, not {} {:?}",
-                tensor.dtype(),
-                tensor.dims()
-            )));
-        }
-        if tensor.device() != self.a.device() {
-            return Err(Error::invalid(format!("{role} is on {}, but a is on {}", tensor.device(), self.a.device())));
-        }
-        Ok(())
+    fn unscaled(a: View<'a>, b: View<'a>, out: ViewMut<'a>, dtypes: &[DType]) -> Result<Self> {
+        let (main, [m, k], [n, _]) = (Main("a", &a), dims("a", &a, ["M", "K"])?, dims("b", &b, ["N", "K"])?);
+        main.has_dtype(dtypes)?;
+        main.expect("b", &b, a.dtype(), &[n, k])?;
+        main.expect("out", &out, out_dtype(a.dtype()), &[m, n])?;
+        Ok(Self { a, b, out, bias: None, scales: None, block_scales: None, alpha: 1.0 })
     }
 
     /// Adds `bias[N]`, of the output's dtype, to every row.
     pub fn with_bias(self, bias: View<'a>) -> Result<Self> {
-        self.expect("bias", &bias, self.out.dtype(), &[self.n()])?;
+        Main("a", &self.a).expect("bias", &bias, self.out.dtype(), &[self.n()])?;
         Ok(Self { bias: Some(bias), ..self })
     }
 
@@ -145,52 +159,9 @@ impl<'a> Mm<'a> {
         self.a.dtype()
     }
 
-    /// `A[M,K]`.
-    pub fn a(&self) -> &View<'a> {
-        &self.a
-    }
-
-    /// `B[N,K]`.
-    pub fn b(&self) -> &View<'a> {
-        &self.b
-    }
-
-    /// `bias[N]`, if there is one.
-    pub fn bias(&self) -> Option<&View<'a>> {
-        self.bias.as_ref()
-    }
-
-    /// The scales, which exactly the fp8 form has.
-    pub fn scales(&self) -> Option<&Scales<'a>> {
-        self.scales.as_ref()
-    }
-
-    /// The factor of the product.
-    pub fn alpha(&self) -> f32 {
-        self.alpha
-    }
-
-    /// `out[M,N]`, for its dtype or its device address.
-    pub fn out(&self) -> &ViewMut<'a> {
-        &self.out
-    }
-
     /// `out[M,N]`, to write on the host.
     pub fn into_out(self) -> ViewMut<'a> {
         self.out
-    }
-
-    /// The same call for a shorter time, to pass on and still have afterwards.
-    pub fn reborrow(&mut self) -> Mm<'_> {
-        let Self { a, b, out, bias, scales, alpha } = self;
-        Mm {
-            a: a.clone(),
-            b: b.clone(),
-            out: out.reborrow(),
-            bias: bias.clone(),
-            scales: scales.clone(),
-            alpha: *alpha,
-        }
     }
 }
 
@@ -204,18 +175,19 @@ impl<'a> Op<'a> for Mm<'a> {
         Key::flag("bias"),
         Key::flag("alpha"),
         Key::choice("scales", &SCALE_FORMATS),
+        Key::flag("block_scales"),
     ];
     const DTYPES: &'static [DType] = DType::FLOATS;
     const ROLES: &'static [&'static str] = &["a", "b", "out", "bias", "a_scales", "b_scales"];
 
     #[inline]
     fn describe(&self) -> Problem {
-        let mut shape = shape!(M = self.m(), N = self.n(), K = self.k());
-        for (option, is_on) in [("bias", self.bias.is_some()), ("alpha", self.alpha != 1.0)] {
-            if is_on {
-                shape.set(option, true);
-            }
-        }
+        let flags = [
+            ("bias", self.bias.is_some()),
+            ("alpha", self.alpha != 1.0),
+            ("block_scales", self.block_scales.is_some()),
+        ];
+        let mut shape = with_flags(shape!(M = self.m(), N = self.n(), K = self.k()), flags);
         let format = self.scales().map(|scales| usize::from(scales.a.len() > 1) + 2 * usize::from(scales.b.len() > 1));
         if let Some(format @ 1..) = format {
             shape.set("scales", SCALE_FORMATS[format]);
@@ -224,7 +196,7 @@ impl<'a> Op<'a> for Mm<'a> {
     }
 
     fn operands(&Problem { dtype, ref shape }: &Problem) -> Result<Vec<OperandSpec>> {
-        let [m, n, k] = sizes(shape)?;
+        let [m, n, k] = sizes(shape, ["M", "N", "K"])?;
         let mut specs = vec![
             OperandSpec::input("a", dtype, &[m, k]),
             OperandSpec::input("b", dtype, &[n, k]),
@@ -235,14 +207,21 @@ impl<'a> Op<'a> for Mm<'a> {
         }
         let format =
             SCALE_FORMATS.iter().position(|&format| shape.get("scales") == Some(Value::Text(format))).unwrap_or(0);
-        if dtype == DType::F8E4M3 {
-            for (role, per_channel, rows) in [("a_scales", format & 1 != 0, m), ("b_scales", format & 2 != 0, n)] {
-                // Far from 1 and from 0, so that a kernel which drops a scale cannot pass.
-                let fill = Fill::Uniform(0.25, 0.75);
-                specs.push(OperandSpec::input(role, DType::F32, &[if per_channel { rows } else { 1 }]).filled(fill));
+        // Far from 1 and from 0, so that a kernel which drops a scale cannot pass.
+        let scales =
+            |role, dims: &[usize]| OperandSpec::input(role, DType::F32, dims).filled(Fill::Uniform(0.25, 0.75));
+        match (dtype == DType::F8E4M3, format, shape.flag("block_scales")) {
+            (false, 0, false) => {}
+            (false, ..) => return Err(Error::invalid(format!("scales need fp8 inputs, not {dtype}"))),
+            (true, 1.., true) => return Err(Error::invalid("block_scales cannot go with per-channel scales")),
+            (true, _, true) => {
+                let [a_dims, b_dims] = block_scale_dims([m, n, k]);
+                specs.extend([scales("a_scales", &a_dims), scales("b_scales", &b_dims)]);
             }
-        } else if format != 0 {
-            return Err(Error::invalid(format!("scales={} needs fp8 inputs, not {dtype}", SCALE_FORMATS[format])));
+            (true, _, false) => {
+                let count = |bit, rows| if format & bit == 0 { 1 } else { rows };
+                specs.extend([scales("a_scales", &[count(1, m)]), scales("b_scales", &[count(2, n)])]);
+            }
         }
         Ok(specs)
     }
@@ -250,8 +229,9 @@ impl<'a> Op<'a> for Mm<'a> {
     fn bind(mut bindings: Bindings<'a>) -> Result<Self> {
         let Problem { dtype, shape } = bindings.problem();
         let (a, b, out) = (bindings.input("a")?, bindings.input("b")?, bindings.output("out")?);
+        let scaled = if shape.flag("block_scales") { Self::block_scaled } else { Self::scaled };
         let op = match dtype {
-            DType::F8E4M3 => Self::scaled(a, bindings.input("a_scales")?, b, bindings.input("b_scales")?, out)?,
+            DType::F8E4M3 => scaled(a, bindings.input("a_scales")?, b, bindings.input("b_scales")?, out)?,
             _ => Self::new(a, b, out)?,
         };
         let op = op.with_alpha(generated_alpha(shape));
@@ -263,7 +243,7 @@ impl<'a> Op<'a> for Mm<'a> {
     }
 
     fn flops(problem: &Problem) -> Result<f64> {
-        Ok(2.0 * sizes(&problem.shape)?.iter().map(|&size| size as f64).product::<f64>())
+        Ok(2.0 * sizes(&problem.shape, ["M", "N", "K"])?.iter().map(|&size| size as f64).product::<f64>())
     }
 
     fn shapes(purpose: Purpose, dtype: DType, device: &DeviceInfo) -> Vec<Shape> {
@@ -285,7 +265,9 @@ impl<'a> Op<'a> for Mm<'a> {
                     let shape = mnk(sizes).with("bias", true).with("alpha", true);
                     if dtype == DType::F8E4M3 { shape.with("scales", "channel") } else { shape }
                 });
-                plain.map(mnk).into_iter().chain(with_options).collect()
+                let by_block = [(3, 130, 129), (140, 300, 656)].map(|sizes| mnk(sizes).with("block_scales", true));
+                let by_block = by_block.into_iter().filter(|_| dtype == DType::F8E4M3);
+                plain.map(mnk).into_iter().chain(with_options).chain(by_block).collect()
             }
         }
     }

@@ -1,11 +1,12 @@
-//! `gemm.mm` in f64, and how far from it a right kernel may be.
+//! The products in f64, and how far from them a right kernel may be.
 
 use rayon::prelude::*;
 
-use super::mm::generated_alpha;
+use super::{Scales, mm::generated_alpha};
 use crate::{
     DType, Device, Expected, Operands, Result, Tensor,
     cuda::{Launch, Module},
+    ops::define::sizes,
 };
 
 /// Per output, Σ a·b and Σ |a·b|.
@@ -31,10 +32,17 @@ fn relative_error(k: usize, dtype: DType, device: &Device) -> f64 {
 
 pub(super) fn expected(device: &Device, operands: &Operands) -> Result<Expected> {
     let (a, b, problem) = (operands.get("a")?, operands.get("b")?, operands.problem());
-    let (n, k) = (problem.shape.size("N")?, problem.shape.size("K")?);
-    let mut sums = if device.id().is_cuda() { sums_on_gpu(device, a, b, k)? } else { sums_on_host(a, b, k)? };
+    let (mnk @ [_, n, k], by_block) = (sizes(&problem.shape, ["M", "N", "K"])?, problem.shape.flag("block_scales"));
+    let blocks = if by_block { Some([operands.get("a_scales")?, operands.get("b_scales")?]) } else { None };
+    let mut sums = match device.id().is_cuda() {
+        true => sums_on_gpu(device, a, b, blocks, mnk)?,
+        false => sums_on_host(a, b, blocks, mnk)?,
+    };
 
-    let or = |role, default| operands.get(role).map_or(Ok(vec![default]), Tensor::to_f32);
+    let or = |role: &str, default| match operands.get(role) {
+        Ok(tensor) if !by_block || role == "bias" => tensor.to_f32(),
+        _ => Ok(vec![default]),
+    };
     let (a_scales, b_scales, bias) = (or("a_scales", 1.0)?, or("b_scales", 1.0)?, or("bias", 0.0)?);
     let at = |values: &[f32], index: usize| f64::from(values[index.min(values.len() - 1)]);
     let (alpha, share) = (f64::from(generated_alpha(&problem.shape)), relative_error(k, problem.dtype, device));
@@ -49,11 +57,22 @@ pub(super) fn expected(device: &Device, operands: &Operands) -> Result<Expected>
     Ok(Expected::new("out", sums.products, sums.magnitudes))
 }
 
-fn sums_on_host(a: &Tensor, b: &Tensor, k: usize) -> Result<Sums> {
+/// `a` and `b` may hold a batch of matrices, unless they have block scales.
+fn sums_on_host(a: &Tensor, b: &Tensor, blocks: Option<[&Tensor; 2]>, [m, n, k]: [usize; 3]) -> Result<Sums> {
     let (a, b) = (a.to_f32()?, b.to_f32()?);
-    let (m, n) = (a.len() / k, b.len() / k);
-    let output = |at: usize| dot(&a[at / n * k..][..k], &b[at % n * k..][..k]);
-    let (products, magnitudes) = (0..m * n).into_par_iter().map(output).unzip();
+    let blocks = blocks.map(|[a, b]| Ok::<_, crate::Error>((a.to_f64()?, b.to_f64()?))).transpose()?;
+    let output = |at: usize| {
+        let (row, column, depth) = (at / n, at % n, k.div_ceil(Scales::BLOCK));
+        let (a, b) = (&a[row * k..][..k], &b[(row / m * n + column) * k..][..k]);
+        let Some((a_scales, b_scales)) = &blocks else { return dot(a, b) };
+        let scales =
+            a_scales[row * depth..].iter().zip(&b_scales[column / Scales::BLOCK * depth..]).map(|(a, b)| a * b);
+        let parts = a.chunks(Scales::BLOCK).zip(b.chunks(Scales::BLOCK)).map(|(a, b)| dot(a, b));
+        parts
+            .zip(scales)
+            .fold((0.0, 0.0), |sums, (part, scale)| (sums.0 + scale * part.0, sums.1 + scale.abs() as f32 * part.1))
+    };
+    let (products, magnitudes) = (0..a.len() / k * n).into_par_iter().map(output).unzip();
     Ok(Sums { products, magnitudes })
 }
 
@@ -74,25 +93,26 @@ fn dot(a: &[f32], b: &[f32]) -> (f64, f32) {
     (sums.iter().sum(), magnitudes.iter().sum::<f64>() as f32)
 }
 
-fn sums_on_gpu(device: &Device, a: &Tensor, b: &Tensor, k: usize) -> Result<Sums> {
+fn sums_on_gpu(
+    device: &Device,
+    a: &Tensor,
+    b: &Tensor,
+    blocks: Option<[&Tensor; 2]>,
+    [m, n, k]: [usize; 3],
+) -> Result<Sums> {
     static MODULE: Module = Module::new(include_str!("ptx/reference.ptx"));
     const TILE: usize = 64;
-    let (m, n, stream) = (a.len() / k, b.len() / k, device.stream()?);
+    let (rows, stream) = (a.len() / k, device.stream()?);
     // No dtype is as wide as f64, so each product takes two elements.
     let (products, magnitudes) =
-        (Tensor::zeros(device, DType::I32, &[m, n, 2])?, Tensor::zeros(device, DType::F32, &[m, n])?);
+        (Tensor::zeros(device, DType::I32, &[rows, n, 2])?, Tensor::zeros(device, DType::F32, &[rows, n])?);
     let function = MODULE.function(stream, &format!("reference_mm_{}", a.dtype()))?;
-    let launch = Launch::new(m.div_ceil(TILE) * n.div_ceil(TILE), 256);
+    let launch = Launch::new(rows / m * m.div_ceil(TILE) * n.div_ceil(TILE), 256);
     let address = |tensor: &Tensor| tensor.cuda_address(device);
+    let [a_scales, b_scales] = blocks.map_or([Ok(0), Ok(0)], |scales| scales.map(address));
+    let tensors = [address(a)?, address(b)?, a_scales?, b_scales?, address(&products)?, address(&magnitudes)?];
     // SAFETY: the arguments match reference.cu, and the sizes are those of the tensors.
-    unsafe {
-        let (m, n, k) = (m as i32, n as i32, k as i32);
-        function.launch(
-            stream,
-            launch,
-            &[&address(a)?, &address(b)?, &address(&products)?, &address(&magnitudes)?, &m, &n, &k],
-        )?;
-    }
+    unsafe { function.launch(stream, launch, &[&tensors, &(m as i32), &(n as i32), &(k as i32)]) }?;
     let products = products.to_bytes()?.as_chunks().0.par_iter().map(|&bytes| f64::from_ne_bytes(bytes)).collect();
     Ok(Sums { products, magnitudes: magnitudes.to_vec()? })
 }
@@ -104,7 +124,9 @@ mod tests {
     #[test]
     fn host_sums_are_those_worked_by_hand() {
         let tensor = |values: &[f32], dims| Tensor::from_slice(&Device::cpu(), values, dims).unwrap();
-        let sums = sums_on_host(&tensor(&[1.0, -2.0], &[1, 2]), &tensor(&[3.0, 4.0, 1e8, 0.5], &[2, 2]), 2).unwrap();
+        let sums =
+            sums_on_host(&tensor(&[1.0, -2.0], &[1, 2]), &tensor(&[3.0, 4.0, 1e8, 0.5], &[2, 2]), None, [1, 2, 2])
+                .unwrap();
         assert_eq!(sums.products, [-5.0, 99_999_999.0]);
         assert_eq!(sums.magnitudes, [11.0, 1e8]);
     }

@@ -27,6 +27,10 @@ const COLUMNS_PER_TASK: usize = 64;
     configs = ["avx512", "avx2", "portable"],
 )]
 fn cpu_dot_mm(device: &Device, op: Mm<'_>) -> Result<()> {
+    run(device, op)
+}
+
+pub(super) fn run(device: &Device, op: Mm<'_>) -> Result<()> {
     with_slices!(multiply, device, op)
 }
 

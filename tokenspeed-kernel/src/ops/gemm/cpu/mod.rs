@@ -1,11 +1,15 @@
 //! The CPU kernels. Both convert to fp32 as they read, and accumulate in fp32.
 
+mod batched;
 mod dot;
 mod packed;
 
 use std::marker::PhantomData;
 
-use crate::{Element, Result, ops::gemm::Mm};
+use crate::{
+    Element, Result,
+    ops::gemm::{Mm, Scales},
+};
 
 /// A call as slices, with inputs `I` and output `O`.
 struct Slices<'a, I, O> {
@@ -16,6 +20,7 @@ struct Slices<'a, I, O> {
     k: usize,
     alpha: f32,
     scales: Option<(&'a [f32], &'a [f32])>,
+    block_scales: Option<(&'a [f32], &'a [f32])>,
     bias: Option<&'a [O]>,
     /// Tasks write blocks of it, which are not contiguous and so cannot be split off as slices.
     out: *mut O,
@@ -27,10 +32,7 @@ unsafe impl<I: Sync, O: Send + Sync> Sync for Slices<'_, I, O> {}
 
 impl<'a, I: Element, O: Element> Slices<'a, I, O> {
     fn new(op: Mm<'a>) -> Result<Self> {
-        let scales = match op.scales() {
-            Some(scales) => Some((scales.a.as_slice()?, scales.b.as_slice()?)),
-            None => None,
-        };
+        let slices = |scales: &Scales<'a>| -> Result<_> { Ok((scales.a.as_slice()?, scales.b.as_slice()?)) };
         Ok(Self {
             a: op.a().as_slice()?,
             b: op.b().as_slice()?,
@@ -38,7 +40,8 @@ impl<'a, I: Element, O: Element> Slices<'a, I, O> {
             n: op.n(),
             k: op.k(),
             alpha: op.alpha(),
-            scales,
+            scales: op.scales().map(slices).transpose()?,
+            block_scales: op.block_scales().map(slices).transpose()?,
             bias: op.bias().map(|bias| bias.as_slice()).transpose()?,
             out: op.into_out().into_slice()?.as_mut_ptr(),
             borrow: PhantomData,

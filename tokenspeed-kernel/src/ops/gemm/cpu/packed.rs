@@ -9,7 +9,7 @@ use super::{Slices, with_slices};
 use crate::{
     Device, Element, Result, kernel,
     ops::{
-        gemm::Mm,
+        gemm::{Mm, Scales},
         simd::{Simd, prefetch, run_tasks, widen_into, with_simd},
     },
 };
@@ -29,10 +29,14 @@ const BLOCK_COLUMNS: usize = 192;
     priority = 8,
     tags = ["throughput", "portability", "determinism"],
     device = "cpu",
-    supports = ["bias", "alpha", "scales"],
+    supports = ["bias", "alpha", "scales", "block_scales"],
     configs = ["avx512", "avx2", "portable"],
 )]
 fn cpu_packed_mm(device: &Device, op: Mm<'_>) -> Result<()> {
+    run(device, op)
+}
+
+pub(super) fn run(device: &Device, op: Mm<'_>) -> Result<()> {
     with_slices!(multiply, device, op)
 }
 
@@ -67,6 +71,13 @@ fn multiply_tiled<S: Simd, I: Element, O: Element, const VECTORS: usize, const C
         panels.chunks_mut(panel_len).zip(mm.a.chunks(panel_len)).for_each(pack);
     }
 
+    if let Some((a_scales, _)) = mm.block_scales {
+        for (row, scales) in a_scales.chunks(mm.k.div_ceil(Scales::BLOCK)).enumerate() {
+            let elements = panels[row / tile_rows * panel_len + row % tile_rows..].iter_mut().step_by(tile_rows);
+            elements.zip(0..mm.k).for_each(|(element, k)| *element *= scales[k / Scales::BLOCK]);
+        }
+    }
+
     let (panels, column_blocks) = (&*panels, mm.n.div_ceil(BLOCK_COLUMNS));
     run_tasks(mm.m.div_ceil(BLOCK_ROWS) * column_blocks, threaded, &|task| {
         let (first_row, first_column) = (task / column_blocks * BLOCK_ROWS, task % column_blocks * BLOCK_COLUMNS);
@@ -75,10 +86,13 @@ fn multiply_tiled<S: Simd, I: Element, O: Element, const VECTORS: usize, const C
         let b = &mm.b[first_column * mm.k..][..columns * mm.k];
         let mut scratch = device.host_scratch::<f32>(COLUMNS * B_PITCH + BLOCK_ROWS * BLOCK_COLUMNS)?;
         let (wide, sums) = scratch.split_at_mut(COLUMNS * B_PITCH);
+        let b_scales = |column: usize| {
+            mm.block_scales.map(|(_, b)| &b[(first_column + column) / Scales::BLOCK * mm.k.div_ceil(Scales::BLOCK)..])
+        };
         simd.vectorize(
             #[inline(always)]
             || {
-                multiply_block::<S, I, VECTORS, COLUMNS>(simd, panels, b, mm.k, wide, sums);
+                multiply_block::<S, I, VECTORS, COLUMNS>(simd, panels, b, b_scales, mm.k, wide, sums);
                 for row in 0..rows {
                     let first = &sums[row / tile_rows * tile_rows * BLOCK_COLUMNS + row % tile_rows..];
                     // SAFETY: the block lies inside the output, and belongs to this task alone.
@@ -115,10 +129,11 @@ fn transpose<I: Element>(rows: &[I], k: usize, panel: &mut [f32], tile_rows: usi
 
 /// Leaves `sums[panel][BLOCK_COLUMNS][tile rows]`.
 #[inline(always)]
-fn multiply_block<S: Simd, I: Element, const VECTORS: usize, const COLUMNS: usize>(
+fn multiply_block<'a, S: Simd, I: Element, const VECTORS: usize, const COLUMNS: usize>(
     simd: S,
     panels: &[f32],
     b: &[I],
+    b_scales: impl Fn(usize) -> Option<&'a [f32]>,
     k: usize,
     wide: &mut [f32],
     sums: &mut [f32],
@@ -136,8 +151,14 @@ fn multiply_block<S: Simd, I: Element, const VECTORS: usize, const COLUMNS: usiz
             let mut upcoming =
                 next.chunks_exact(k).take(COLUMNS).map(|row| &row[next_first..k.min(next_first + DEPTH)]);
             wide[rows.len() / k * B_PITCH..].fill(0.0);
-            for (row, wide) in rows.chunks_exact(k).zip(wide.chunks_exact_mut(B_PITCH)) {
+            for (index, (row, wide)) in rows.chunks_exact(k).zip(wide.chunks_exact_mut(B_PITCH)).enumerate() {
                 widen_into(&row[first..][..depth], wide);
+                if let Some(scales) = b_scales(tile * COLUMNS + index) {
+                    for (block, scale) in wide[..depth].chunks_mut(Scales::BLOCK).zip(&scales[first / Scales::BLOCK..])
+                    {
+                        block.iter_mut().for_each(|element| *element *= scale);
+                    }
+                }
             }
             for (panel, sums) in
                 panels.chunks_exact(tile_rows * k).zip(sums.chunks_exact_mut(tile_rows * BLOCK_COLUMNS))

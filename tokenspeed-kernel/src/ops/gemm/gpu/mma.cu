@@ -32,18 +32,22 @@ INLINE void load_slice(u8* to, const u8* matrix, int row0, int rows, long long r
 }
 
 // The 8 warps form 2 rows and 4 columns of the tile.
-template <class T, int TILE>
-INLINE void mma_mm(const Params& p) {
+template <class T, int TILE, bool BY_BLOCK>
+INLINE void mma_mm(const Params& all) {
     using Out = typename T::Out;
     constexpr int MMA_ROWS = TILE / 2 / 16, MMA_COLUMNS = TILE / 4 / 8, SLICE_BYTES = TILE * ROW_BYTES;
     extern __shared__ __align__(128) u8 shared[];
-    const int2 tile = grouped_tile(blockIdx.x, ceil_div(p.m, TILE), ceil_div(p.n, TILE));
+    const u32 tile_rows = ceil_div(all.m, TILE), tile_columns = ceil_div(all.n, TILE);
+    const Params p = all.matrix<T>(blockIdx.x / (tile_rows * tile_columns));
+    const int2 tile = grouped_tile(blockIdx.x % (tile_rows * tile_columns), tile_rows, tile_columns);
     const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 128 * TILE / 2, warp_column = threadIdx.x / 32 % 4 * TILE / 4;
     const long long row_bytes = (long long)p.k * sizeof(typename T::Bits);
     const int slices = (row_bytes + ROW_BYTES - 1) / ROW_BYTES;
     const bool aligned = p.rows_are_aligned(sizeof(typename T::Bits));
 
-    float sum[MMA_ROWS][MMA_COLUMNS][4] = {};
+    // With block scales, `sum` holds one slice, which is one block, and `scaled` the rest.
+    float sum[MMA_ROWS][MMA_COLUMNS][4] = {}, scaled[MMA_ROWS][MMA_COLUMNS][4] = {};
+    follow_previous_kernel();
 #pragma unroll 1
     for (int slice = 1 - STAGES; slice < slices; ++slice) {
         wait_for_copies<STAGES - 2>();
@@ -70,6 +74,14 @@ INLINE void mma_mm(const Params& p) {
                 }
             }
         }
+        UNROLL for (int i = 0; i < 2 * MMA_ROWS * BY_BLOCK; ++i) {
+            const size_t row = min(tile.y * TILE + warp_row + 8 * i + lane / 4, p.m - 1);
+            const float scale = p.a_scales[row * slices + slice] * p.b_scales[size_t(tile.x * TILE / 128) * slices + slice];
+            UNROLL for (int j = 0; j < 2 * MMA_COLUMNS; ++j) {
+                float& part = sum[i / 2][j / 2][i % 2 * 2 + j % 2];
+                scaled[i / 2][j / 2][i % 2 * 2 + j % 2] += part * scale, part = 0;
+            }
+        }
     }
 
     // Through shared memory, so that neighbouring threads store neighbouring outputs.
@@ -79,22 +91,23 @@ INLINE void mma_mm(const Params& p) {
     __syncthreads();
     UNROLL for (int i = 0; i < 2 * MMA_ROWS; ++i) {
         UNROLL for (int j = 0; j < MMA_COLUMNS; ++j) {
-            const float* pair = sum[i / 2][j] + i % 2 * 2;
+            const float* pair = (BY_BLOCK ? scaled : sum)[i / 2][j] + i % 2 * 2;
             (float2&)sums[(warp_row + 8 * i + lane / 4) * PITCH + warp_column + 8 * j + lane % 4 * 2] = {pair[0], pair[1]};
         }
     }
     __syncthreads();
-#pragma unroll 4
+#pragma unroll 2
     for (int at = threadIdx.x; at < TILE * TILE; at += THREADS)
         p.store<Out>(tile.y * TILE + at / TILE, tile.x * TILE + at % TILE, sums[at / TILE * PITCH + at % TILE]);
 }
 
-#define KERNEL(name, T, TILE) \
-    extern "C" __global__ void __launch_bounds__(THREADS, 2) mma_mm_##name##_##TILE(Params p) { mma_mm<T, TILE>(p); }
+#define KERNEL(name, T, TILE, BY_BLOCK) \
+    extern "C" __global__ void __launch_bounds__(THREADS, 2) mma_mm_##name##_##TILE(Params p) { mma_mm<T, TILE, BY_BLOCK>(p); }
 
-KERNEL(fp16, Fp16, 64)
-KERNEL(fp16, Fp16, 128)
-KERNEL(bf16, Bf16, 64)
-KERNEL(bf16, Bf16, 128)
-KERNEL(fp8, Fp8, 64)
-KERNEL(fp8, Fp8, 128)
+KERNEL(fp16, Fp16, 64, false)
+KERNEL(fp16, Fp16, 128, false)
+KERNEL(bf16, Bf16, 64, false)
+KERNEL(bf16, Bf16, 128, false)
+KERNEL(fp8, Fp8, 64, false)
+KERNEL(fp8, Fp8, 128, false)
+KERNEL(block, Fp8, 64, true)

@@ -10,20 +10,30 @@ struct Params {
     const void* bias;       // null if absent
     const float* a_scales;  // null unless fp8
     const float* b_scales;
-    int m, n, k;
+    int batch, m, n, k;
     int a_scale_step, b_scale_step;  // 0 per tensor, 1 per channel
     float alpha;
+    int scales_by_block;
+
+    // One product of the batch.
+    template <class T>
+    INLINE Params matrix(size_t index) const {
+        Params one = *this;
+        one.a += index * m * k * sizeof(typename T::Bits), one.b += index * n * k * sizeof(typename T::Bits);
+        one.out = (typename T::Out::Bits*)out + index * m * n;
+        return one;
+    }
 
     // Alpha, the row's scale and a per-tensor scale of B. Indices past the edge read the last value.
     INLINE float row_factor(int row) const {
-        if (!a_scales) return alpha;
-        return alpha * __ldg(a_scales + min(row, m - 1) * a_scale_step) * (b_scale_step ? 1.f : __ldg(b_scales));
+        if (!a_scales || scales_by_block) return alpha;
+        return alpha * a_scales[min(row, m - 1) * a_scale_step] * (b_scale_step ? 1.f : *b_scales);
     }
     INLINE bool has_column_terms() const { return bias || b_scale_step; }
-    INLINE float column_factor(int column) const { return b_scale_step ? __ldg(b_scales + min(column, n - 1)) : 1.f; }
+    INLINE float column_factor(int column) const { return b_scale_step ? b_scales[min(column, n - 1)] : 1.f; }
     template <class Out>
     INLINE float column_bias(int column) const {
-        return bias ? Out::widen(__ldg(static_cast<const typename Out::Bits*>(bias) + min(column, n - 1))) : 0.f;
+        return bias ? Out::widen(static_cast<const typename Out::Bits*>(bias)[min(column, n - 1)]) : 0.f;
     }
 
     // Finishes and stores one sum, unless it lies outside the output.
@@ -41,8 +51,8 @@ struct Params {
 };
 
 // The tile of a block, counted down groups of 8 tile rows, so that concurrent blocks share their inputs in L2.
-INLINE int2 grouped_tile(int index, int tile_rows, int tile_columns) {
-    const int first_row = index / (8 * tile_columns) * 8, within = index % (8 * tile_columns);
-    const int rows = min(8, tile_rows - first_row);
-    return {within / rows, first_row + within % rows};
+INLINE int2 grouped_tile(u32 index, u32 tile_rows, u32 tile_columns) {
+    const u32 first_row = index / (8 * tile_columns) * 8, within = index % (8 * tile_columns);
+    const u32 rows = min(8u, tile_rows - first_row);
+    return {int(within / rows), int(first_row + within % rows)};
 }

@@ -1,10 +1,16 @@
 //! The arguments that every GEMM kernel takes.
 
-use crate::{Device, Error, Result, View, ops::gemm::Mm};
+use crate::{
+    DType, Device, Error, Result, View,
+    ops::{
+        gemm::{Bmm, Mm},
+        launch::addresses,
+    },
+};
 
 /// `Params` of params.cuh.
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Params {
     pub a: u64,
     pub b: u64,
@@ -12,44 +18,52 @@ pub struct Params {
     pub bias: u64,
     pub a_scales: u64,
     pub b_scales: u64,
-    m: i32,
-    n: i32,
-    k: i32,
+    /// The batch, M, N and K.
+    sizes: [i32; 4],
     pub a_scale_step: i32,
     pub b_scale_step: i32,
-    alpha: f32,
+    pub alpha: f32,
+    pub scales_by_block: i32,
 }
 
 impl Params {
     pub fn new(device: &Device, op: &Mm<'_>) -> Result<Self> {
         let address = |view: Option<&View<'_>>| view.map_or(Ok(0), |view| view.cuda_address(device));
-        let step = |view: Option<&View<'_>>| i32::from(view.is_some_and(|view| view.len() > 1));
-        let (a_scales, b_scales) = op.scales().map(|scales| (&scales.a, &scales.b)).unzip();
+        let (scales, [a, b, out]) = (op.scales().or(op.block_scales()), addresses(device, [op.a(), op.b(), op.out()])?);
         Ok(Self {
-            a: op.a().cuda_address(device)?,
-            b: op.b().cuda_address(device)?,
-            out: op.out().cuda_address(device)?,
+            a,
+            b,
+            out,
             bias: address(op.bias())?,
-            a_scales: address(a_scales)?,
-            b_scales: address(b_scales)?,
-            m: op.m() as i32,
-            n: op.n() as i32,
-            k: op.k() as i32,
-            a_scale_step: step(a_scales),
-            b_scale_step: step(b_scales),
+            a_scales: address(scales.map(|scales| &scales.a))?,
+            b_scales: address(scales.map(|scales| &scales.b))?,
+            sizes: [1, op.m(), op.n(), op.k()].map(|size| size as i32),
+            a_scale_step: op.scales().is_some_and(|scales| scales.a.len() > 1).into(),
+            b_scale_step: op.scales().is_some_and(|scales| scales.b.len() > 1).into(),
             alpha: op.alpha(),
+            scales_by_block: op.block_scales().is_some().into(),
         })
     }
 
+    pub fn batched(device: &Device, op: &Bmm<'_>) -> Result<Self> {
+        let [a, b, out] = addresses(device, [op.a(), op.b(), op.out()])?;
+        Ok(Self { a, b, out, sizes: op.sizes().map(|size| size as i32), alpha: 1.0, ..Self::default() })
+    }
+
+    /// The batch, M, N and K.
+    pub fn sizes(&self) -> [usize; 4] {
+        self.sizes.map(|size| size as usize)
+    }
+
     /// For kernels that read 16 bytes at a time.
-    pub fn aligned(device: &Device, op: &Mm<'_>) -> Result<Self> {
-        let (params, per_load) = (Self::new(device, op)?, 16 / op.dtype().size());
-        if !op.k().is_multiple_of(per_load) {
-            return Err(Error::unsupported(format!("needs K % {per_load} == 0 in {}", op.dtype())));
+    pub fn check_alignment(&self, dtype: DType) -> Result<()> {
+        let per_load = 16 / dtype.size();
+        if !self.sizes()[3].is_multiple_of(per_load) {
+            return Err(Error::unsupported(format!("needs K % {per_load} == 0 in {dtype}")));
         }
-        if !(params.a | params.b).is_multiple_of(16) {
+        if !(self.a | self.b).is_multiple_of(16) {
             return Err(Error::unsupported("needs a and b aligned to 16 bytes"));
         }
-        Ok(params)
+        Ok(())
     }
 }

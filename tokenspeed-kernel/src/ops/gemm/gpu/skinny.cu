@@ -1,73 +1,113 @@
 // GEMM for at most 16 rows, where the time is that of reading B once.
 //
-// Each lane loads 16 bytes of B straight into the registers of an MMA, with several loads in flight
-// and no shared memory on the way. A block owns a few rows of B and its warps split K, so that even a
-// small N keeps every SM loading.
+// A block owns up to 32 whole rows of B, so that even a small N keeps every SM loading, and no sums
+// cross blocks. It copies them in long segments through a deep ring, and its warps split each segment.
 // ptx: skinny_sm80 sm_80
-// ptx: skinny_sm90 sm_90
+// ptx: skinny_sm89 sm_89
 
 #include "../../../cuda/include/sm80.cuh"
 #include "params.cuh"
 
-constexpr int MAX_WARPS = 16;
+constexpr int WARPS = 8, MAX_ROWS = 32;
 
-// GROUPS: groups of 8 rows of B per block. HALVES: 2 if M > 8. DEPTH: loads in flight per row.
-template <class T, int GROUPS, int HALVES, int DEPTH>
-INLINE void skinny_mm(const Params& p) {
-    __shared__ float partial[MAX_WARPS][8 * HALVES][8 * GROUPS];
-    const int warp = threadIdx.x / 32, warps = blockDim.x / 32, row = threadIdx.x % 32 / 4, quad_lane = threadIdx.x % 4;
-    const int column0 = blockIdx.x * 8 * GROUPS, chunks = p.k / (16 / sizeof(typename T::Bits));
-    const uint4 *a_rows[HALVES], *b_rows[GROUPS];
-    UNROLL for (int h = 0; h < HALVES; ++h) a_rows[h] = (const uint4*)p.a + size_t(min(row + 8 * h, p.m - 1)) * chunks;
-    UNROLL for (int g = 0; g < GROUPS; ++g)
-        b_rows[g] = (const uint4*)p.b + size_t(min(column0 + 8 * g + row, p.n - 1)) * chunks;
+// `Staging` of skinny.rs.
+struct Staging {
+    int rows;           // of B, per block
+    int segment_shift;  // log2 of the bytes of a row in one stage, from 9 to 12
+    int stages;         // 3, 4, 6 or 8
+    int prefetch_bytes;  // of a block's rows, while the previous kernel runs
+};
 
-    float sum[GROUPS][4] = {};
+INLINE void wait_for_oldest_stage(int stages) {
+    if (stages == 8) wait_for_copies<6>();
+    else if (stages == 6) wait_for_copies<4>();
+    else if (stages == 4) wait_for_copies<2>();
+    else wait_for_copies<1>();
+}
+
+// Rows of B are the 16 rows of an MMA, and rows of A its 8 columns. HALVES is 2 if M > 8.
+template <class T, int HALVES>
+INLINE void skinny_mm(const Params& all, const Staging& staging) {
+    extern __shared__ __align__(128) u8 shared[];
+    const int blocks_per_matrix = ceil_div(all.n, staging.rows), column0 = blockIdx.x % blocks_per_matrix * staging.rows;
+    const Params p = all.matrix<T>(blockIdx.x / blocks_per_matrix);
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, rows = min(staging.rows, p.n - column0);
+    const u32 row_bytes = p.k * u32(sizeof(typename T::Bits)), segment = 1 << staging.segment_shift;
+    // The 16 extra bytes put neighbouring rows in different banks.
+    const u32 pitch = segment + 16, stage_bytes = (rows + p.m) * pitch, ring = shared_address(shared);
+    const int slices = (row_bytes + segment - 1) >> staging.segment_shift;
+    const u8* b = p.b + size_t(column0) * row_bytes;
+
+    let_next_kernel_start();
+    if (staging.prefetch_bytes && threadIdx.x < rows) prefetch_to_l2(b + size_t(threadIdx.x) * row_bytes, min(row_bytes, staging.prefetch_bytes));
+    wait_for_previous_kernel();
+
+    const u32 own_byte = 16 * threadIdx.x & segment - 1, own_row = 16 * threadIdx.x >> staging.segment_shift;
+    const u32 row_step = 16 * 32 * WARPS >> staging.segment_shift;
+    const auto copy_rows = [&](u32 to, const u8* from, int count, u32 offset) {
+        const bool valid = offset < row_bytes;
+        from += size_t(own_row) * row_bytes + (valid ? offset : 0), to += own_row * pitch + own_byte;
+#pragma unroll 2
+        for (int row = own_row; row < count; row += row_step, from += size_t(row_step) * row_bytes, to += row_step * pitch)
+            copy_async(to, from, valid);
+    };
+    // Rows that do not exist repeat the last one, and their sums are not stored.
+    u32 b_lanes[2], a_lanes[HALVES];
+    UNROLL for (int g = 0; g < 2; ++g) b_lanes[g] = min(16 * g + lane % 16, rows - 1) * pitch + lane / 16 * 16;
+    UNROLL for (int h = 0; h < HALVES; ++h) a_lanes[h] = (rows + min(8 * h + lane % 8, p.m - 1)) * pitch + lane / 8 * 16;
+
+    float sum[2][HALVES][4] = {};
+    int stage = 0;  // the one to fill; the next is the one to multiply
 #pragma unroll 1
-    for (int first = warp * 4 * DEPTH; first < chunks; first += warps * 4 * DEPTH) {
-        uint4 a[DEPTH][2] = {}, b[DEPTH][GROUPS] = {};
-        UNROLL for (int d = 0; d < DEPTH; ++d) {
-            const int chunk = first + 4 * d + quad_lane;
-            UNROLL for (int g = 0; g < GROUPS; ++g) if (chunk < chunks) b[d][g] = load_streaming(b_rows[g] + chunk);
+    for (int slice = 1 - staging.stages; slice < slices; ++slice) {
+        if (slice >= 0) wait_for_oldest_stage(staging.stages), __syncthreads();
+        if (const int ahead = slice + staging.stages - 1; ahead < slices) {
+            copy_rows(ring + stage * stage_bytes, b, rows, ahead * segment + own_byte);
+            copy_rows(ring + stage * stage_bytes + rows * pitch, p.a, p.m, ahead * segment + own_byte);
         }
-        UNROLL for (int d = 0; d < DEPTH; ++d) {
-            const int chunk = first + 4 * d + quad_lane;
-            UNROLL for (int h = 0; h < HALVES; ++h) if (chunk < chunks) a[d][h] = __ldg(a_rows[h] + chunk);
-        }
-        UNROLL for (int d = 0; d < DEPTH; ++d) {
-            const uint4 upper = a[d][0], lower = a[d][1];
-            UNROLL for (int g = 0; g < GROUPS; ++g) {
-                mma(T{}, sum[g], {upper.x, lower.x, upper.y, lower.y}, b[d][g].x, b[d][g].y);
-                mma(T{}, sum[g], {upper.z, lower.z, upper.w, lower.w}, b[d][g].z, b[d][g].w);
+        commit_copies();
+        if (++stage == staging.stages) stage = 0;
+        if (slice < 0) continue;
+#pragma unroll 1
+        for (u32 byte = 64 * warp; byte < min(segment, row_bytes - slice * segment); byte += 64 * WARPS) {
+            const u32 at = ring + stage * stage_bytes + byte;
+            uint4 a[HALVES];
+            UNROLL for (int h = 0; h < HALVES; ++h) a[h] = load_matrices(at + a_lanes[h]);
+            UNROLL for (int g = 0; g < 2; ++g) {
+                if (16 * g >= rows) break;
+                const uint4 first = load_matrices(at + b_lanes[g]), second = load_matrices(at + b_lanes[g] + 32);
+                UNROLL for (int h = 0; h < HALVES; ++h) mma(T{}, sum[g][h], first, a[h].x, a[h].y);
+                UNROLL for (int h = 0; h < HALVES; ++h) mma(T{}, sum[g][h], second, a[h].z, a[h].w);
             }
         }
     }
 
-    UNROLL for (int g = 0; g < GROUPS; ++g) {
-        UNROLL for (int i = 0; i < 2 * HALVES; ++i) partial[warp][row + i / 2 * 8][8 * g + 2 * quad_lane + i % 2] = sum[g][i];
+    const auto partials = (float(*)[8 * HALVES][MAX_ROWS + 4])shared;
+    __syncthreads();
+    UNROLL for (int i = 0; i < 8 * HALVES; ++i) {
+        const int g = i / 4 % 2, h = i / 8;
+        partials[warp][8 * h + lane % 4 * 2 + i % 2][16 * g + i / 2 % 2 * 8 + lane / 4] = sum[g][h][i % 4];
     }
     __syncthreads();
 #pragma unroll 1
-    for (int at = threadIdx.x; at < p.m * 8 * GROUPS; at += blockDim.x) {
-        const int out_row = at / (8 * GROUPS), column = at % (8 * GROUPS);
+    for (int row = warp; row < p.m && lane < rows; row += WARPS) {
         float total = 0;
-        for (int w = 0; w < warps; ++w) total += partial[w][out_row][column];
-        p.store<typename T::Out>(out_row, column0 + column, total);
+        UNROLL for (int w = 0; w < WARPS; ++w) total += partials[w][row][lane];
+        p.store<typename T::Out>(row, column0 + lane, total);
     }
 }
 
-#define KERNEL(name, T, ROWS, COLUMNS, DEPTH)                                                                         \
-    extern "C" __global__ void __launch_bounds__(32 * MAX_WARPS) skinny_mm_##name##_##ROWS##x##COLUMNS(Params p) {    \
-        skinny_mm<T, COLUMNS / 8, ROWS / 8, DEPTH>(p);                                                                \
+#define KERNEL(name, T, M)                                                                                            \
+    extern "C" __global__ void __launch_bounds__(32 * WARPS, 4) skinny_mm_##name##_##M(Params p, Staging staging) {   \
+        skinny_mm<T, M / 8>(p, staging);                                                                              \
     }
-#define KERNELS(name, T)                                                                                              \
-    KERNEL(name, T, 8, 8, 4)                                                                                          \
-    KERNEL(name, T, 8, 16, 4)                                                                                         \
-    KERNEL(name, T, 8, 32, 4)                                                                                         \
-    KERNEL(name, T, 16, 8, 4)                                                                                         \
-    KERNEL(name, T, 16, 16, 4)                                                                                        \
-    KERNEL(name, T, 16, 32, 4)
 
-KERNELS(fp16, Fp16)
-KERNELS(bf16, Bf16)
-KERNELS(fp8, Fp8)
+KERNEL(fp8, Fp8, 8)
+KERNEL(fp8, Fp8, 16)
+// Only fp8 gains from the instructions of sm_89.
+#if __CUDA_ARCH__ < 890
+KERNEL(fp16, Fp16, 8)
+KERNEL(fp16, Fp16, 16)
+KERNEL(bf16, Bf16, 8)
+KERNEL(bf16, Bf16, 16)
+#endif

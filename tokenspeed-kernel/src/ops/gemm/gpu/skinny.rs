@@ -1,18 +1,35 @@
 //! The bandwidth-bound kernel for at most 16 rows.
 
-use super::{config_numbers, params::Params};
+use super::params::Params;
 use crate::{
-    Device, Result,
+    DType, Device, Error, Result,
     cuda::{Launch, Module},
     kernel,
-    ops::gemm::Mm,
+    ops::{
+        gemm::{Bmm, Mm},
+        launch::{config_numbers, launch},
+    },
 };
 
 static PORTABLE: Module = Module::new(include_str!("ptx/skinny_sm80.ptx"));
-/// Converts fp8 in hardware.
-static HOPPER: Module = Module::new(include_str!("ptx/skinny_sm90.ptx"));
+static WITH_FP8_HARDWARE: Module = Module::new(include_str!("ptx/skinny_sm89.ptx"));
 
-/// A configuration is the rows of `B` and the warps of one block.
+/// The sums of 8 warps, which reuse the ring's memory.
+const PARTIAL_BYTES: usize = 8 * 16 * 36 * 4;
+/// What all blocks together ask into L2 while the previous kernel runs.
+const PREFETCH_BYTES: usize = 16 << 20;
+
+/// `Staging` of skinny.cu.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Staging {
+    rows: i32,
+    segment_shift: i32,
+    stages: i32,
+    prefetch_bytes: i32,
+}
+
+/// A configuration is a block's most rows of `B`, the bytes of a row per stage, and the stages.
 #[kernel(
     family = "gemm",
     mode = "mm",
@@ -23,22 +40,51 @@ static HOPPER: Module = Module::new(include_str!("ptx/skinny_sm90.ptx"));
     dtypes(fp16, bf16, fp8),
     constraints(M <= 16, K % 8 == 0),
     supports = ["bias", "alpha", "scales"],
-    configs = ["n8w4", "n8w8", "n8w16", "n16w4", "n16w8", "n16w16", "n32w4", "n32w8", "n32w16"],
+    configs = [
+        "r32b512s4", "r32b512s8", "r32b1024s3", "r32b1024s4", "r32b1024s6", "r32b2048s3", "r16b512s4", "r16b512s6",
+        "r16b1024s3", "r16b1024s4", "r16b1024s6", "r16b2048s3", "r8b1024s4", "r8b2048s3", "r8b2048s4", "r8b4096s3",
+    ],
 )]
 fn skinny_mm(device: &Device, op: Mm<'_>) -> Result<()> {
-    let (params, stream) = (Params::aligned(device, &op)?, device.stream()?);
-    let [columns, warps] = config_numbers(device).unwrap_or_else(|| choose(&op, device.info().processors));
-    let module = if device.info().arch >= 90 { &HOPPER } else { &PORTABLE };
-    let function =
-        module.function(stream, &format!("skinny_mm_{}_{}x{columns}", op.dtype(), op.m().next_multiple_of(8)))?;
-    // SAFETY: `Mm` checked the sizes, `aligned` the addresses, and the registry that M ≤ 16.
-    unsafe { function.launch(stream, Launch::new(op.n().div_ceil(columns), 32 * warps as u32), &[&params]) }
+    run(device, op.dtype(), Params::new(device, &op)?)
 }
 
-/// Every block reads all of `A`, so more rows want wider blocks, as long as they fill the device.
-fn choose(op: &Mm<'_>, processors: usize) -> [usize; 2] {
-    let widest = if op.m() <= 2 { 8 } else { 32 };
-    let fills = |columns: &usize| *columns <= widest && op.n().div_ceil(*columns) * 10 >= processors * 9;
-    let columns = [32, 16].into_iter().find(fills).unwrap_or(8);
-    [columns, if op.n().div_ceil(columns) > 2 * processors { 8 } else { 16 }]
+#[kernel(
+    family = "gemm",
+    mode = "bmm",
+    solution = "cuda",
+    priority = 14,
+    tags = ["latency", "portability", "determinism"],
+    min_arch = 80,
+    dtypes(fp16, bf16),
+    constraints(M <= 16, K % 8 == 0),
+)]
+fn skinny_bmm(device: &Device, op: Bmm<'_>) -> Result<()> {
+    run(device, op.a().dtype(), Params::batched(device, &op)?)
+}
+
+fn run(device: &Device, dtype: DType, params: Params) -> Result<()> {
+    params.check_alignment(dtype)?;
+    let ([batch, m, n, _], info) = (params.sizes(), device.info());
+    let [most_rows, segment, stages] = config_numbers(device).unwrap_or([32, 512, 4]);
+    // Whole waves of equal blocks.
+    let waves = (batch * n).div_ceil(most_rows * info.processors);
+    let rows = (batch * n).div_ceil(waves * info.processors).min(n);
+    let shared_bytes = (stages * (rows + m) * (segment + 16)).max(PARTIAL_BYTES);
+    if shared_bytes > info.shared_bytes {
+        return Err(Error::unsupported("needs more shared memory than the device has"));
+    }
+    let prefetch_bytes = if device.overlaps() { PREFETCH_BYTES / (batch * n) / 16 * 16 } else { 0 };
+    let staging = Staging {
+        rows: rows as i32,
+        segment_shift: segment.ilog2() as i32,
+        stages: stages as i32,
+        prefetch_bytes: prefetch_bytes as i32,
+    };
+    let module = if dtype == DType::F8E4M3 && info.arch >= 89 { &WITH_FP8_HARDWARE } else { &PORTABLE };
+    let grid = Launch::new(batch * n.div_ceil(rows), 256).shared_bytes(shared_bytes as u32);
+    // SAFETY: the op checked the sizes, the addresses are aligned, and the registry checked that M ≤ 16.
+    unsafe {
+        launch(device, module, &format!("skinny_mm_{dtype}_{}", m.next_multiple_of(8)), grid, &[&params, &staging])
+    }
 }

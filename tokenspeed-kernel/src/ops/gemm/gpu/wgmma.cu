@@ -1,24 +1,26 @@
-// GEMM for Hopper: persistent blocks in which one thread feeds the copy engine and one or two
-// warpgroups multiply.
+// GEMM for Hopper: persistent blocks in which two threads feed the copy engine and one or two
+// warpgroups multiply. While those store a tile, the next is already being loaded.
 //
-// The blocks of a cluster cover neighbouring tiles. Each loads only its share of the rows that it has
-// in common with others, and multicasts them. While the consumers store a tile, the producer is already
-// loading the next.
+// A pair of blocks may take two tiles of the same columns, and load half of B each for both. Where the
+// tiles are too few for the device, K is split, and the last warp to finish its rows adds the parts.
 // ptx: wgmma_fp16 sm_90a -DTYPE=Fp16
 // ptx: wgmma_bf16 sm_90a -DTYPE=Bf16
-// ptx: wgmma_fp8 sm_90a -DTYPE=Fp8
+// ptx: wgmma_fp8 sm_90a -DTYPE=Fp8 -DHAS_BLOCK_SCALES
 
 #include "../../../cuda/include/sm90.cuh"
 #include "params.cuh"
 
 constexpr int ROW_BYTES = 128;
-// A warp stores 16 rows of up to 64 columns at a time, from two alternating buffers.
-constexpr int STORE_BYTES = 16 * ROW_BYTES;
+// A warp stores 16 rows of 64 columns at a time, from two alternating buffers.
+constexpr int STORE_COLUMNS = 64, STORE_BYTES = 16 * ROW_BYTES;
 
 // `Schedule` of wgmma.rs.
 struct Schedule {
-    int cluster_rows, cluster_columns;  // in tiles
-    int stages;
+    float4* partials;
+    u32* counters;
+    int pair;  // the blocks of a cluster: 1 or 2
+    int splits, stages;
+    int a_rows;                // that are loaded; the copy engine is slow to make up rows that do not exist
     int store_by_copy_engine;  // 0 if the rows of the output are not aligned to 16 bytes
 };
 
@@ -31,143 +33,181 @@ struct Cursor {
     }
 };
 
-template <class T, int TILE_M, int TILE_N>
+// One tile, and the slices of K that this block multiplies for it: at least one.
+struct Job {
+    int tile, split, matrix, row0, column0, first_slice, end_slice;
+};
+
+template <class T, int TILE_M, int TILE_N, bool BY_BLOCK>
 struct Block {
     using Out = typename T::Out;
     static constexpr bool IS_FP8 = sizeof(typename T::Bits) == 1;
-    static constexpr int CONSUMER_WARPS = TILE_M / 16, SLICE_K = ROW_BYTES / sizeof(typename T::Bits);
+    static constexpr int CONSUMER_WARPS = TILE_M / 16, SLICE_K = ROW_BYTES / sizeof(typename T::Bits), SUMS = TILE_N / 2;
     static constexpr int A_BYTES = TILE_M * ROW_BYTES, STAGE_BYTES = (TILE_M + TILE_N) * ROW_BYTES;
-    static constexpr int STORE_COLUMNS = TILE_N < 64 ? TILE_N : 64;
 
     const Params& p;
     const Schedule& schedule;
     // Shared memory holds the store buffers, then the stages, then two barriers per stage.
     u32 store_buffers, stages, barriers;
-    int cluster_size, row_in_cluster, column_in_cluster, slices;
 
     INLINE Block(const Params& p, const Schedule& schedule, u32 shared) : p(p), schedule(schedule) {
         store_buffers = shared;
         stages = store_buffers + CONSUMER_WARPS * 2 * STORE_BYTES;
         barriers = stages + schedule.stages * STAGE_BYTES;
-        cluster_size = schedule.cluster_rows * schedule.cluster_columns;
-        row_in_cluster = cluster_rank() % schedule.cluster_rows;
-        column_in_cluster = cluster_rank() / schedule.cluster_rows;
-        slices = ceil_div(p.k, SLICE_K);
     }
 
     INLINE Barrier filled(int stage) const { return {barriers + 16 * stage}; }
     INLINE Barrier drained(int stage) const { return {barriers + 16 * stage + 8}; }
 
-    // A cluster at the edge may reach past the matrix: its loads give zeros and its stores are dropped.
+    // A pair at the edge may reach past the matrix: its loads give zeros and its stores are dropped.
     template <class Work>
-    INLINE void for_each_tile(Work work) const {
-        const int rows = ceil_div(p.m, TILE_M * schedule.cluster_rows), columns = ceil_div(p.n, TILE_N * schedule.cluster_columns);
+    INLINE void for_each_job(Work work) const {
+        const u32 shift = schedule.pair - 1, rows = ceil_div(p.m, TILE_M) + shift >> shift, columns = ceil_div(p.n, TILE_N);
+        const u32 tiles = p.batch * rows * columns, slices = ceil_div(p.k, SLICE_K), splits = schedule.splits;
 #pragma unroll 1
-        for (int index = blockIdx.x / cluster_size; index < rows * columns; index += gridDim.x / cluster_size) {
-            const int2 cluster = grouped_tile(index, rows, columns);
-            work((cluster.y * schedule.cluster_rows + row_in_cluster) * TILE_M,
-                 (cluster.x * schedule.cluster_columns + column_in_cluster) * TILE_N);
+        for (u32 index = blockIdx.x >> shift; index < tiles * splits; index += gridDim.x >> shift) {
+            const u32 tile = index / splits, split = index % splits;
+            const int2 at = grouped_tile(tile % (rows * columns), rows, columns);
+            work(Job{int(tile), int(split), int(tile / (rows * columns)), int(((at.y << shift) + (blockIdx.x & shift)) * TILE_M),
+                     at.x * TILE_N, int(slices * split / splits), int(slices * (split + 1) / splits)});
         }
     }
 
-    INLINE void produce(const TensorMap& a, const TensorMap& b) const {
-        const int a_share = TILE_M / schedule.cluster_columns * column_in_cluster;
-        const int b_share = TILE_N / schedule.cluster_rows * row_in_cluster;
-        const u16 same_column = ((1 << schedule.cluster_rows) - 1) << column_in_cluster * schedule.cluster_rows;
-        const u16 same_row = ((1 << cluster_size) - 1) / ((1 << schedule.cluster_rows) - 1) << row_in_cluster;
+    INLINE void produce(const TensorMap& map, bool is_b) const {
+        const bool is_shared = is_b && schedule.pair == 2;
+        const int share = is_shared ? TILE_N / 2 * cluster_rank() : 0, bytes = (is_b ? TILE_N : schedule.a_rows) * ROW_BYTES;
+        const u32 first_stage = stages + (is_b ? A_BYTES : 0) + share * ROW_BYTES;
         Cursor cursor;
-        for_each_tile([&](int row0, int column0) {
+        for_each_job([&](const Job& job) {
 #pragma unroll 1
-            for (int slice = 0; slice < slices; ++slice, cursor.advance(schedule.stages)) {
-                const u32 stage = stages + cursor.stage * STAGE_BYTES;
-                const Barrier arrived = filled(cursor.stage);
+            for (int slice = job.first_slice; slice < job.end_slice; ++slice, cursor.advance(schedule.stages)) {
+                const int3 at = {slice * SLICE_K, is_b ? job.column0 + share : job.row0, job.matrix};
                 drained(cursor.stage).wait(cursor.parity ^ 1);
-                arrived.arrive_expecting(STAGE_BYTES);
-                load_box(stage + A_BYTES + b_share * ROW_BYTES, b, slice * SLICE_K, column0 + b_share, arrived, same_column);
-                load_box(stage + a_share * ROW_BYTES, a, slice * SLICE_K, row0 + a_share, arrived, same_row);
+                filled(cursor.stage).arrive_expecting(bytes);
+                if (is_shared) load_box_for_pair(first_stage + cursor.stage * STAGE_BYTES, map, at, filled(cursor.stage));
+                else load_box(first_stage + cursor.stage * STAGE_BYTES, map, at, filled(cursor.stage));
             }
         });
     }
 
-    // Any block of the cluster may write this stage next, so each warp tells them all.
+    // Both blocks of a pair write this stage next, so each warp tells both.
     INLINE void release(int stage) const {
         const int lane = threadIdx.x % 32;
-        if (lane >= cluster_size) return;
-        if (cluster_size == 1) drained(stage).arrive();
+        if (lane >= schedule.pair) return;
+        if (schedule.pair == 1) drained(stage).arrive();
         else drained(stage).arrive_in_block(lane);
     }
 
     template <int COUNT>
-    static INLINE void multiply_slice(float (&sum)[COUNT], u32 a, u32 b, bool accumulate) {
+    INLINE void start_slice(float (&sum)[COUNT], int stage, int warp, int column, bool accumulate) const {
+        const u32 a = stages + stage * STAGE_BYTES;
+        const u64 a_tile = describe_tile(a + warp / 4 * 64 * ROW_BYTES), b_tile = describe_tile(a + A_BYTES + column * ROW_BYTES);
         wgmma_begin();
-        UNROLL for (int step = 0; step < ROW_BYTES / 32; ++step)
-            wgmma(T{}, sum, describe_tile(a) + 2 * step, describe_tile(b) + 2 * step, accumulate || step > 0);
+        UNROLL for (int step = 0; step < ROW_BYTES / 32; ++step) wgmma(T{}, sum, a_tile + 2 * step, b_tile + 2 * step, accumulate || step > 0);
         wgmma_commit();
     }
 
-    INLINE void multiply_tile(float (&sum)[TILE_N / 2], Cursor& cursor, int warp) const {
-        int previous = 0, slice = 0;
-        UNROLL for (int i = 0; i < TILE_N / 2; ++i) sum[i] = 0;
-        pin(sum);
-        // There is always a slice. A loop that might not run would make ptxas serialise the wgmmas.
+    // Waits for the next stage, and returns it.
+    INLINE int take(Cursor& cursor) const {
+        const int stage = cursor.stage;
+        filled(stage).wait(cursor.parity);
+        cursor.advance(schedule.stages);
+        return stage;
+    }
+
+    // Each loop here runs at least once: one that might not would make ptxas serialise the wgmmas.
+    INLINE void multiply_wide(float (&sum)[SUMS], const Job& job, Cursor& cursor, int warp) const {
+        int previous = 0, slice = job.first_slice;
 #pragma unroll 1
         do {
-            const u32 stage = stages + cursor.stage * STAGE_BYTES, a = stage + warp / 4 * 64 * ROW_BYTES, b = stage + A_BYTES;
-            filled(cursor.stage).wait(cursor.parity);
-            if constexpr (IS_FP8) {
-                // fp8 tensor cores add with few bits, so each slice's sums move to fp32 registers.
-                constexpr int PART = TILE_N < 128 ? TILE_N : 128;
-                UNROLL for (int first = 0; first < TILE_N; first += PART) {
-                    float part[PART / 2];
-                    multiply_slice(part, a, b + first * ROW_BYTES, false);
-                    wgmma_wait<0>();
-                    pin(part);
-                    if (first + PART == TILE_N) release(cursor.stage);
-                    UNROLL for (int i = 0; i < PART / 2; ++i) sum[first / 2 + i] += part[i];
-                }
-            } else {
-                multiply_slice(sum, a, b, true);
-                wgmma_wait<1>();
-                if (slice > 0) release(previous);
-                previous = cursor.stage;
+            const int stage = take(cursor);
+            start_slice(sum, stage, warp, 0, true);
+            wgmma_wait<1>();
+            if (slice > job.first_slice) release(previous);
+            previous = stage;
+        } while (++slice < job.end_slice);
+        wgmma_wait<0>();
+        pin(sum);
+        release(previous);
+    }
+
+    // fp8 tensor cores add with few bits, so each slice's sums move to fp32 registers, scaled if by block.
+    INLINE void multiply_fp8(float (&sum)[SUMS], const Job& job, Cursor& cursor, int warp) const {
+        constexpr int PART = TILE_N < 128 ? TILE_N : 128, PARTS = TILE_N / PART;
+        const int slices = ceil_div(p.k, SLICE_K), row = job.row0 + 16 * warp + threadIdx.x % 32 / 4;
+        const float *a_scales[2], *b_scales[PARTS];
+        UNROLL for (int i = 0; i < 2; ++i) a_scales[i] = p.a_scales + size_t(min(row + 8 * i, p.m - 1)) * slices;
+        UNROLL for (int i = 0; i < PARTS; ++i) b_scales[i] = p.b_scales + size_t(min(job.column0 + PART * i, p.n - 1) / 128) * slices;
+        // Scales are loaded a slice ahead, since every eighth comes from L2.
+        float next_a[2], next_b[PARTS];
+        const auto load_scales = [&](int slice) {
+            UNROLL for (int i = 0; i < 2; ++i) next_a[i] = a_scales[i][slice];
+            UNROLL for (int i = 0; i < PARTS; ++i) next_b[i] = b_scales[i][slice];
+        };
+        int slice = job.first_slice;
+        if constexpr (BY_BLOCK) load_scales(slice);
+#pragma unroll 1
+        do {
+            float scales[PARTS][2];
+            UNROLL for (int i = 0; i < 2 * PARTS; ++i) scales[i / 2][i % 2] = BY_BLOCK ? next_b[i / 2] * next_a[i % 2] : 1.f;
+            if constexpr (BY_BLOCK) load_scales(min(slice + 1, slices - 1));
+            const int stage = take(cursor);
+            UNROLL for (int index = 0; index < PARTS; ++index) {
+                float part[PART / 2];
+                start_slice(part, stage, warp, index * PART, false);
+                wgmma_wait<0>();
+                pin(part);
+                if (index == PARTS - 1) release(stage);
+                UNROLL for (int i = 0; i < PART / 2; ++i) sum[index * PART / 2 + i] += part[i] * scales[index][i / 2 % 2];
             }
-            cursor.advance(schedule.stages);
-        } while (++slice < slices);
-        if constexpr (!IS_FP8) {
-            wgmma_wait<0>();
-            pin(sum);
-            release(previous);
+        } while (++slice < job.end_slice);
+    }
+
+    // Whether this warp was the last of its rows, and now has the whole sums. They are added in a fixed order.
+    INLINE bool join_splits(float (&sum)[SUMS], const Job& job, int warp) const {
+        const int lane = threadIdx.x % 32, rows = job.tile * CONSUMER_WARPS + warp;
+        float4* parts = schedule.partials + size_t(rows) * schedule.splits * (SUMS / 4 * 32) + lane;
+        UNROLL for (int i = 0; i < SUMS; i += 4) __stcg(parts + (job.split * SUMS + i) * 8, float4{sum[i], sum[i + 1], sum[i + 2], sum[i + 3]});
+        __syncwarp();
+        if (!__any_sync(~0u, lane == 0 && arrives_last(schedule.counters + rows, schedule.splits))) return false;
+        UNROLL for (float& value : sum) value = 0;
+#pragma unroll 1
+        for (int split = 0; split < schedule.splits; ++split) {
+            UNROLL for (int i = 0; i < SUMS; i += 4) {
+                const float4 part = __ldcg(parts + (split * SUMS + i) * 8);
+                sum[i] += part.x, sum[i + 1] += part.y, sum[i + 2] += part.z, sum[i + 3] += part.w;
+            }
         }
+        return true;
     }
 
     // Applies the factors and the bias. A lane holds two columns of every eight, in two rows.
-    INLINE void finish(float (&sum)[TILE_N / 2], const float (&row_factors)[2], int column0) const {
-        UNROLL for (int i = 0; i < TILE_N / 2; ++i) sum[i] *= row_factors[i / 2 % 2];
+    INLINE void finish(float (&sum)[SUMS], const float (&row_factors)[2], int column0) const {
+        UNROLL for (int i = 0; i < SUMS; ++i) sum[i] *= row_factors[i / 2 % 2];
         if (!p.has_column_terms()) return;
         // Each lane fetches one of 32 columns and shares it.
+        constexpr bool HAS_FACTORS = IS_FP8 && !BY_BLOCK;
         UNROLL for (int first = 0; first < TILE_N; first += 32) {
             const int own = column0 + first + threadIdx.x % 32;
-            const float own_factor = IS_FP8 ? p.column_factor(own) : 1.f, own_bias = p.column_bias<Out>(own);
+            const float own_factor = HAS_FACTORS ? p.column_factor(own) : 1.f, own_bias = p.column_bias<Out>(own);
             UNROLL for (int j = 0; j < 8; ++j) {
                 const int source = j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2, at = first / 2 + j / 2 * 4 + j % 2;
-                const float factor = IS_FP8 ? __shfl_sync(~0u, own_factor, source) : 1.f, bias = __shfl_sync(~0u, own_bias, source);
+                const float factor = HAS_FACTORS ? __shfl_sync(~0u, own_factor, source) : 1.f, bias = __shfl_sync(~0u, own_bias, source);
                 sum[at] = sum[at] * factor + bias;
                 sum[at + 2] = sum[at + 2] * factor + bias;
             }
         }
     }
 
-    // The copy engine's swizzle for rows of 128 or of 64 bytes.
-    static INLINE u32 swizzled(int row, int chunk) {
-        return row * 2 * STORE_COLUMNS + (chunk ^ (STORE_COLUMNS == 64 ? row % 8 : row / 2 % 4)) * 16;
-    }
+    static INLINE u32 swizzled(int row, int chunk) { return row * ROW_BYTES + (chunk ^ row % 8) * 16; }
 
-    INLINE void store_by_hand(u32 buffer, int row0, int column0) const {
+    INLINE void store_by_hand(u32 buffer, int3 at) const {
+        u16* out = (u16*)p.out + (size_t(at.z) * p.m + at.y) * p.n + at.x;
 #pragma unroll 1
-        for (int at = threadIdx.x % 32; at < 16 * STORE_COLUMNS; at += 32) {
-            const int row = at / STORE_COLUMNS, column = at % STORE_COLUMNS;
+        for (int i = threadIdx.x % 32; i < min(16, p.m - at.y) * STORE_COLUMNS; i += 32) {
+            const int row = i / STORE_COLUMNS, column = i % STORE_COLUMNS;
             const u16 value = *(const u16*)__cvta_shared_to_generic(buffer + swizzled(row, column / 8) + column % 8 * 2);
-            if (row0 + row < p.m && column0 + column < p.n) ((u16*)p.out)[size_t(row0 + row) * p.n + column0 + column] = value;
+            if (at.x + column < p.n) out[size_t(row) * p.n + column] = value;
         }
     }
 
@@ -175,12 +215,16 @@ struct Block {
         const int lane = threadIdx.x % 32;
         Cursor cursor;
         int side = 0;
-        for_each_tile([&](int tile_row, int column0) {
-            float sum[TILE_N / 2];
-            const int row0 = tile_row + 16 * warp;
-            const float row_factors[] = {p.row_factor(row0 + lane / 4), p.row_factor(row0 + lane / 4 + 8)};
-            multiply_tile(sum, cursor, warp);
-            finish(sum, row_factors, column0);
+        for_each_job([&](const Job& job) {
+            float sum[SUMS] = {};
+            const int row0 = job.row0 + 16 * warp;
+            const auto row_factor = [&](int half) { return IS_FP8 && !BY_BLOCK ? p.row_factor(row0 + lane / 4 + 8 * half) : p.alpha; };
+            const float row_factors[] = {row_factor(0), row_factor(1)};
+            pin(sum);
+            if constexpr (IS_FP8) multiply_fp8(sum, job, cursor, warp);
+            else multiply_wide(sum, job, cursor, warp);
+            if (row0 >= p.m || (TILE_N <= 128 && schedule.splits > 1 && !join_splits(sum, job, warp))) return;
+            finish(sum, row_factors, job.column0);
             UNROLL for (int first = 0; first < TILE_N; first += STORE_COLUMNS, side ^= 1) {
                 const u32 buffer = store_buffers + (2 * warp + side) * STORE_BYTES;
                 if (lane == 0) wait_for_store_sources<1>();
@@ -193,50 +237,57 @@ struct Block {
                 }
                 fence_for_copy_engine();
                 __syncwarp();
-                if (!schedule.store_by_copy_engine) store_by_hand(buffer, row0, column0 + first);
-                else if (lane == 0) store_box(out, column0 + first, row0, buffer);
+                if (!schedule.store_by_copy_engine) store_by_hand(buffer, {job.column0 + first, row0, job.matrix});
+                else if (lane == 0) store_box(out, {job.column0 + first, row0, job.matrix}, buffer);
             }
         });
         if (lane == 0) wait_for_store_sources<0>();
     }
 
     INLINE void run(const TensorMap& a, const TensorMap& b, const TensorMap& out) const {
-        if (threadIdx.x == 32) prefetch(a), prefetch(b);
+        if (threadIdx.x == 32) prefetch(a), prefetch(b), prefetch(out);
         if (threadIdx.x < schedule.stages) {
-            filled(threadIdx.x).init(1);
-            drained(threadIdx.x).init(CONSUMER_WARPS * cluster_size);
+            filled(threadIdx.x).init(2);
+            drained(threadIdx.x).init(CONSUMER_WARPS * schedule.pair);
             fence_barrier_init();
         }
-        if (cluster_size > 1) cluster_sync();
+        if (schedule.pair == 2) cluster_sync();
         else __syncthreads();
+        follow_previous_kernel();
 
-        // Only the widest tile needs more registers than an even split gives.
+        // Only the large tiles need more registers than an even split gives.
         constexpr bool MOVE_REGISTERS = TILE_M == 128 && TILE_N >= 128;
         const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
         if (warp < 4) {
             if constexpr (MOVE_REGISTERS) release_registers<40>();
-            if (threadIdx.x == 0) produce(a, b);
+            if (warp < 2 && elect_one()) produce(warp ? a : b, warp == 0);
         } else {
             if constexpr (MOVE_REGISTERS) claim_registers<232>();
             consume(out, warp - 4);
         }
-        // A block must outlive the arrivals that others send it.
-        if (cluster_size > 1) cluster_sync();
+        // A block must outlive the arrivals that the other sends it.
+        if (schedule.pair == 2) cluster_sync();
     }
 };
 
-#define KERNEL(TILE_M, TILE_N)                                                                                        \
-    extern "C" __global__ void __launch_bounds__(128 + 2 * TILE_M, 1) wgmma_mm_##TILE_M##x##TILE_N(                   \
+#define KERNEL(name, TILE_M, TILE_N, BY_BLOCK)                                                                        \
+    extern "C" __global__ void __launch_bounds__(128 + 2 * TILE_M, 1) name##_##TILE_M##x##TILE_N(                     \
         const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,                                     \
         const __grid_constant__ TensorMap out, const __grid_constant__ Params p,                                      \
         const __grid_constant__ Schedule schedule) {                                                                  \
         extern __shared__ u8 shared[];                                                                                \
-        Block<TYPE, TILE_M, TILE_N>(p, schedule, (shared_address(shared) + 1023) & ~1023u).run(a, b, out);            \
+        Block<TYPE, TILE_M, TILE_N, BY_BLOCK>(p, schedule, (shared_address(shared) + 1023) & ~1023u).run(a, b, out);  \
     }
 
-KERNEL(128, 256)
-KERNEL(128, 128)
-KERNEL(128, 64)
-KERNEL(64, 128)
-KERNEL(64, 64)
-KERNEL(64, 32)
+KERNEL(wgmma_mm, 128, 256, false)
+KERNEL(wgmma_mm, 128, 128, false)
+KERNEL(wgmma_mm, 128, 64, false)
+KERNEL(wgmma_mm, 64, 128, false)
+KERNEL(wgmma_mm, 64, 64, false)
+#ifdef HAS_BLOCK_SCALES
+KERNEL(wgmma_block_mm, 128, 256, true)
+KERNEL(wgmma_block_mm, 128, 128, true)
+KERNEL(wgmma_block_mm, 64, 64, true)
+#else
+KERNEL(wgmma_mm, 128, 192, false)
+#endif

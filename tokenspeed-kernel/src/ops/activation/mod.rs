@@ -1,0 +1,9 @@
+//! Activation functions.
+
+#[cfg(feature = "builtin")]
+mod cpu;
+#[cfg(feature = "builtin")]
+mod gpu;
+mod silu_and_mul;
+
+pub use silu_and_mul::{SiluAndMul, silu_and_mul};

@@ -1,0 +1,9 @@
+//! Position embeddings.
+
+#[cfg(feature = "builtin")]
+mod cpu;
+#[cfg(feature = "builtin")]
+mod gpu;
+mod rope;
+
+pub use rope::{CacheWrite, Rope, rope};

@@ -1,0 +1,9 @@
+//! Normalisation.
+
+#[cfg(feature = "builtin")]
+mod cpu;
+#[cfg(feature = "builtin")]
+mod gpu;
+mod rmsnorm;
+
+pub use rmsnorm::{RmsNorm, rmsnorm};

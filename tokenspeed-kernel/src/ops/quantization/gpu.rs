@@ -1,0 +1,55 @@
+//! `quantization.fp8_with_scale` on a GPU.
+
+use super::{Fp8WithScale, Granularity};
+use crate::{
+    Device, Result,
+    cuda::{Launch, Module},
+    kernel,
+    ops::launch::{addresses, block_per_row, launch, pack_width},
+};
+
+static PORTABLE: Module = Module::new(include_str!("ptx/quantize_sm80.ptx"));
+static WITH_FP8_HARDWARE: Module = Module::new(include_str!("ptx/quantize_sm89.ptx"));
+
+/// `Params` of gpu.cu.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Params {
+    tensors: [u64; 3],
+    partials: u64,
+    len: u64,
+    k: u32,
+    span: u32,
+}
+
+/// The configuration `portable` converts without the fp8 instructions of sm_89.
+#[kernel(
+    family = "quantization",
+    mode = "fp8_with_scale",
+    solution = "cuda",
+    tags = ["portability", "determinism"],
+    min_arch = 80,
+    dtypes(fp16, bf16),
+    supports = ["granularity"],
+    configs = ["portable"],
+)]
+fn cuda_fp8_with_scale(device: &Device, op: Fp8WithScale<'_>) -> Result<()> {
+    let (tensors, len, k) = (addresses(device, [op.x(), op.out(), op.scales()])?, op.x().len(), op.x().dims()[1]);
+    let module = if device.info().arch >= 89 && device.config().is_none() { &WITH_FP8_HARDWARE } else { &PORTABLE };
+    let span = if op.granularity() == Granularity::TokenGroup { Granularity::GROUP } else { k };
+    let (scratch, width) = (device.cuda_scratch(1024 * size_of::<f32>())?, pack_width(k, &tensors[..2]));
+    let params = Params { tensors, partials: scratch.address(), len: len as u64, k: k as u32, span: span as u32 };
+    // SAFETY: `Fp8WithScale` checked the sizes, the width suits the addresses, and at most 1024 blocks have a partial.
+    let run =
+        |name, grid| unsafe { launch(device, module, &format!("{name}_{}_{width}", op.x().dtype()), grid, &[&params]) };
+    match op.granularity() {
+        Granularity::Tensor => {
+            let grid = Launch::new(len.div_ceil(1024 * width).min(2 * device.info().processors).min(1024), 1024);
+            run("measure_tensor", grid).and_then(|()| run("quantize_tensor", grid))
+        }
+        Granularity::TokenGroup if width == 8 && k.is_multiple_of(span) => {
+            run("quantize_groups", Launch::new(len.div_ceil(128 * 32), 128))
+        }
+        _ => run("quantize_spans", block_per_row(device, op.scales().len(), span / width)),
+    }
+}

@@ -1,0 +1,9 @@
+//! Conversion to narrow dtypes.
+
+#[cfg(feature = "builtin")]
+mod cpu;
+mod fp8_with_scale;
+#[cfg(feature = "builtin")]
+mod gpu;
+
+pub use fp8_with_scale::{Fp8WithScale, Granularity, fp8_with_scale};

@@ -1,0 +1,9 @@
+//! Choosing tokens from logits.
+
+mod argmax;
+#[cfg(feature = "builtin")]
+mod cpu;
+#[cfg(feature = "builtin")]
+mod gpu;
+
+pub use argmax::{Argmax, argmax};
