@@ -14,7 +14,7 @@ def report(save: Path) -> None:
     times: dict[str, dict[str, tuple[float, str]]] = defaultdict(dict)
     results = json.loads(save.read_text())["results"]
     for result in results:
-        if result["outcome"] == "passed":
+        if result["outcome"] in ("passed", "unverified"):
             shape = "×".join(str(result["shape"][key]) for key in "MNK")
             side = "theirs" if result["solution"] == "cublas" else "ours"
             entry = (result["latency"]["p50"], result["kernel"])

@@ -122,17 +122,21 @@ INLINE void pin(uint4 (&operands)[COUNT]) {
 #define SUM_LIST_64 SUM_LIST_32 \
     ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
     ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define SUM_LIST_96 SUM_LIST_64 \
-    ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79" \
+#define SUM_LIST_80 SUM_LIST_64 \
+    ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define SUM_LIST_96 SUM_LIST_80 \
     ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define SUM_LIST_128 SUM_LIST_96 \
-    ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+#define SUM_LIST_112 SUM_LIST_96 \
+    ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define SUM_LIST_128 SUM_LIST_112 \
     ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define SUMS_4(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
+#define SUMS_80(i) SUMS_64(i), SUMS_16(i + 64)
 #define SUMS_96(i) SUMS_64(i), SUMS_32(i + 64)
+#define SUMS_112(i) SUMS_96(i), SUMS_16(i + 96)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 64)
 
 // sum[64×N] (+)= a[64 × 32 bytes] · b[N × 32 bytes]ᵀ. `inputs` numbers the operands after the sums.
@@ -152,7 +156,9 @@ INLINE void pin(uint4 (&operands)[COUNT]) {
 
 WGMMA_ALL_TYPES(64, 32, "%32, %33")
 WGMMA_ALL_TYPES(128, 64, "%64, %65")
+WGMMA_ALL_TYPES(160, 80, "%80, %81")
 WGMMA_ALL_TYPES(192, 96, "%96, %97")
+WGMMA_ALL_TYPES(224, 112, "%112, %113")
 WGMMA_ALL_TYPES(256, 128, "%128, %129")
 
 // sum[64×N] += a[64×16] · b[16×N], with `a` in registers as for `mma`.

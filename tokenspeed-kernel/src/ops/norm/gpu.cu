@@ -34,9 +34,11 @@ INLINE void normalize(const Params& p) {
 #pragma unroll 1
     for (u32 first = 0; first < p.n; first += Row::length()) {
         if (p.n > Row::length()) load(first);
-        weight.load(p.weight, first, p.n);
+        // A residual leaves no registers for all the weights at once.
+        if constexpr (!RESIDUAL) weight.load(p.weight, first, p.n);
         UNROLL for (int pack = 0; pack < PACKS; ++pack) {
             if (Row::column(first, pack) >= p.n) break;
+            if constexpr (RESIDUAL) weight.packs[pack] = Pack<T, WIDTH>::load(p.weight + Row::column(first, pack));
             const size_t at = row + Row::column(first, pack);
             Pack<T, WIDTH>::of([&](int i) { return value(pack, i) * factor * weight.packs[pack][i]; }).store(p.out + at);
             if constexpr (RESIDUAL) Pack<T, WIDTH>::of([&](int i) { return value(pack, i); }).store(p.residual + at);

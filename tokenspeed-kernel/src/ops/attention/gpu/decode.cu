@@ -117,7 +117,7 @@ INLINE void decode(const Params& p) {
     }
     if (p.splits == 1 || !is_last_block(p.counters + sequence * units + unit, p.splits)) return;
 
-    constexpr int BATCH = 8;
+    constexpr int BATCH = 16;
 #pragma unroll 1
     for (int at = 4 * threadIdx.x; at < queries * DIM; at += 4 * blockDim.x) {
         Partial<DIM> joined;

@@ -39,15 +39,18 @@ struct Params {
     dtypes(fp16, bf16),
     constraints(head_dim == 64 || head_dim == 128),
     supports = ["window", "scale"],
-    configs = ["w2b2", "w2b4", "w4b1", "w4b2", "w8b1"],
+    configs = ["w2b4", "w4b1", "w4b2", "w8b1"],
 )]
 fn mma_decode(device: &Device, op: Decode<'_>) -> Result<()> {
     let (heads, info) = (op.heads(), device.info());
     let tensors = aligned_addresses(device, [op.q(), op.k_cache(), op.v_cache(), op.out()])?;
     let (pages, page_size, table_width) = (op.k_cache().dims()[0], op.page_size(), op.page_table().dims()[1]);
     let units = op.seq_lens().len() * heads.kv * heads.group().div_ceil(TILE);
-    let [warps, blocks_per_processor] = config_numbers(device).unwrap_or([4, 2]);
-    let shared_bytes = warps * STAGES * 2 * TILE * 2 * heads.dim;
+    let ring_bytes = STAGES * 2 * TILE * 2 * heads.dim;
+    // Wide blocks need fewer splits, whose joining is not hidden. Narrow ones even out many sequences.
+    let is_wide = units <= info.processors / 4 && 8 * ring_bytes <= info.shared_bytes;
+    let [warps, blocks_per_processor] = config_numbers(device).unwrap_or(if is_wide { [8, 1] } else { [4, 2] });
+    let shared_bytes = warps * ring_bytes;
     if shared_bytes > info.shared_bytes {
         return Err(Error::unsupported("needs more shared memory than the device has"));
     }

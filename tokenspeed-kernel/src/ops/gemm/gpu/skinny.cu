@@ -1,104 +1,107 @@
 // GEMM for at most 16 rows, where the time is that of reading B once.
 //
 // A block owns up to 32 whole rows of B, so that even a small N keeps every SM loading, and no sums
-// cross blocks. It copies them in long segments through a deep ring, and its warps split each segment.
+// cross blocks. Its warps take turns along K, and each streams its chunks through a ring of its own.
 // ptx: skinny_sm80 sm_80
 // ptx: skinny_sm89 sm_89
 
 #include "../../../cuda/include/sm80.cuh"
 #include "params.cuh"
 
-constexpr int WARPS = 8, MAX_ROWS = 32;
+constexpr int MAX_ROWS = 32, CHUNK_BYTES = 256;
 
 // `Staging` of skinny.rs.
 struct Staging {
-    int rows;           // of B, per block
-    int segment_shift;  // log2 of the bytes of a row in one stage, from 9 to 12
-    int stages;         // 3, 4, 6 or 8
-    int prefetch_bytes;  // of a block's rows, while the previous kernel runs
+    int rows;            // of B, per block
+    int stages;          // 2, 3 or 4
+    int prefetch_bytes;  // of each row, while the previous kernel runs
 };
 
-INLINE void wait_for_oldest_stage(int stages) {
-    if (stages == 8) wait_for_copies<6>();
-    else if (stages == 6) wait_for_copies<4>();
-    else if (stages == 4) wait_for_copies<2>();
-    else wait_for_copies<1>();
+// cp.async runs at half its rate unless 128 bytes land on one line, so rows are swizzled and not padded.
+INLINE u32 swizzled(int row, int piece) { return row * CHUNK_BYTES + (piece ^ row % 8) * 16; }
+
+// Half a warp per row.
+template <int MOST_ROWS>
+INLINE void copy_chunk(u32 to, const u8* matrix, int rows, size_t row_bytes, u32 chunk) {
+    const int piece = threadIdx.x % 16, half = threadIdx.x / 16 % 2;
+    const u32 offset = chunk * CHUNK_BYTES + 16 * piece;
+    const u8* from = matrix + half * row_bytes + (offset < row_bytes ? offset : 0);
+    UNROLL for (int row = 0; row < MOST_ROWS; row += 2, from += 2 * row_bytes)
+        if (row + half < rows) copy_async(to + (swizzled(half, piece) ^ row % 8 * 16) + row * CHUNK_BYTES, from, offset < row_bytes);
 }
 
 // Rows of B are the 16 rows of an MMA, and rows of A its 8 columns. HALVES is 2 if M > 8.
 template <class T, int HALVES>
 INLINE void skinny_mm(const Params& all, const Staging& staging) {
+    using Out = typename T::Out;
     extern __shared__ __align__(128) u8 shared[];
-    const int blocks_per_matrix = ceil_div(all.n, staging.rows), column0 = blockIdx.x % blocks_per_matrix * staging.rows;
-    const Params p = all.matrix<T>(blockIdx.x / blocks_per_matrix);
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, rows = min(staging.rows, p.n - column0);
-    const u32 row_bytes = p.k * u32(sizeof(typename T::Bits)), segment = 1 << staging.segment_shift;
-    // The 16 extra bytes put neighbouring rows in different banks.
-    const u32 pitch = segment + 16, stage_bytes = (rows + p.m) * pitch, ring = shared_address(shared);
-    const int slices = (row_bytes + segment - 1) >> staging.segment_shift;
-    const u8* b = p.b + size_t(column0) * row_bytes;
+    const Params p = all.matrix<T>(blockIdx.y);
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
+    const int column0 = blockIdx.x * staging.rows, rows = min(staging.rows, p.n - column0);
+    const size_t row_bytes = size_t(p.k) * sizeof(typename T::Bits);
+    const int chunks = (row_bytes + CHUNK_BYTES - 1) / CHUNK_BYTES, lead = (staging.stages - 1) * warps;
+    const u32 stage_bytes = (rows + p.m) * CHUNK_BYTES, ring_bytes = staging.stages * stage_bytes;
+    const u32 ring = shared_address(shared) + warp * ring_bytes;
+    const u8* b = p.b + column0 * row_bytes;
 
     let_next_kernel_start();
-    if (staging.prefetch_bytes && threadIdx.x < rows) prefetch_to_l2(b + size_t(threadIdx.x) * row_bytes, min(row_bytes, staging.prefetch_bytes));
+    if (staging.prefetch_bytes && threadIdx.x < rows) prefetch_to_l2(b + threadIdx.x * row_bytes, min(row_bytes, size_t(staging.prefetch_bytes)));
     wait_for_previous_kernel();
 
-    const u32 own_byte = 16 * threadIdx.x & segment - 1, own_row = 16 * threadIdx.x >> staging.segment_shift;
-    const u32 row_step = 16 * 32 * WARPS >> staging.segment_shift;
-    const auto copy_rows = [&](u32 to, const u8* from, int count, u32 offset) {
-        const bool valid = offset < row_bytes;
-        from += size_t(own_row) * row_bytes + (valid ? offset : 0), to += own_row * pitch + own_byte;
-#pragma unroll 2
-        for (int row = own_row; row < count; row += row_step, from += size_t(row_step) * row_bytes, to += row_step * pitch)
-            copy_async(to, from, valid);
-    };
-    // Rows that do not exist repeat the last one, and their sums are not stored.
-    u32 b_lanes[2], a_lanes[HALVES];
-    UNROLL for (int g = 0; g < 2; ++g) b_lanes[g] = min(16 * g + lane % 16, rows - 1) * pitch + lane / 16 * 16;
-    UNROLL for (int h = 0; h < HALVES; ++h) a_lanes[h] = (rows + min(8 * h + lane % 8, p.m - 1)) * pitch + lane / 8 * 16;
-
-    float sum[2][HALVES][4] = {};
-    int stage = 0;  // the one to fill; the next is the one to multiply
+    float sum[2][HALVES][4] = {}, row_factor, column_factor, bias;
+    u32 stage = 0;  // the one to fill; the next is the one to multiply
 #pragma unroll 1
-    for (int slice = 1 - staging.stages; slice < slices; ++slice) {
-        if (slice >= 0) wait_for_oldest_stage(staging.stages), __syncthreads();
-        if (const int ahead = slice + staging.stages - 1; ahead < slices) {
-            copy_rows(ring + stage * stage_bytes, b, rows, ahead * segment + own_byte);
-            copy_rows(ring + stage * stage_bytes + rows * pitch, p.a, p.m, ahead * segment + own_byte);
+    for (int chunk = warp - lead; chunk < chunks; chunk += warps) {
+        if (chunk + lead < chunks) {
+            copy_chunk<MAX_ROWS>(ring + stage, b, rows, row_bytes, chunk + lead);
+            copy_chunk<8 * HALVES>(ring + stage + rows * CHUNK_BYTES, p.a, p.m, row_bytes, chunk + lead);
         }
         commit_copies();
-        if (++stage == staging.stages) stage = 0;
-        if (slice < 0) continue;
-#pragma unroll 1
-        for (u32 byte = 64 * warp; byte < min(segment, row_bytes - slice * segment); byte += 64 * WARPS) {
-            const u32 at = ring + stage * stage_bytes + byte;
-            uint4 a[HALVES];
-            UNROLL for (int h = 0; h < HALVES; ++h) a[h] = load_matrices(at + a_lanes[h]);
+        stage = stage + stage_bytes == ring_bytes ? 0 : stage + stage_bytes;
+        // These come from memory too, and do so while the first chunks are on their way.
+        if (chunk == warp - warps) bias = p.column_bias<Out>(column0 + lane), column_factor = p.column_factor(column0 + lane), row_factor = p.row_factor(lane);
+        if (chunk < 0) continue;
+        if (staging.stages == 2) wait_for_copies<1>();
+        else if (staging.stages == 3) wait_for_copies<2>();
+        else wait_for_copies<3>();
+        __syncwarp();
+        // Rows that do not exist repeat the last one, and their sums are not stored.
+#pragma unroll 2
+        for (int piece = 0; piece < CHUNK_BYTES / 16; piece += 4) {
+            uint4 a[HALVES], first[2], second[2];
+            UNROLL for (int h = 0; h < HALVES; ++h)
+                a[h] = load_matrices(ring + stage + rows * CHUNK_BYTES + swizzled(min(8 * h + lane % 8, p.m - 1), piece + lane / 8));
             UNROLL for (int g = 0; g < 2; ++g) {
-                if (16 * g >= rows) break;
-                const uint4 first = load_matrices(at + b_lanes[g]), second = load_matrices(at + b_lanes[g] + 32);
-                UNROLL for (int h = 0; h < HALVES; ++h) mma(T{}, sum[g][h], first, a[h].x, a[h].y);
-                UNROLL for (int h = 0; h < HALVES; ++h) mma(T{}, sum[g][h], second, a[h].z, a[h].w);
+                const u32 at = swizzled(min(16 * g + lane % 16, rows - 1), piece + lane / 16);
+                first[g] = load_matrices(ring + stage + at), second[g] = load_matrices(ring + stage + (at ^ 32));
             }
+            UNROLL for (int i = 0; i < 2 * HALVES; ++i) mma(T{}, sum[i % 2][i / 2], first[i % 2], a[i / 2].x, a[i / 2].y);
+            UNROLL for (int i = 0; i < 2 * HALVES; ++i) mma(T{}, sum[i % 2][i / 2], second[i % 2], a[i / 2].z, a[i / 2].w);
         }
+        __syncwarp();
     }
 
-    const auto partials = (float(*)[8 * HALVES][MAX_ROWS + 4])shared;
-    __syncthreads();
+    // A warp's ring has room for its sums, in rows of 36 floats.
     UNROLL for (int i = 0; i < 8 * HALVES; ++i) {
-        const int g = i / 4 % 2, h = i / 8;
-        partials[warp][8 * h + lane % 4 * 2 + i % 2][16 * g + i / 2 % 2 * 8 + lane / 4] = sum[g][h][i % 4];
+        const int g = i / 4 % 2, h = i / 8, row = 8 * h + lane % 4 * 2 + i % 2;
+        if (row < p.m) ((float*)(shared + warp * ring_bytes))[36 * row + 16 * g + i / 2 % 2 * 8 + lane / 4] = sum[g][h][i % 4];
     }
     __syncthreads();
 #pragma unroll 1
-    for (int row = warp; row < p.m && lane < rows; row += WARPS) {
+    for (int row = warp; row < p.m; row += warps) {
         float total = 0;
-        UNROLL for (int w = 0; w < WARPS; ++w) total += partials[w][row][lane];
-        p.store<typename T::Out>(row, column0 + lane, total);
+#pragma unroll 1
+        for (int w = 0; w < warps; w += 4) {
+            UNROLL for (int i = 0; i < 4; ++i) total += ((const float*)(shared + (w + i) * ring_bytes))[36 * row + lane];
+        }
+        total = total * __shfl_sync(~0u, row_factor, row) * column_factor + bias;
+        if (lane < rows) ((u16*)p.out)[size_t(row) * p.n + column0 + lane] = Out::narrow(total);
     }
 }
 
+// A block has 4, 8 or 16 warps.
 #define KERNEL(name, T, M)                                                                                            \
-    extern "C" __global__ void __launch_bounds__(32 * WARPS, 4) skinny_mm_##name##_##M(Params p, Staging staging) {   \
+    extern "C" __global__ void __launch_bounds__(512, 1) skinny_mm_##name##_##M(Params p, Staging staging) {          \
         skinny_mm<T, M / 8>(p, staging);                                                                              \
     }
 

@@ -14,8 +14,8 @@ use crate::{
 static PORTABLE: Module = Module::new(include_str!("ptx/skinny_sm80.ptx"));
 static WITH_FP8_HARDWARE: Module = Module::new(include_str!("ptx/skinny_sm89.ptx"));
 
-/// The sums of 8 warps, which reuse the ring's memory.
-const PARTIAL_BYTES: usize = 8 * 16 * 36 * 4;
+/// `CHUNK_BYTES` of skinny.cu.
+const CHUNK_BYTES: usize = 256;
 /// What all blocks together ask into L2 while the previous kernel runs.
 const PREFETCH_BYTES: usize = 16 << 20;
 
@@ -24,12 +24,11 @@ const PREFETCH_BYTES: usize = 16 << 20;
 #[derive(Clone, Copy)]
 struct Staging {
     rows: i32,
-    segment_shift: i32,
     stages: i32,
     prefetch_bytes: i32,
 }
 
-/// A configuration is a block's most rows of `B`, the bytes of a row per stage, and the stages.
+/// A configuration is a block's most rows of `B`, its warps, and each one's stages.
 #[kernel(
     family = "gemm",
     mode = "mm",
@@ -41,8 +40,8 @@ struct Staging {
     constraints(M <= 16, K % 8 == 0),
     supports = ["bias", "alpha", "scales"],
     configs = [
-        "r32b512s4", "r32b512s8", "r32b1024s3", "r32b1024s4", "r32b1024s6", "r32b2048s3", "r16b512s4", "r16b512s6",
-        "r16b1024s3", "r16b1024s4", "r16b1024s6", "r16b2048s3", "r8b1024s4", "r8b2048s3", "r8b2048s4", "r8b4096s3",
+        "r32w4s2", "r32w4s3", "r32w4s4", "r32w8s2", "r32w8s3", "r32w16s2", "r16w4s2", "r16w4s3", "r16w4s4", "r16w8s2",
+        "r16w8s3", "r16w16s2", "r8w4s2", "r8w8s2", "r8w8s4", "r8w16s2", "r8w16s4",
     ],
 )]
 fn skinny_mm(device: &Device, op: Mm<'_>) -> Result<()> {
@@ -66,23 +65,22 @@ fn skinny_bmm(device: &Device, op: Bmm<'_>) -> Result<()> {
 fn run(device: &Device, dtype: DType, params: Params) -> Result<()> {
     params.check_alignment(dtype)?;
     let ([batch, m, n, _], info) = (params.sizes(), device.info());
-    let [most_rows, segment, stages] = config_numbers(device).unwrap_or([32, 512, 4]);
+    let [most_rows, warps, stages] = config_numbers(device).unwrap_or([32, 4, 2]);
     // Whole waves of equal blocks.
     let waves = (batch * n).div_ceil(most_rows * info.processors);
     let rows = (batch * n).div_ceil(waves * info.processors).min(n);
-    let shared_bytes = (stages * (rows + m) * (segment + 16)).max(PARTIAL_BYTES);
+    let shared_bytes = warps * stages * (rows + m) * CHUNK_BYTES;
     if shared_bytes > info.shared_bytes {
         return Err(Error::unsupported("needs more shared memory than the device has"));
     }
     let prefetch_bytes = if device.overlaps() { PREFETCH_BYTES / (batch * n) / 16 * 16 } else { 0 };
     let staging = Staging {
         rows: rows as i32,
-        segment_shift: segment.ilog2() as i32,
         stages: stages as i32,
         prefetch_bytes: prefetch_bytes as i32,
     };
     let module = if dtype == DType::F8E4M3 && info.arch >= 89 { &WITH_FP8_HARDWARE } else { &PORTABLE };
-    let grid = Launch::new(batch * n.div_ceil(rows), 256).shared_bytes(shared_bytes as u32);
+    let grid = Launch::grid([n.div_ceil(rows), batch, 1], 32 * warps as u32).shared_bytes(shared_bytes as u32);
     // SAFETY: the op checked the sizes, the addresses are aligned, and the registry checked that M ≤ 16.
     unsafe {
         launch(device, module, &format!("skinny_mm_{dtype}_{}", m.next_multiple_of(8)), grid, &[&params, &staging])

@@ -17,8 +17,8 @@ pub struct Tiling {
 }
 
 /// Each tile, with the nanoseconds that a slice takes on an H100.
-const TILES: [(usize, usize, f64); 6] =
-    [(128, 256, 585.0), (128, 192, 445.0), (128, 128, 305.0), (64, 128, 190.0), (128, 64, 200.0), (64, 64, 150.0)];
+const TILES: [(usize, usize, f64); 8] =
+    [(128, 256, 585.0), (128, 224, 515.0), (128, 192, 445.0), (128, 160, 375.0), (128, 128, 305.0), (64, 128, 190.0), (128, 64, 200.0), (64, 64, 150.0)];
 
 impl Tiling {
     /// Counted in clusters.
@@ -30,7 +30,7 @@ impl Tiling {
     /// Whether wgmma.cu has this kernel, and it can take the problem.
     pub fn fits(&self, dtype: DType, params: &Params) -> bool {
         let exists = match (self.rows, self.columns) {
-            (128, 192) => dtype != DType::F8E4M3,
+            (128, 160 | 192 | 224) => dtype != DType::F8E4M3,
             (128, 64) | (64, 128) => params.scales_by_block == 0,
             _ => true,
         };

@@ -20,7 +20,7 @@ struct Schedule {
     u32* counters;
     int pair;  // the blocks of a cluster: 1 or 2
     int splits, stages;
-    int a_rows;                // that are loaded; the copy engine is slow to make up rows that do not exist
+    int a_rows;                // that are loaded: fewer than a tile if A has fewer
     int store_by_copy_engine;  // 0 if the rows of the output are not aligned to 16 bytes
 };
 
@@ -59,7 +59,8 @@ struct Block {
     INLINE Barrier filled(int stage) const { return {barriers + 16 * stage}; }
     INLINE Barrier drained(int stage) const { return {barriers + 16 * stage + 8}; }
 
-    // A pair at the edge may reach past the matrix: its loads give zeros and its stores are dropped.
+    // The copy engine is slow to make up rows that do not exist, so a tile at the edge moves back into
+    // the matrix if it can. Both tiles that then cover an output store the same value.
     template <class Work>
     INLINE void for_each_job(Work work) const {
         const u32 shift = schedule.pair - 1, rows = ceil_div(p.m, TILE_M) + shift >> shift, columns = ceil_div(p.n, TILE_N);
@@ -68,8 +69,9 @@ struct Block {
         for (u32 index = blockIdx.x >> shift; index < tiles * splits; index += gridDim.x >> shift) {
             const u32 tile = index / splits, split = index % splits;
             const int2 at = grouped_tile(tile % (rows * columns), rows, columns);
-            work(Job{int(tile), int(split), int(tile / (rows * columns)), int(((at.y << shift) + (blockIdx.x & shift)) * TILE_M),
-                     at.x * TILE_N, int(slices * split / splits), int(slices * (split + 1) / splits)});
+            const int row0 = min(int((at.y << shift) + (blockIdx.x & shift)) * TILE_M, max(p.m - TILE_M, 0));
+            const int column0 = BY_BLOCK ? at.x * TILE_N : min(at.x * TILE_N, max(p.n - TILE_N, 0));
+            work(Job{int(tile), int(split), int(tile / (rows * columns)), row0, column0, int(slices * split / splits), int(slices * (split + 1) / splits)});
         }
     }
 
@@ -163,6 +165,26 @@ struct Block {
         } while (++slice < job.end_slice);
     }
 
+    // The same for two slices at a time, of which one is added while the other is multiplied. ptxas
+    // serialises wgmmas that are in flight from one round of such a loop to the next.
+    INLINE void multiply_fp8_in_twos(float (&sum)[SUMS], Job job, Cursor& cursor, int warp) const {
+#pragma unroll 1
+        for (; job.first_slice + 2 <= job.end_slice; job.first_slice += 2) {
+            float parts[2][SUMS];
+            int stages[2];
+            UNROLL for (int i = 0; i < 2; ++i) stages[i] = take(cursor), start_slice(parts[i], stages[i], warp, 0, false);
+            UNROLL for (int i = 0; i < 2; ++i) {
+                if (i == 0) wgmma_wait<1>();
+                else wgmma_wait<0>();
+                pin(parts[i]);
+                release(stages[i]);
+                UNROLL for (int j = 0; j < SUMS; ++j) sum[j] += parts[i][j];
+                pin(sum);
+            }
+        }
+        if (job.first_slice < job.end_slice) multiply_fp8(sum, job, cursor, warp);
+    }
+
     // Whether this warp was the last of its rows, and now has the whole sums. They are added in a fixed order.
     INLINE bool join_splits(float (&sum)[SUMS], const Job& job, int warp) const {
         const int lane = threadIdx.x % 32, rows = job.tile * CONSUMER_WARPS + warp;
@@ -221,11 +243,13 @@ struct Block {
             const auto row_factor = [&](int half) { return IS_FP8 && !BY_BLOCK ? p.row_factor(row0 + lane / 4 + 8 * half) : p.alpha; };
             const float row_factors[] = {row_factor(0), row_factor(1)};
             pin(sum);
-            if constexpr (IS_FP8) multiply_fp8(sum, job, cursor, warp);
+            if constexpr (IS_FP8 && (BY_BLOCK || TILE_N > 128)) multiply_fp8(sum, job, cursor, warp);
+            else if constexpr (IS_FP8) multiply_fp8_in_twos(sum, job, cursor, warp);
             else multiply_wide(sum, job, cursor, warp);
             if (row0 >= p.m || (TILE_N <= 128 && schedule.splits > 1 && !join_splits(sum, job, warp))) return;
             finish(sum, row_factors, job.column0);
-            UNROLL for (int first = 0; first < TILE_N; first += STORE_COLUMNS, side ^= 1) {
+            UNROLL for (int piece = 0; piece < ceil_div(TILE_N, STORE_COLUMNS); ++piece, side ^= 1) {
+                const int first = min(piece * STORE_COLUMNS, TILE_N - STORE_COLUMNS);
                 const u32 buffer = store_buffers + (2 * warp + side) * STORE_BYTES;
                 if (lane == 0) wait_for_store_sources<1>();
                 __syncwarp();
@@ -289,5 +313,7 @@ KERNEL(wgmma_block_mm, 128, 256, true)
 KERNEL(wgmma_block_mm, 128, 128, true)
 KERNEL(wgmma_block_mm, 64, 64, true)
 #else
+KERNEL(wgmma_mm, 128, 224, false)
 KERNEL(wgmma_mm, 128, 192, false)
+KERNEL(wgmma_mm, 128, 160, false)
 #endif

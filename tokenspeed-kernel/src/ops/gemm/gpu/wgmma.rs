@@ -47,9 +47,9 @@ struct ResidentPairs(usize);
     constraints(K % 8 == 0),
     supports = ["bias", "alpha", "scales", "block_scales"],
     configs = [
-        "128x256c1k1", "128x256c2k1", "128x192c1k1", "128x192c2k1", "128x128c1k1", "128x128c2k1", "128x128c1k2",
+        "128x256c1k1", "128x256c2k1", "128x224c1k1", "128x192c1k1", "128x160c1k1", "128x128c1k1", "128x128c1k2",
         "128x128c1k4", "128x64c1k1", "128x64c1k2", "128x64c1k4", "64x128c1k1", "64x128c1k2", "64x128c1k4", "64x64c1k1",
-        "64x64c1k2", "64x64c1k4", "64x64c1k8",
+        "64x64c1k2", "64x64c1k4", "64x64c1k8", "64x64c1k1s8", "64x64c1k1s6", "64x128c1k1s4", "64x128c1k1s6", "128x128c1k1s4", "64x64c1k2s6",
     ],
 )]
 fn wgmma_mm(device: &Device, op: Mm<'_>) -> Result<()> {
@@ -100,6 +100,7 @@ fn run(device: &Device, dtype: DType, params: Params) -> Result<()> {
     let (partials, counters) = scratch.as_ref().map_or((0, 0), |scratch| (scratch.address(), scratch.counters()));
     // What is left after the alignment and the store buffers holds stages, each with two barriers.
     let stages = (info.shared_bytes - 1024 - 2 * rows * ROW_BYTES) / ((rows + columns) * ROW_BYTES + 16);
+    let stages = config_numbers(device).map_or(stages, |[_, _, _, _, cap]| stages.min(cap));
     let schedule = Schedule {
         partials,
         counters,
