@@ -31,6 +31,13 @@ pub fn check_writable(path: &Path) -> Result<()> {
     Destination::open(path).map(drop).map_err(|error| Error::io(path, error))
 }
 
+/// Where what can be made again is kept: `TOKENSPEED_KERNEL_CACHE_DIR`, or else `tokenspeed` in the user's cache.
+pub fn cache_folder() -> PathBuf {
+    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let users = variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
+    variable("TOKENSPEED_KERNEL_CACHE_DIR").unwrap_or_else(|| users.unwrap_or(".cache".into()).join("tokenspeed"))
+}
+
 enum Destination {
     Stream,
     /// A draft beside the file that it will replace.

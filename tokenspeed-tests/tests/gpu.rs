@@ -2,6 +2,7 @@
 
 mod support;
 
+use llama::{Config, Decoder, Source, Weights};
 use serde_json::Value;
 use support::{
     Sandbox, frame, list,
@@ -311,4 +312,38 @@ fn an_unchanged_program_is_profiled_at_exit() {
         .expect(0)
         .says(r#""timer": "cupti""#);
     sandbox.run("plain-bench summary bench_mma_mm.chrome_trace").expect(0).says("gemm.mm[mma_mm]");
+}
+
+/// fp32 on the CPU is the truth, and the CPU in the same dtype shows how far rounding alone moves the logits.
+fn check_logits_against_the_cpu(geometry: &str, dtype: DType, prompt_len: i32) {
+    let (config, prompt) = (Config::named(geometry).unwrap(), Vec::from_iter(0..prompt_len));
+    let load = |device: &Device, dtype| Weights::load(config.clone(), &Source::Random, device, dtype).unwrap();
+    let (device, cpu) = (gpu(), Device::cpu());
+    let weights = load(&device, dtype);
+    let run = |overlaps| {
+        let mut generator =
+            Decoder::new(&device.with_overlap(overlaps), &weights, 500).unwrap().prefill(&prompt).unwrap();
+        let mut tokens = [&prompt[..], &[generator.chosen().unwrap()], &generator.generate(20).unwrap()].concat();
+        tokens.pop();
+        (tokens, generator.logits().unwrap())
+    };
+    let (tokens, logits) = run(false);
+    assert!(run(true) == (tokens.clone(), logits.clone()), "overlapping changes the result");
+    let [exact, rounded] = [DType::F32, dtype]
+        .map(|dtype| Decoder::new(&cpu, &load(&cpu, dtype), 500).unwrap().prefill(&tokens).unwrap().logits().unwrap());
+    let worst = |logits: &[f32]| logits.iter().zip(&exact).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap();
+    println!("{geometry} in {dtype}: the GPU is off by {}, the CPU by {}", worst(&logits), worst(&rounded));
+    assert!(worst(&logits) <= 2.0 * worst(&rounded) && worst(&rounded) < 0.1 * worst(&vec![0.0; exact.len()]));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_tiny_models_logits_match_the_cpus() {
+    [DType::BF16, DType::F16].into_iter().for_each(|dtype| check_logits_against_the_cpu("tiny", dtype, 180));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn llama_1bs_logits_match_the_cpus() {
+    check_logits_against_the_cpu("llama-3.2-1b", DType::BF16, 50);
 }

@@ -3,15 +3,13 @@
 use std::{
     ffi::OsString,
     fs,
-    os::unix::process::CommandExt,
     path::{Path, PathBuf},
-    process::Command,
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
-use crate::{build_executables, cargo, output_of, root, target_dir};
+use crate::{build_and_become, cargo, output_of, root, target_dir};
 
 pub fn run(args: Vec<OsString>) -> Result<()> {
     let (crates, args) = split_with(args)?;
@@ -21,11 +19,7 @@ pub fn run(args: Vec<OsString>) -> Result<()> {
     } else {
         build.arg("--manifest-path").arg(write_runner(&crates)?);
     }
-    let built = build_executables(&mut build)?;
-    let program =
-        built.last().and_then(|message| message["executable"].as_str()).context("cargo built no executable")?;
-    // In our place, so that signals and the exit status are the benchmark's own.
-    Err(Command::new(program).args(args).exec()).with_context(|| format!("cannot start {program}"))
+    build_and_become(&mut build, args)
 }
 
 /// The paths given to `--with`, and all other arguments.

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::{cargo, ptx, run as run_command};
+use crate::{cargo, ptx, run as run_command, toolchain::Toolchain};
 
 const OUTSIDE: &str = "--manifest-path examples/outside-crate/Cargo.toml";
 
@@ -14,12 +14,14 @@ pub fn run() -> Result<()> {
         "clippy --workspace --all-targets --locked -- -D warnings",
         "clippy --package tokenspeed-kernel --no-default-features --features cuda-13000 -- -D warnings",
         &format!("clippy --all-targets {OUTSIDE} -- -D warnings"),
+        "clippy --package llama --features text -- -D warnings",
         "doc --workspace --no-deps --lib",
         "test --workspace",
-        "test --workspace --test cpu -- --ignored",
     ] {
         eprintln!("$ cargo {step}");
         run_command(cargo(step).env("RUSTDOCFLAGS", "-D warnings"))?;
     }
-    Ok(())
+    // These need NVRTC, or take long.
+    let nvrtc = Toolchain::find()?.library;
+    run_command(cargo("test --workspace --test cpu -- --ignored").env("TOKENSPEED_KERNEL_NVRTC_PATH", nvrtc))
 }

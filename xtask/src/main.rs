@@ -3,11 +3,13 @@
 mod bench;
 mod ci;
 mod dist;
+mod llama;
 mod ptx;
 mod toolchain;
 
 use std::{
     ffi::OsString,
+    os::unix::process::CommandExt,
     path::Path,
     process::{Command, ExitCode},
 };
@@ -24,6 +26,12 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         args: Vec<OsString>,
     },
+    /// Build the Llama example in release and run it
+    #[command(disable_help_flag = true)]
+    Llama {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
     /// Compile the .cu sources to PTX, and report registers and spills
     Ptx(ptx::Args),
     /// Gather the benchmark, examples and GPU tests for a host that has no Rust
@@ -35,6 +43,7 @@ enum Task {
 fn main() -> ExitCode {
     let (outcome, failure) = match Task::parse() {
         Task::Bench { args } => (bench::run(args), 2),
+        Task::Llama { args } => (llama::run(args), 2),
         Task::Ptx(args) => (ptx::run(&args), 1),
         Task::Dist(args) => (dist::run(&args), 1),
         Task::Ci => (ci::run(), 1),
@@ -90,4 +99,12 @@ fn build_executables(command: &mut Command) -> Result<Vec<serde_json::Value>> {
     let messages = output_of(command.arg("--message-format=json-render-diagnostics"))?;
     let messages = messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
     Ok(messages.filter(|message| message["executable"].is_string()).collect())
+}
+
+/// Builds a program and runs it in our place, so that signals and the exit status are its own.
+fn build_and_become(build: &mut Command, args: Vec<OsString>) -> Result<()> {
+    let built = build_executables(build)?;
+    let program =
+        built.last().and_then(|message| message["executable"].as_str()).context("cargo built no executable")?;
+    Err(Command::new(program).args(args).exec()).with_context(|| format!("cannot start {program}"))
 }

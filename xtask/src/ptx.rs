@@ -10,7 +10,10 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
-use tokenspeed_kernel::cuda::Module;
+use tokenspeed_kernel::cuda::{
+    Module,
+    source::{read, with_includes},
+};
 
 use crate::{
     root,
@@ -75,13 +78,9 @@ fn files_under(folder: &Path, extension: &str) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-fn read(path: &Path) -> Result<String> {
-    Ok(fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?.replace("\r\n", "\n"))
-}
-
 fn targets_of(source: &Path) -> Result<Vec<Target>> {
     let mut sources = Sha256::new();
-    hash_with_includes(source, &mut Vec::new(), &mut sources)?;
+    with_includes(source, &read(source)?)?.iter().for_each(|text| sources.update(text));
     let target = |line: &str| {
         let words: Vec<_> = line.split_whitespace().collect();
         let ([name, arch, extra @ ..], Some(number)) =
@@ -103,24 +102,6 @@ fn targets_of(source: &Path) -> Result<Vec<Target>> {
         })
     };
     read(source)?.lines().filter_map(|line| line.strip_prefix("// ptx:")).map(target).collect()
-}
-
-fn hash_with_includes(path: &Path, seen: &mut Vec<PathBuf>, hasher: &mut Sha256) -> Result<()> {
-    let canonical = path.canonicalize()?;
-    if seen.contains(&canonical) {
-        return Ok(());
-    }
-    seen.push(canonical);
-    let text = read(path)?;
-    hasher.update(&text);
-    let included = text
-        .lines()
-        .filter_map(|line| line.trim().strip_prefix("#include")?.trim().strip_prefix('"')?.split('"').next());
-    // What is not beside the file is the toolkit's, which the version covers.
-    included
-        .map(|name| path.with_file_name(name))
-        .filter(|path| path.is_file())
-        .try_for_each(|path| hash_with_includes(&path, seen, hasher))
 }
 
 fn compile(toolchain: &Toolchain, target: &Target) -> Result<()> {

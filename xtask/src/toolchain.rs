@@ -1,9 +1,6 @@
 //! The CUDA compiler that writes the committed PTX.
 
-use std::{
-    path::{Path, PathBuf},
-    process::Command,
-};
+use std::{path::PathBuf, process::Command};
 
 use anyhow::{Context, Result, ensure};
 use tokenspeed_kernel::cuda::{Library, nvrtc};
@@ -18,6 +15,7 @@ const WHEELS: [&str; 3] =
 
 pub struct Toolchain {
     pub compiler: nvrtc::Compiler,
+    pub library: PathBuf,
     pub includes: Vec<PathBuf>,
     pub ptxas: PathBuf,
 }
@@ -44,14 +42,7 @@ impl Toolchain {
     fn around(library: &Library) -> Result<Self> {
         let compiler = nvrtc::Compiler::new(library)?;
         ensure!(compiler.version() == VERSION, "{} is not NVRTC {VERSION:?}", library.path().display());
-        let home = library.path().parent().and_then(Path::parent).context("the library's folder is unknown")?;
-        let homes = [home.to_owned(), home.with_file_name("cuda_runtime"), home.with_file_name("cuda_nvcc")];
-        let existing =
-            |inside: &str| homes.iter().map(|home| home.join(inside)).filter(|path| path.exists()).collect::<Vec<_>>();
-        Ok(Self {
-            compiler,
-            includes: existing("include"),
-            ptxas: existing("bin/ptxas").pop().context("ptxas is missing")?,
-        })
+        let ptxas = nvrtc::toolkit_paths(library, "bin/ptxas").pop().context("ptxas is missing")?;
+        Ok(Self { compiler, library: library.path().into(), includes: nvrtc::toolkit_paths(library, "include"), ptxas })
     }
 }

@@ -69,10 +69,16 @@ impl Library {
             let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
             Error::Unavailable(format!("cannot load {}: {cause}", path.display()))
         })?;
-        Ok(Self { handle: Box::leak(Box::new(handle)), path: path.to_owned() })
+        let (raw, mut map) = (handle.into_raw(), std::ptr::null::<[*const c_char; 2]>());
+        // SAFETY: the handle is live, and a link map starts with an address and then the file's name.
+        unsafe {
+            let is_known = libc::dlinfo(raw, libc::RTLD_DI_LINKMAP, (&raw mut map).cast()) == 0;
+            let path = if is_known && !path.is_absolute() { c_text((*map)[1]).into() } else { path.to_owned() };
+            Ok(Self { handle: Box::leak(Box::new(unix::Library::from_raw(raw))), path })
+        }
     }
 
-    /// The file that was loaded; a bare name if the system's loader found it.
+    /// The file that was loaded.
     pub fn path(&self) -> &Path {
         &self.path
     }

@@ -7,6 +7,8 @@ mod driver;
 mod library;
 mod module;
 pub mod nvrtc;
+#[doc(hidden)]
+pub mod source;
 
 pub use cudarc;
 pub(crate) use driver::{RelaxedCapture, init};

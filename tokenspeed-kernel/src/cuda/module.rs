@@ -1,4 +1,4 @@
-//! PTX modules, loaded on first use, and launching their functions.
+//! Modules of device code, loaded on first use, and launching their functions.
 
 use std::{
     ffi::{CString, c_void},
@@ -9,15 +9,21 @@ use std::{
 use cudarc::driver::{CudaContext, CudaStream, sys};
 use smallvec::SmallVec;
 
-use super::{RelaxedCapture, check};
+use super::{RelaxedCapture, check, source};
 use crate::{Error, Result, sync::lock};
 
-/// PTX that is compiled for a context when one of its functions is first needed there.
+/// PTX or CUDA source that is compiled for a context when one of its functions is first needed there.
 ///
 /// In PTX for an earlier target, an instruction behind the comment `// sm_90:` takes effect on sm_90 and later.
 pub struct Module {
-    ptx: &'static str,
+    code: Code,
     loaded: Mutex<Vec<Loaded>>,
+}
+
+enum Code {
+    Ptx(&'static str),
+    /// A file's path, and its text unless that is to be read.
+    Source(&'static str, Option<&'static str>),
 }
 
 struct Loaded {
@@ -30,7 +36,20 @@ struct Loaded {
 impl Module {
     /// A module of this PTX text, usually a `static` with `include_str!`.
     pub const fn new(ptx: &'static str) -> Self {
-        Self { ptx, loaded: Mutex::new(Vec::new()) }
+        Self { code: Code::Ptx(ptx), loaded: Mutex::new(Vec::new()) }
+    }
+
+    /// A module of this `.cu` file, which is read at run time, so that an edit needs no new build.
+    ///
+    /// NVRTC compiles it for the card, and the result is kept in [`cache_folder`](crate::output::cache_folder).
+    /// It may include headers beside it, the toolkit's, and `<tokenspeed/cycle_trace.cuh>`.
+    pub const fn from_file(path: &'static str) -> Self {
+        Self { code: Code::Source(path, None), loaded: Mutex::new(Vec::new()) }
+    }
+
+    /// As [`from_file`](Self::from_file), for source that is part of the program. Errors cite it as `path`.
+    pub const fn from_source(path: &'static str, text: &'static str) -> Self {
+        Self { code: Code::Source(path, Some(text)), loaded: Mutex::new(Vec::new()) }
     }
 
     /// The PTX that is loaded on sm_90 and later.
@@ -66,12 +85,20 @@ impl Module {
     fn load(&self, context: &CudaContext) -> Result<usize> {
         context.bind_to_thread()?;
         let _relaxed = RelaxedCapture::enter();
-        let major = context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        let text = if major >= 9 { Self::for_sm_90(self.ptx) } else { self.ptx.into() };
-        let text = CString::new(text).map_err(|_| Error::invalid("PTX holds a NUL byte"))?;
+        let (major, minor) = context.compute_capability()?;
+        let image = match self.code {
+            Code::Ptx(ptx) => {
+                let text = if major >= 9 { Self::for_sm_90(ptx) } else { ptx.into() };
+                CString::new(text).map_err(|_| Error::invalid("PTX holds a NUL byte"))?.into_bytes_with_nul()
+            }
+            Code::Source(path, text) => {
+                let text = text.map_or_else(|| source::read(path.as_ref()), |text| Ok(text.into()))?;
+                source::compile_cached(path.as_ref(), &text, (10 * major + minor) as u32)?
+            }
+        };
         let mut module = ptr::null_mut();
-        // SAFETY: the text is NUL-terminated and outlives the call.
-        check("cuModuleLoadData", unsafe { sys::cuModuleLoadData(&mut module, text.as_ptr().cast()) })?;
+        // SAFETY: the image is machine code or NUL-terminated text, and outlives the call.
+        check("cuModuleLoadData", unsafe { sys::cuModuleLoadData(&mut module, image.as_ptr().cast()) })?;
         Ok(module as usize)
     }
 }

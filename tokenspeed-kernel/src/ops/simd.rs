@@ -26,7 +26,9 @@ pub trait Simd: Copy + Send + Sync {
     fn total(self, vector: Self::Vector) -> f32 {
         let mut lanes = [0.0; 16];
         self.store(vector, &mut lanes);
-        lanes[..Self::LANES].iter().sum()
+        let quarters: [f32; 4] =
+            std::array::from_fn(|at| (lanes[at] + lanes[at + 8]) + (lanes[at + 4] + lanes[at + 12]));
+        (quarters[0] + quarters[2]) + (quarters[1] + quarters[3])
     }
 }
 
@@ -251,13 +253,19 @@ pub fn widen_into<T: Element>(from: &[T], to: &mut [f32]) {
 /// Asks for `values` to be brought into L2.
 #[inline(always)]
 pub fn prefetch<T>(values: &[T]) {
+    values.chunks(64 / size_of::<T>()).for_each(|line| prefetch_at(line.as_ptr()));
+}
+
+/// The same for one line, at any address.
+#[inline(always)]
+pub fn prefetch_at<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
-    for line in values.chunks(64 / size_of::<T>()) {
-        // SAFETY: every x86-64 CPU has the instruction, and it only hints.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) };
+    // SAFETY: every x86-64 CPU has the instruction, and it only hints.
+    unsafe {
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
     #[cfg(not(target_arch = "x86_64"))]
-    let _ = values;
+    let _ = address;
 }
 
 /// Runs tasks `0..count`, on rayon's threads if `threaded`.

@@ -1,10 +1,13 @@
 //! An annotated program with no profiling code of its own. Its argument picks how it lives and dies.
 
-use std::{sync::mpsc, thread, time::Duration};
+use std::{path::Path, sync::mpsc, thread, time::Duration};
 
 use tokenspeed_kernel::{
-    DType, Device, Graph, NvtxRange, ProfilingState, Result, Tensor, bootstrap_profiling_from_env, cuda::Library,
-    kernel, nvtx_range, ops::gemm::Mm, registry, scope, scope_with_metrics, set_nvtx_enabled, stop_profiling,
+    DType, Device, Graph, NvtxRange, ProfilingState, Result, Tensor, bootstrap_profiling_from_env,
+    cuda::{Library, source},
+    kernel, nvtx_range,
+    ops::gemm::Mm,
+    registry, scope, scope_with_metrics, set_nvtx_enabled, stop_profiling,
 };
 
 #[kernel(family = "norm", mode = "rms", dtype = DType::F32)]
@@ -60,6 +63,11 @@ fn graph() -> Result<()> {
     (0..100).try_for_each(|_| graph.replay())
 }
 
+fn compile(path: &Path) -> Result<()> {
+    println!("{:?}", source::compile_cached(path, &source::read(path)?, 90)?);
+    Ok(())
+}
+
 fn bootstrap_twice() -> Result<()> {
     bootstrap_profiling_from_env();
     println!("active: {}", ProfilingState::get().active());
@@ -98,6 +106,7 @@ fn main() -> Result<()> {
     match std::env::args().nth(1).unwrap_or_default().as_str() {
         "layers" => layers()?,
         "graph" => graph()?,
+        "compile" => compile(std::env::args().nth(2).unwrap_or_default().as_ref())?,
         "bootstrap" => bootstrap_twice()?,
         "ranges" => ranges(),
         "fork" => fork(true),

@@ -4,6 +4,8 @@ mod bench;
 mod capture;
 mod compare;
 mod kernels;
+mod model;
+mod nvrtc;
 mod nvtx;
 mod outside;
 mod profiles;

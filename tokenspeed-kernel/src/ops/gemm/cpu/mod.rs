@@ -50,7 +50,7 @@ impl<'a, I: Element, O: Element> Slices<'a, I, O> {
 
     /// Whether the work outweighs waking other threads.
     fn is_worth_threads(&self) -> bool {
-        self.m.max(4).saturating_mul(self.n * self.k) > 1 << 21
+        self.m.max(8).saturating_mul(self.n * self.k) > 1 << 21
     }
 
     /// Finishes and stores the sums of `row` from `first_column` on.

@@ -74,11 +74,7 @@ fn run(device: &Device, dtype: DType, params: Params) -> Result<()> {
         return Err(Error::unsupported("needs more shared memory than the device has"));
     }
     let prefetch_bytes = if device.overlaps() { PREFETCH_BYTES / (batch * n) / 16 * 16 } else { 0 };
-    let staging = Staging {
-        rows: rows as i32,
-        stages: stages as i32,
-        prefetch_bytes: prefetch_bytes as i32,
-    };
+    let staging = Staging { rows: rows as i32, stages: stages as i32, prefetch_bytes: prefetch_bytes as i32 };
     let module = if dtype == DType::F8E4M3 && info.arch >= 89 { &WITH_FP8_HARDWARE } else { &PORTABLE };
     let grid = Launch::grid([n.div_ceil(rows), batch, 1], 32 * warps as u32).shared_bytes(shared_bytes as u32);
     // SAFETY: the op checked the sizes, the addresses are aligned, and the registry checked that M ≤ 16.
