@@ -96,11 +96,20 @@ def argmax(t: Tensors, _: Shape) -> Tensors:
     return {"out": torch.where(t["logits"].isnan().all(1), -1, ordered.argmax(1))}
 
 
+def mlp(t: Tensors, shape: Shape) -> Tensors:
+    x = t["x"]
+    for norm, gate_up, down in zip(t["norm_weights"], t["gate_up"], t["down"], strict=True):
+        both = functional.linear(functional.rms_norm(x, [shape["hidden"]], norm, 0.125), gate_up)
+        x = x + functional.linear(silu_and_mul({"x": both}, shape)["out"], down)
+    return {"out": x}
+
+
 OPS: dict[str, Callable[[Tensors, Shape], Tensors]] = {
     "gemm.mm": gemm,
     "gemm.bmm": gemm,
     "attention.decode": decode,
     "attention.mha_prefill": prefill,
+    "mlp.decode": mlp,
     "norm.rmsnorm": rmsnorm,
     "activation.silu_and_mul": silu_and_mul,
     "embedding.rope": rope,
@@ -126,6 +135,7 @@ def main(folder: Path) -> int:
             dtype = getattr(torch, operands[role]["dtype"].removeprefix("torch."))
             size = theirs.abs().clamp(min=theirs.double().square().mean(-1, keepdim=True).sqrt() + 1e-30)
             step = torch.finfo(dtype).eps * size if dtype.is_floating_point else 0.5
+            step *= case["shape"].get("blocks", 1) ** 0.5  # Each block of a stack rounds anew.
             steps[case["op"]].append(((ours - theirs).abs() / step).nan_to_num(nan=torch.inf).max().item())
     for op, errors in steps.items():
         print(f"{op:28} {len(errors):3} outputs on {DEVICE}, at most {max(errors):.2f} steps from PyTorch")

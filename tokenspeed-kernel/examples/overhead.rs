@@ -79,7 +79,7 @@ fn host(folder: &Path) -> Result<()> {
     let (op, cpu) = (registry()?.op("gemm.mm")?, Device::cpu());
     let problems =
         (1..=8).map(|m| op.problem(DType::BF16, &shape!(M = m, N = 4096, K = 4096))).collect::<Result<Vec<_>>>()?;
-    let choose = |call: usize| _ = black_box(selection::dispatch(op, cpu.info(), &problems[call % 8], |_| Ok(())));
+    let choose = |call: usize| _ = black_box(selection::dispatch(op, &cpu, &problems[call % 8], |_, _| Ok(())));
     println!("select   {:6.1} ns", median_ns(201, 10_000, || (0..10_000).for_each(choose)));
     for mode in &MODES[..4] {
         let _recording = record(mode, Backend::Host, folder)?;

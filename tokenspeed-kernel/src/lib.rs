@@ -55,7 +55,7 @@ pub use recording::{
         start_shape_capture, stop_shape_capture,
     },
     graph::Graph,
-    kernel_scope,
+    kernel_scope, megakernel,
     nvtx::{NvtxGuard, NvtxRange, nvtx_enabled, nvtx_range, set_nvtx_enabled},
     profiling::{
         Backend, Data, Hook, Mode, OutputFormat, ProfilingConfig, ProfilingGuard, ProfilingState, flush_profile,

@@ -31,6 +31,19 @@ pub fn check_writable(path: &Path) -> Result<()> {
     Destination::open(path).map(drop).map_err(|error| Error::io(path, error))
 }
 
+/// Text as editors and PowerShell save it: UTF-8 or UTF-16, with or without a byte order mark.
+pub(crate) fn decode_text(bytes: &[u8]) -> String {
+    let wide = |unit: fn([u8; 2]) -> u16| {
+        String::from_utf16_lossy(&Vec::from_iter(bytes.as_chunks().0.iter().copied().map(unit)))
+    };
+    let text = match bytes {
+        [0xff, 0xfe, ..] | [1..128, 0, ..] => wide(u16::from_le_bytes),
+        [0xfe, 0xff, ..] | [0, 1..128, ..] => wide(u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes).into(),
+    };
+    text.trim_start_matches('\u{feff}').into()
+}
+
 /// Where what can be made again is kept: `TOKENSPEED_KERNEL_CACHE_DIR`, or else `tokenspeed` in the user's cache.
 pub fn cache_folder() -> PathBuf {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);

@@ -52,9 +52,9 @@ impl Activations {
 }
 
 /// The tokens of a pass.
-enum Pass {
+enum Pass<'a> {
     /// Their positions, and the offsets of their one sequence.
-    Prefill(Tensor, Tensor),
+    Prefill(&'a Tensor, &'a Tensor),
     /// The one at the cursor.
     Decode,
 }
@@ -118,12 +118,12 @@ impl<'a> Decoder<'a> {
         activations.residual.write_bytes(&rows.collect::<kernel::Result<Vec<_>>>()?.concat())?;
         let upload = |indices: &[i32]| Tensor::from_slice(device, indices, &[indices.len()]);
         (self.len, self.progress.cursor) = (prompt.len(), upload(&[len - 1, len])?);
-        self.forward(&mut activations, &Pass::Prefill(upload(&Vec::from_iter(0..len))?, upload(&[0, len])?))?;
+        self.forward(&mut activations, &Pass::Prefill(&upload(&Vec::from_iter(0..len))?, &upload(&[0, len])?))?;
         Ok(Generator { activations: Activations::new(device, self.weights, 1)?, graph: None, decoder: self })
     }
 
     /// From the embeddings in `residual` to the next token.
-    fn forward(&mut self, x: &mut Activations, pass: &Pass) -> kernel::Result<()> {
+    fn forward(&mut self, x: &mut Activations, pass: &Pass<'_>) -> kernel::Result<()> {
         let (device, weights, tokens) = (&self.device.clone(), self.weights, x.residual.dims()[0]);
         let eps = weights.config.rms_norm_eps;
         let project = |x: View<'_>, matrix: &Tensor, out: ViewMut<'_>| mm(device, Mm::new(x, matrix.view(), out)?);
@@ -157,7 +157,7 @@ impl<'a> Decoder<'a> {
     }
 
     /// From `normed` to `attended`.
-    fn attend(&mut self, layer: usize, x: &mut Activations, pass: &Pass) -> kernel::Result<()> {
+    fn attend(&mut self, layer: usize, x: &mut Activations, pass: &Pass<'_>) -> kernel::Result<()> {
         let (device, config, matrix) = (&self.device, &self.weights.config, self.weights.layers[layer].qkv.view());
         let (tokens, dim) = (x.normed.dims()[0], config.head_dim);
         let (heads, kv_heads) = (config.num_attention_heads, config.num_key_value_heads);

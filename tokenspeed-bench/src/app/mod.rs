@@ -57,6 +57,8 @@ Examples:
   tokenspeed-bench                                   every kernel, on default shapes
   tokenspeed-bench --op gemm.mm --dtype fp8 --shapes M=16,N=4096,K=4096
   tokenspeed-bench replay shapes.json --top 20       the shapes that a workload ran
+  tokenspeed-bench tune shapes.json -o tuning.json   a table of the fastest kernels for them
+  tokenspeed-bench --op mlp.decode --cycle-trace t.json && tokenspeed-bench summary t.json
   tokenspeed-bench --save new.json && tokenspeed-bench compare old.json new.json
 
 Exit status: 0 on success; 1 if a kernel is wrong or fails, or nothing matches; 2 for bad usage or input.";

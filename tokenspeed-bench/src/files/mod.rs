@@ -1,6 +1,7 @@
 //! The files that the bench reads and writes.
 
 pub mod capture;
+pub mod cycles;
 pub mod export;
 pub mod profile;
 pub mod save;
@@ -29,7 +30,7 @@ pub enum Kind {
 
 impl Kind {
     /// Each kind has keys that no other starts with. The earliest decides.
-    const KEYS: [(&str, Kind); 11] = [
+    const KEYS: [(&str, Kind); 12] = [
         ("\"tokenspeed-bench\"", Self::Save),
         ("\"median_latency_us\"", Self::Export),
         ("\"op_family\"", Self::Export),
@@ -40,6 +41,7 @@ impl Kind {
         ("\"frame\"", Self::Tree),
         ("\"traceEvents\"", Self::Trace),
         ("\"baseTimeNanoseconds\"", Self::Trace),
+        ("\"megaKernelCycleTrace\"", Self::Trace),
         ("\"results\"", Self::Save),
     ];
 

@@ -29,8 +29,9 @@ fn run(flags: Flags) -> Result<()> {
         let mut table = Table::new(&["Kernel", "Oracle", "Priority", "Outcome"]);
         for (place, candidate) in explanation.candidates.iter().enumerate() {
             let outcome = if place == 0 { "SELECTED" } else { candidate.loses_by(&explanation.candidates[0]) };
+            let config = candidate.config.map(|config| format!("@{config}")).unwrap_or_default();
             table.push([
-                candidate.kernel.name().into(),
+                format!("{}{config}{}", candidate.kernel.name(), if candidate.is_tuned { " (tuned)" } else { "" }),
                 candidate.oracle.to_string(),
                 candidate.kernel.priority().to_string(),
                 outcome.into(),

@@ -23,9 +23,18 @@ struct Flags {
     export: Option<PathBuf>,
 }
 
-/// The resource that lists the files which a run reads, so that no output replaces one.
+/// The resource that lists the files which a run reads or writes, so that no output replaces one.
 #[derive(Default)]
 pub(super) struct InputFiles(pub Vec<PathBuf>);
+
+/// Refuses an output that cannot be written, or that the run already reads or writes.
+pub(super) fn claim_output(world: &mut World, path: PathBuf) -> Result<()> {
+    let mut taken = world.get::<InputFiles>().map(|inputs| inputs.0.clone()).unwrap_or_default();
+    files::check_output(&path, &taken)?;
+    taken.push(path);
+    world.insert(InputFiles(taken));
+    Ok(())
+}
 
 /// Under a launcher each process has files of its own. Without one, `{rank}` is the shard.
 fn own_paths(world: &World) -> Result<[Option<PathBuf>; 2]> {
@@ -43,12 +52,7 @@ pub fn result_files(app: &mut App) {
         if world.command() == super::VERIFY && world.flags::<Flags>()?.export.is_some() {
             return Err(crate::Error::usage("an export needs times, which verify does not take; use --save"));
         }
-        let mut taken = world.get::<InputFiles>().map(|inputs| inputs.0.clone()).unwrap_or_default();
-        for path in own_paths(world)?.into_iter().flatten() {
-            files::check_output(&path, &taken)?;
-            taken.push(path);
-        }
-        Ok(())
+        own_paths(world)?.into_iter().flatten().try_for_each(|path| claim_output(world, path))
     });
     app.add_system(Stage::Finish, |world: &mut World| {
         let (results, [save, export]) = (Results::of(world)?, own_paths(world)?);

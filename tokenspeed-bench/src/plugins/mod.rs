@@ -1,7 +1,9 @@
 //! The built-in features. Each is a function that takes an [`App`], so a program may pick its own set.
 
 mod compare;
+mod cycle_trace;
 mod device;
+mod doctor;
 mod explain;
 mod files;
 mod inputs;
@@ -16,13 +18,16 @@ mod shard;
 mod summary;
 mod tables;
 mod timing;
+mod tune;
 mod verify;
 
 use std::time::Duration;
 
 pub use self::{
     compare::compare,
+    cycle_trace::cycle_trace,
     device::device,
+    doctor::doctor,
     explain::explain,
     files::result_files,
     inputs::inputs,
@@ -37,6 +42,7 @@ pub use self::{
     summary::summary,
     tables::{exit_status, tables},
     timing::timing,
+    tune::tune,
     verify::{recheck, verify},
 };
 use crate::{App, CaseResult, Plugin, Result, World};
@@ -57,12 +63,14 @@ impl Plugin for DefaultPlugins {
             roofline,
             tables,
             replay,
+            tune,
             shard,
             result_files,
+            cycle_trace,
             profile,
             exit_status,
         ];
-        for plugin in running.into_iter().chain([list, explain, compare, summary, report, merge]) {
+        for plugin in running.into_iter().chain([list, explain, compare, summary, report, merge, doctor]) {
             app.add_plugins(plugin);
         }
     }
@@ -70,6 +78,7 @@ impl Plugin for DefaultPlugins {
 
 const VERIFY: &str = "verify";
 const REPLAY: &str = "replay";
+const TUNE: &str = "tune";
 
 /// The results of the tasks that have been reported so far, which [`tables`] gathers.
 #[derive(Debug, Default)]

@@ -12,6 +12,13 @@ use crate::{App, Error, Result, Stage, Task, World, files::shapes};
 pub(super) struct Flags {
     /// Run this kernel, beside the GPU's baseline. It overrides --op
     pub kernel_name: Option<String>,
+    #[command(flatten)]
+    pub problems: ProblemFlags,
+}
+
+#[derive(clap::Args)]
+#[group(id = "problems")]
+pub(super) struct ProblemFlags {
     /// Run the kernels of this op [default: every op]
     #[arg(long, value_name = "FAMILY.MODE")]
     pub op: Option<String>,
@@ -38,17 +45,19 @@ pub(super) struct ConfigFlags {
 pub fn plan(app: &mut App) {
     app.add_flags_to::<Flags>(App::DEFAULT_COMMAND).add_flags_to::<Flags>(VERIFY).add_flags::<ConfigFlags>();
     app.add_system(Stage::Plan, |world: &mut World| {
-        let purpose = match world.command() {
-            App::DEFAULT_COMMAND => Purpose::Bench,
-            VERIFY => Purpose::Verify,
-            _ => return Ok(()),
-        };
-        let tasks =
-            Planner::new(world.flags()?, world.get()?, purpose)?.tasks(world.flags::<ConfigFlags>()?.configs)?;
-        world.tasks.extend(tasks);
-        world.insert(super::files::InputFiles(world.flags::<Flags>()?.shapes.iter().map(Into::into).collect()));
-        Ok(())
+        if ![App::DEFAULT_COMMAND, VERIFY].contains(&world.command()) {
+            return Ok(());
+        }
+        add_tasks(world, world.flags()?, world.flags::<ConfigFlags>()?.configs)
     });
+}
+
+pub(super) fn add_tasks(world: &mut World, flags: Flags, all_configs: bool) -> Result<()> {
+    let purpose = if world.command() == VERIFY { Purpose::Verify } else { Purpose::Bench };
+    world.insert(super::files::InputFiles(flags.problems.shapes.iter().map(Into::into).collect()));
+    let tasks = Planner::new(flags, world.get()?, purpose)?.tasks(all_configs)?;
+    world.tasks.extend(tasks);
+    Ok(())
 }
 
 /// The problems that these flags would benchmark.
@@ -104,7 +113,7 @@ pub(super) fn check_memory(
 }
 
 struct Planner<'a> {
-    flags: Flags,
+    flags: ProblemFlags,
     device: &'a DeviceInfo,
     purpose: Purpose,
     named: Option<&'static Kernel>,
@@ -112,12 +121,12 @@ struct Planner<'a> {
 }
 
 impl<'a> Planner<'a> {
-    fn new(flags: Flags, device: &'a DeviceInfo, purpose: Purpose) -> Result<Self> {
+    fn new(Flags { kernel_name, problems: flags }: Flags, device: &'a DeviceInfo, purpose: Purpose) -> Result<Self> {
         if let Some(op) = flags.op.as_ref().filter(|op| !op.contains('.')) {
             let hint = registry()?.op(op).err().map(|error| error.to_string()).unwrap_or_default();
             return Err(Error::usage(format!("--op takes FAMILY.MODE, such as gemm.mm: {hint}")));
         }
-        let named = flags.kernel_name.as_ref().map(|name| registry()?.kernel(name)).transpose()?;
+        let named = kernel_name.as_ref().map(|name| registry()?.kernel(name)).transpose()?;
         let ops = match (named, &flags.op) {
             (Some(kernel), _) => {
                 kernel.check_device(device).map_err(|reason| {

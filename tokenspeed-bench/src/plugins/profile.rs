@@ -84,7 +84,8 @@ fn config(world: &World) -> Result<Option<ProfilingConfig>> {
     let output = match flags.proton_output {
         Some(output) => output,
         None if flags.proton => {
-            let chosen = world.flags::<super::plan::Flags>().ok().and_then(|plan| plan.kernel_name.or(plan.op));
+            let chosen =
+                world.flags::<super::plan::Flags>().ok().and_then(|plan| plan.kernel_name.or(plan.problems.op));
             format!("bench_{}", chosen.unwrap_or("all".into()).replace(['.', '/'], "_")).into()
         }
         None if is_tuned => "profile".into(),

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use tokenspeed_kernel::{Device, DeviceInfo};
 
-use super::{REPLAY, percent, positive, seconds};
+use super::{REPLAY, TUNE, percent, positive, seconds};
 use crate::{
     App, Cache, Environment, Error, Result, Stage, Timer, Timing, Verdict, Workbench, World,
     gpu::{self, Nvml},
@@ -88,12 +88,12 @@ struct Rival {
 
 /// Gives each case a [`Timing`], and each task its [`Environment`].
 pub fn timing(app: &mut App) {
-    app.add_flags_to::<Flags>(App::DEFAULT_COMMAND).add_flags_to::<Flags>(REPLAY);
+    app.add_flags_to::<Flags>(App::DEFAULT_COMMAND).add_flags_to::<Flags>(REPLAY).add_flags_to::<Flags>(TUNE);
     app.add_system(Stage::Startup, check_timer).add_system(Stage::Measure, measure);
 }
 
 fn is_timed(world: &World) -> bool {
-    [App::DEFAULT_COMMAND, REPLAY].contains(&world.command())
+    [App::DEFAULT_COMMAND, REPLAY, TUNE].contains(&world.command())
 }
 
 fn check_timer(world: &mut World) -> Result<()> {

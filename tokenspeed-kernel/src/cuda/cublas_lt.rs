@@ -5,11 +5,12 @@ use std::{ffi::c_void, ptr, sync::OnceLock};
 use super::{Library, LibrarySpec, functions};
 use crate::{DType, Error, Result};
 
-const LIBRARY: LibrarySpec = LibrarySpec {
+pub const LIBRARY: LibrarySpec = LibrarySpec {
     name: "cuBLASLt",
     variable: "TOKENSPEED_KERNEL_CUBLASLT_PATH",
     files: &[("libcublasLt.so.13", 13), ("libcublasLt.so.12", 12)],
     wheel_folder: "cublas",
+    purpose: "the baseline in GEMM tables",
     remedy: "install the CUDA toolkit or the nvidia-cublas wheel",
 };
 

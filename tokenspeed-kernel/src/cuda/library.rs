@@ -22,6 +22,8 @@ pub struct LibrarySpec {
     pub files: &'static [(&'static str, u32)],
     /// Its folder under `site-packages/nvidia` in CUDA 12's wheels.
     pub wheel_folder: &'static str,
+    /// What it is needed for.
+    pub purpose: &'static str,
     /// What to install.
     pub remedy: &'static str,
 }
@@ -184,6 +186,7 @@ mod tests {
     #[test]
     fn a_missing_library_names_its_files_and_remedy() {
         let spec = LibrarySpec {
+            purpose: "",
             name: "Nothing",
             variable: "TOKENSPEED_KERNEL_NOTHING_PATH",
             files: &[("libtokenspeed-nothing.so.1", 0)],

@@ -16,3 +16,11 @@ pub use driver::{check, device_count, driver_version};
 pub use library::{Library, LibrarySpec};
 pub(crate) use library::{c_text, functions};
 pub use module::{Function, KernelArg, Launch, Module};
+
+/// NVIDIA's libraries that are used where they are found.
+pub const LIBRARIES: &[&LibrarySpec] = &[
+    &cupti::LIBRARY,
+    &nvrtc::LIBRARY,
+    #[cfg(feature = "builtin")]
+    &cublas_lt::LIBRARY,
+];

@@ -15,11 +15,12 @@ pub const LIBRARY: LibrarySpec = LibrarySpec {
     variable: "TOKENSPEED_KERNEL_NVRTC_PATH",
     files: &[("libnvrtc.so.13", 13), ("libnvrtc.so.12", 12)],
     wheel_folder: "cuda_nvrtc",
+    purpose: "compiling .cu files at run time",
     remedy: "install the CUDA toolkit or the nvidia-cuda-nvrtc wheel",
 };
 
 /// Ours, which any source may include.
-pub(super) const HEADERS: [(&str, &str); 1] =
+pub(crate) const HEADERS: [(&str, &str); 1] =
     [("tokenspeed/cycle_trace.cuh", include_str!("../../include/tokenspeed/cycle_trace.cuh"))];
 
 /// The copies of `inside`, such as `include`, that belong with the library, in a toolkit's layout or pip's.

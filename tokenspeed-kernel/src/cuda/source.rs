@@ -9,7 +9,7 @@ use std::{
 use super::{Library, nvrtc};
 use crate::{
     Error, Result,
-    output::{cache_folder, write_whole},
+    output::{cache_folder, decode_text, write_whole},
 };
 
 /// A source's text, then that of each header that it includes from beside it or from us. What is
@@ -38,8 +38,7 @@ fn gather(path: &Path, text: &str, texts: &mut Vec<String>, seen: &mut Vec<PathB
 
 /// Comments may be in any encoding.
 pub fn read(path: &Path) -> Result<String> {
-    let bytes = fs::read(path).map_err(|error| Error::io(path, error))?;
-    Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').into())
+    fs::read(path).map(|bytes| decode_text(&bytes)).map_err(|error| Error::io(path, error))
 }
 
 /// The machine code of `text` for compute capability `arch`. `path` names it in errors, and places its headers.

@@ -11,6 +11,9 @@ pub const WIDE_FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16];
 /// The most that one fp32 operation errs, as a share of its result.
 pub const FP32_ROUNDING: f64 = f32::EPSILON as f64 / 2.0;
 
+/// The `eps` of a generated rmsnorm: so large that a kernel which ignores it cannot pass.
+pub const GENERATED_EPS: f32 = 0.125;
+
 /// Declares an op's struct with a getter per field and `reborrow`, and the function that runs it.
 macro_rules! define_op {
     (
@@ -53,7 +56,7 @@ macro_rules! define_op {
         pub fn $function(device: &$crate::Device, mut op: $name<'_>) -> $crate::Result<()> {
             static TABLE: $crate::OpTable = $crate::OpTable::of::<$name<'_>>();
             let problem = $crate::Op::describe(&op);
-            $crate::selection::dispatch(&TABLE, device.info(), &problem, |kernel| kernel.run(device, op.reborrow()))
+            $crate::selection::dispatch(&TABLE, device, &problem, |kernel, device| kernel.run(device, op.reborrow()))
         }
     };
 }
@@ -110,6 +113,13 @@ impl Main<'_> {
             return Err(Error::invalid(format!("{role} is on {own}, but {main_role} is on {theirs}")));
         }
         Ok(())
+    }
+}
+
+pub fn check_eps(eps: f32) -> Result<()> {
+    match (0.0..f32::INFINITY).contains(&eps) {
+        true => Ok(()),
+        false => Err(Error::invalid(format!("eps must be finite and not negative, not {eps}"))),
     }
 }
 

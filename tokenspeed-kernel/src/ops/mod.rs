@@ -6,10 +6,13 @@
 pub mod activation;
 pub mod attention;
 mod define;
+#[cfg(feature = "builtin")]
+mod dots;
 pub mod embedding;
 pub mod gemm;
 #[cfg(feature = "builtin")]
 mod launch;
+pub mod mlp;
 pub mod norm;
 pub mod quantization;
 pub mod sampling;

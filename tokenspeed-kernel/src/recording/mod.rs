@@ -8,6 +8,7 @@ pub mod capture;
 mod clock;
 pub mod graph;
 mod lane;
+pub mod megakernel;
 pub mod nvtx;
 mod process;
 pub mod profiling;
@@ -21,7 +22,7 @@ pub use scope::{Scope, enter, kernel_scope, scope, scope_with_metrics, unlikely}
 pub use switches::is_recording;
 
 /// Says once what went wrong. Unlike `eprintln!`, it cannot panic.
-fn warn(message: impl std::fmt::Display) {
+pub(crate) fn warn(message: impl std::fmt::Display) {
     use std::io::Write;
     let _ = std::io::stderr().write_all(format!("tokenspeed-kernel: warning: {message}\n").as_bytes());
 }

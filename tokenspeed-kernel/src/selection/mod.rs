@@ -1,18 +1,21 @@
 //! Choosing the kernel for a call.
 //!
-//! Of the kernels that take it, any comes before a vendor's baseline. Then the family's [`Oracle`]
-//! decides, then the thread's [`Objective`], then priority. An override replaces all of that.
+//! A [`TuningTable`]'s entry comes first. Of the other kernels that take the call, any comes before a
+//! vendor's baseline. Then the family's [`Oracle`] decides, then the thread's [`Objective`], then
+//! priority. An override replaces all of that.
 
 mod preferences;
 mod ranking;
+mod tuning;
 
 use std::{cell::RefCell, hash::Hasher, rc::Rc};
 
 pub use preferences::{Objective, PreferenceGuard, force, prefer};
 pub use ranking::{Candidate, Explanation, Oracle, set_oracle};
 use rustc_hash::{FxHashMap, FxHasher};
+pub use tuning::{Tuned, TuningTable, set_tuning};
 
-use crate::{DeviceId, DeviceInfo, Error, Kernel, OpTable, Problem, Result, Value};
+use crate::{Device, DeviceId, DeviceInfo, Error, Kernel, OpTable, Problem, Result, Value};
 
 /// A thread forgets its choices when it has this many.
 const MAX_CHOICES: usize = 4096;
@@ -35,24 +38,25 @@ pub fn explain(op: &OpTable, device: &DeviceInfo, problem: &Problem) -> Result<E
     ranking::rank(op, device, problem, tag, preferences::override_for(op, forced.as_deref()))
 }
 
-/// Calls `run` with the best kernel, and with the next for as long as it returns
+/// Calls `run` with the best kernel and the device to run it on, and with the next for as long as it returns
 /// [`Error::Unsupported`]. An op's public function, such as [`mm`](crate::ops::gemm::mm), is this one call.
 ///
 /// A kernel must not call its own op's function, which may choose it again.
 pub fn dispatch(
     op: &OpTable,
-    device: &DeviceInfo,
+    device: &Device,
     problem: &Problem,
-    mut run: impl FnMut(&'static Kernel) -> Result<()>,
+    mut run: impl FnMut(&'static Kernel, &Device) -> Result<()>,
 ) -> Result<()> {
-    let (choice, mut refused) = (choose(op, device, problem)?, Vec::new());
+    let (choice, mut refused) = (choose(op, device.info(), problem)?, Vec::new());
     for candidate in &choice.ranking.candidates {
-        match run(candidate.kernel) {
+        let configured = candidate.config.map(|config| device.with_config(Some(config)));
+        match run(candidate.kernel, configured.as_ref().unwrap_or(device)) {
             Err(Error::Unsupported(reason)) => refused.push((candidate.kernel, reason)),
             outcome => return outcome,
         }
     }
-    Err(ranking::refusal(op, device, problem, choice.ranking.overridden_by.as_deref(), &refused))
+    Err(ranking::refusal(op, device.info(), problem, choice.ranking.overridden_by.as_deref(), &refused))
 }
 
 fn choose(op: &OpTable, device: &DeviceInfo, problem: &Problem) -> Result<Rc<Choice>> {

@@ -14,7 +14,7 @@ use crate::{DeviceInfo, Error, Kernel, OpTable, Problem, Result, registry, sync:
 pub type Oracle = fn(&Kernel, &Problem, &DeviceInfo) -> u8;
 
 static ORACLES: Mutex<Vec<(String, Oracle)>> = Mutex::new(Vec::new());
-/// Counts changes of the oracles, which outdate cached choices.
+/// Counts changes of the oracles and the tuning table, which outdate cached choices.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 
 /// Sets or removes the oracle of a family, for every thread.
@@ -22,6 +22,10 @@ pub fn set_oracle(family: &str, oracle: Option<Oracle>) {
     let mut oracles = lock(&ORACLES);
     oracles.retain(|(known, _)| known != family);
     oracles.extend(oracle.map(|oracle| (family.into(), oracle)));
+    outdate_choices();
+}
+
+pub(super) fn outdate_choices() {
     GENERATION.fetch_add(1, Ordering::Release);
 }
 
@@ -36,6 +40,10 @@ pub(super) fn generation() -> u64 {
 pub struct Candidate {
     /// The kernel.
     pub kernel: &'static Kernel,
+    /// Whether the tuning table names it.
+    pub is_tuned: bool,
+    /// The configuration that the table asks of it.
+    pub config: Option<&'static str>,
     /// Its score from the family's oracle.
     pub oracle: u8,
     /// Whether it has the objective's tag.
@@ -43,8 +51,9 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    fn rank(&self) -> [u8; 4] {
+    fn rank(&self) -> [u8; 5] {
         [
+            self.is_tuned.into(),
             (!self.kernel.tags().contains(&"baseline")).into(),
             self.oracle,
             self.meets_objective.into(),
@@ -54,7 +63,13 @@ impl Candidate {
 
     /// Why it comes after `winner`.
     pub fn loses_by(&self, winner: &Self) -> &'static str {
-        let reasons = ["a vendor's baseline", "lower oracle score", "lacks the objective's tag", "lower priority"];
+        let reasons = [
+            "not the tuning table's choice",
+            "a vendor's baseline",
+            "lower oracle score",
+            "lacks the objective's tag",
+            "lower priority",
+        ];
         let first_difference = self.rank().into_iter().zip(winner.rank()).position(|(own, theirs)| own != theirs);
         first_difference.map_or("a tie, and later by solution and name", |index| reasons[index])
     }
@@ -102,10 +117,17 @@ pub(super) fn rank(
             Ok(()) if !is_allowed(kernel) => rejected.push((kernel, "overridden".into())),
             Ok(()) => candidates.push(Candidate {
                 kernel,
+                is_tuned: false,
+                config: None,
                 oracle: oracle.map_or(10, |oracle| oracle(kernel, problem, device).min(19)),
                 meets_objective: tag.is_some_and(|tag| kernel.tags().contains(&tag)),
             }),
         }
+    }
+    // It is added and not moved, so that the kernel's own choice remains if it refuses the configuration.
+    if let Some((kernel, config)) = super::tuning::lookup(op, device, problem).filter(|_| forced.is_none()) {
+        let suits = |own: &&Candidate| std::ptr::eq(own.kernel, kernel) && (tag.is_none() || own.meets_objective);
+        candidates.extend(candidates.iter().find(suits).map(|own| Candidate { is_tuned: true, config, ..*own }));
     }
     candidates.sort_by_key(|candidate| Reverse(candidate.rank()));
     if !candidates.is_empty() {

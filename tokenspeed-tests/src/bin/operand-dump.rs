@@ -22,8 +22,8 @@ fn main() -> Result<(), Box<dyn Error>> {
                 let (specs, mut workbench) = (op.operands(&problem)?, Workbench::new(&device, op, problem.clone(), 1)?);
                 for stage in ["before", "after"] {
                     if stage == "after" {
-                        selection::dispatch(op, device.info(), &problem, |kernel| {
-                            kernel.run_on(&device, workbench.operands())
+                        selection::dispatch(op, &device, &problem, |kernel, device| {
+                            kernel.run_on(device, workbench.operands())
                         })?;
                     }
                     for spec in specs.iter().filter(|spec| spec.is_output || stage == "before") {

@@ -5,7 +5,9 @@ use std::{path::Path, sync::mpsc, thread, time::Duration};
 use tokenspeed_kernel::{
     DType, Device, Graph, NvtxRange, ProfilingState, Result, Tensor, bootstrap_profiling_from_env,
     cuda::{Library, source},
-    kernel, nvtx_range,
+    kernel,
+    megakernel::{Lanes, mega_kernel_profile, prepare_call, schedule},
+    nvtx_range,
     ops::gemm::Mm,
     registry, scope, scope_with_metrics, set_nvtx_enabled, stop_profiling,
 };
@@ -68,6 +70,24 @@ fn compile(path: &Path) -> Result<()> {
     Ok(())
 }
 
+/// Prints the bytes in use after 1,000 and after 10,000 steps.
+fn windows() -> Result<()> {
+    let (device, lanes) = (Device::auto()?, Lanes::new("toy", &["step"], 4, 100));
+    let mut profiler = mega_kernel_profile().schedule(schedule(1, 1, 3, 0, 0)?).start()?;
+    while profiler.step_num() <= 10_000 {
+        let mut call = prepare_call(&device, &lanes, "forward");
+        call.tracers().iter_mut().for_each(|tracer| (0..20).for_each(|task| tracer.begin(0, 0, task)));
+        call.complete();
+        if [1000, 10_000].contains(&profiler.step_num()) {
+            // SAFETY: it only reads the allocator's counters.
+            let counters = unsafe { libc::mallinfo2() };
+            println!("{}", counters.uordblks + counters.hblkhd);
+        }
+        profiler.step()?;
+    }
+    profiler.finish().map(drop)
+}
+
 fn bootstrap_twice() -> Result<()> {
     bootstrap_profiling_from_env();
     println!("active: {}", ProfilingState::get().active());
@@ -106,6 +126,7 @@ fn main() -> Result<()> {
     match std::env::args().nth(1).unwrap_or_default().as_str() {
         "layers" => layers()?,
         "graph" => graph()?,
+        "windows" => windows()?,
         "compile" => compile(std::env::args().nth(2).unwrap_or_default().as_ref())?,
         "bootstrap" => bootstrap_twice()?,
         "ranges" => ranges(),

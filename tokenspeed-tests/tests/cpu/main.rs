@@ -4,6 +4,7 @@ mod bench;
 mod capture;
 mod compare;
 mod kernels;
+mod megakernel;
 mod model;
 mod nvrtc;
 mod nvtx;
@@ -15,6 +16,7 @@ mod shapes;
 mod stand_in_gpu;
 #[path = "../support/mod.rs"]
 mod support;
+mod tuning;
 
 /// A quick run of the built-in kernels.
 const BENCH: &str = "plain-bench --device cpu --bench-iters 3 --warmup-iters 1 --cache warm";

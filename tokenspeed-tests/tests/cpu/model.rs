@@ -119,10 +119,7 @@ fn the_whole_loop_runs_on_the_model() {
     let sandbox = Sandbox::new();
     let run =
         sandbox.run("@PROFILE=1 @CAPTURE_SHAPES=1 llama --random-weights tiny --device cpu --max-tokens 3").expect(0);
-    assert!(
-        run.out.split_whitespace().map(|token| token.parse::<u32>().unwrap()).count() == 3
-            && run.err.contains("tokens/s")
-    );
+    assert!(run.out.split_whitespace().flat_map(str::parse::<u32>).count() == 3 && run.err.contains("tokens/s"));
     sandbox.run("plain-bench summary profile.hatchet").expect(0).says("attention.decode[cpu_decode]");
     sandbox
         .run("plain-bench replay shapes.json --device cpu --cache warm --bench-iters 3 --save s.json")

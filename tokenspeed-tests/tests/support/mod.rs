@@ -192,3 +192,59 @@ pub fn check_crashes_are_contained(device: &str, fault: &str) {
         }
     }
 }
+
+/// Traces a megakernel from the command line, and merges that with the profile of the same run.
+/// Returns the microseconds of the launch, and of the window inside it.
+pub fn check_cycle_trace(device: &str, shape: &str, blocks: u64) -> (f64, f64) {
+    let (sandbox, flags) = (Sandbox::new(), "--cycle-trace t.json --proton-output p --no-verify --bench-iters 3");
+    sandbox
+        .run(&format!("plain-bench --device {device} --op mlp.decode --shapes {shape},blocks={blocks} {flags}"))
+        .expect(0);
+    let extent = |events: &[&Value]| {
+        let times = events.iter().map(|event| ["ts", "dur"].map(|key| event[key].as_f64().unwrap()));
+        times.fold((f64::MAX, f64::MIN), |(first, last), [start, length]| (first.min(start), last.max(start + length)))
+    };
+    let trace = sandbox.json("t.json");
+    assert_eq!(
+        (&trace["megaKernelCycleTrace"]["invocationCount"], list(&trace["megaKernelCycleTrace"]["warnings"])),
+        (&1.into(), &[][..])
+    );
+    let tasks = Vec::from_iter(list(&trace["traceEvents"]).iter().filter(|event| event["cat"] == "task"));
+    let phase = |block: u64, types: [&str; 2]| {
+        let is_in = |event: &&Value| event["args"]["owner"] == block && types.iter().any(|name| event["name"] == *name);
+        extent(&Vec::from_iter(tasks.iter().copied().filter(is_in)))
+    };
+    let phases = Vec::from_iter(
+        (0..blocks).flat_map(|block| [phase(block, ["rmsnorm", "gate_up"]), phase(block, ["gather", "down"])]),
+    );
+    assert!(
+        phases.array_windows().all(|[before, after]| before.0 < before.1 && after.0 >= before.1 - 0.1),
+        "{phases:?}"
+    );
+
+    assert_eq!(sandbox.run("plain-bench merge t.json p.chrome_trace -o m.json").expect(0).err, "");
+    let merged = sandbox.json("m.json");
+    let inside = Vec::from_iter(
+        list(&merged["traceEvents"]).iter().filter(|event| event["cat"] == "task" || event["cat"] == "wait"),
+    );
+    let is_launch =
+        |event: &&Value| event["name"] == if device == "cpu" { "mlp.decode[cpu_mega_mlp]" } else { "mega_mlp" };
+    let launches = list(&merged["traceEvents"]).iter().filter(is_launch);
+    let launch = launches.max_by(|a, b| a["ts"].as_f64().partial_cmp(&b["ts"].as_f64()).unwrap()).unwrap();
+    let (outer, inner) = (extent(&[launch]), extent(&inside));
+    assert!(
+        outer.0 <= inner.0 + 0.002 && inner.1 <= outer.1 + 0.002 && inside[0]["pid"] == launch["pid"],
+        "{inner:?} in {outer:?}"
+    );
+    let moved_us = inner.0
+        - (trace["megaKernelCycleTrace"]["anchorCycle"].as_u64().unwrap()
+            - merged["baseTimeNanoseconds"].as_u64().unwrap()) as f64
+            / 1e3;
+    println!(
+        "the window of {:.2} us moved {moved_us:.2} us into its launch of {:.2} us",
+        inner.1 - inner.0,
+        outer.1 - outer.0
+    );
+    sandbox.run("plain-bench summary t.json").expect(0).says("gate_up").says("Stragglers");
+    (outer.1 - outer.0, inner.1 - inner.0)
+}

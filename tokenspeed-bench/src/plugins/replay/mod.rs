@@ -45,7 +45,19 @@ fn weight(op: &OpTable, problem: &Problem, device: &DeviceInfo) -> f64 {
 }
 
 fn plan_replay(world: &mut World) -> Result<()> {
-    let (Flags { files, top }, mut traffic) = (world.flags()?, Traffic::default());
+    let Flags { files, top } = world.flags()?;
+    add_tasks(world, files, None, top, world.flags::<plan::ConfigFlags>()?.configs)
+}
+
+/// A task for each of the `top` heaviest problems in the captures, of `only` that op if one is given.
+pub(super) fn add_tasks(
+    world: &mut World,
+    files: Vec<PathBuf>,
+    only: Option<&OpTable>,
+    top: Option<usize>,
+    all_configs: bool,
+) -> Result<()> {
+    let mut traffic = Traffic::default();
     files.iter().try_for_each(|path| traffic.read(&Input::open(path)?))?;
     if traffic.calls == 0 {
         return Err(Error::failure("nothing matches: the capture holds no calls"));
@@ -67,7 +79,7 @@ fn plan_replay(world: &mut World) -> Result<()> {
     let mut problems: Vec<_> = weighed.filter(|(weight, ..)| *weight > 0.0).collect();
     problems.sort_by(|a, b| b.0.total_cmp(&a.0));
 
-    let all_configs = world.flags::<plan::ConfigFlags>()?.configs;
+    problems.retain(|(_, op, ..)| only.is_none_or(|only| only.name() == op.name()));
     for (_, op, problem, usage) in problems {
         let fits = plan::check_memory(op, &problem, &device, &host);
         let mut task = Task::new(op, problem, &plan::rivals(op, &device)?, &device, all_configs);

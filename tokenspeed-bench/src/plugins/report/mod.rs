@@ -2,6 +2,7 @@
 
 mod chart;
 mod figures;
+mod lanes;
 
 use std::{collections::HashMap, hash::Hash, path::PathBuf};
 
@@ -10,13 +11,13 @@ use figures::Group;
 use super::tables::{conditions, shape_table};
 use crate::{
     App, CaseResult, Result,
-    files::{self, Input, Kind, profile::Profile},
+    files::{self, Input, Kind, cycles::Cycles, profile::Profile},
     table::escape_html,
 };
 
 #[derive(clap::Args)]
 struct Flags {
-    /// Saves, exports and profiles
+    /// Saves, exports, profiles and cycle traces
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// The page to write
@@ -36,6 +37,8 @@ fn run(Flags { files: paths, output }: Flags) -> Result<()> {
         let (input, name) = (Input::open(path)?, path.file_name().unwrap_or_default().to_string_lossy());
         if Kind::of(&input)?.holds_results() {
             runs.push((name, files::read_results(&input)?));
+        } else if let Some(cycles) = Cycles::read(&input)? {
+            profiles += &format!("<h2>Cycle trace {}</h2>\n{}", escape_html(&name), lanes::section(&cycles));
         } else {
             let mut profile = Profile::default();
             profile.read(&input)?;

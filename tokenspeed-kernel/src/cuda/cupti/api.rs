@@ -11,11 +11,12 @@ use crate::{
     cuda::{self, Library, LibrarySpec, c_text, functions},
 };
 
-const LIBRARY: LibrarySpec = LibrarySpec {
+pub const LIBRARY: LibrarySpec = LibrarySpec {
     name: "CUPTI",
     variable: "TOKENSPEED_KERNEL_CUPTI_PATH",
     files: &[("libcupti.so.13", 13), ("libcupti.so.12", 12)],
     wheel_folder: "cuda_cupti",
+    purpose: "GPU profiles and the most exact timer",
     remedy: "install the CUDA toolkit or the nvidia-cuda-cupti wheel",
 };
 

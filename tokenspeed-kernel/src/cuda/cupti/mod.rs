@@ -9,6 +9,7 @@ mod records;
 
 use std::sync::{Arc, Mutex};
 
+pub(super) use api::LIBRARY;
 pub(crate) use client::{ApiCall, ApiKind, GraphEvent, Listener, Subscription};
 pub use records::{Activity, ActivityKind};
 

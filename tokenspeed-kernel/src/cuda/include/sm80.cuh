@@ -28,6 +28,15 @@ INLINE bool is_last_block(u32* counter, int blocks) {
     return __syncthreads_or(threadIdx.x == 0 && arrives_last(counter, blocks));
 }
 
+INLINE void add_release(u32* counter, u32 value) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], %1;" ::"l"(counter), "r"(value) : "memory");
+}
+INLINE u32 load_acquire(const u32* counter) {
+    u32 value;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+    return value;
+}
+
 // A barrier of `threads` threads. Number 0 is that of __syncthreads.
 INLINE void sync_named(int number, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory"); }
 INLINE void arrive_named(int number, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory"); }

@@ -74,6 +74,18 @@ INLINE void load_box_for_pair(u32 to, const TensorMap& map, int3 at, Barrier arr
                  : "memory");
 }
 
+// A cache policy for data that is read once.
+INLINE u64 evict_first() {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    return policy;
+}
+INLINE void load_bytes(u32 to, const void* from, u32 bytes, Barrier arrived, u64 policy) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+                 ::"r"(to), "l"(from), "r"(bytes), "r"(arrived.address), "l"(policy)
+                 : "memory");
+}
+
 INLINE void store_box(const TensorMap& map, int3 at, u32 from) {
     asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
                  "cp.async.bulk.commit_group;" ::"l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(from)

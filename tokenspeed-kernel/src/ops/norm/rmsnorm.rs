@@ -3,14 +3,11 @@
 use rayon::prelude::*;
 
 use crate::{
-    Bindings, Cost, DType, Device, DeviceInfo, Error, Expected, Fill, Key, Op, OperandSpec, Operands, Problem, Purpose,
+    Bindings, Cost, DType, Device, DeviceInfo, Expected, Fill, Key, Op, OperandSpec, Operands, Problem, Purpose,
     Result, Shape, View, ViewMut,
-    ops::define::{Main, WIDE_FLOATS, define_op, dims, sizes, with_flags},
+    ops::define::{GENERATED_EPS, Main, WIDE_FLOATS, check_eps, define_op, dims, sizes, with_flags},
     shape,
 };
-
-/// So large that a kernel which ignores it cannot pass.
-const GENERATED_EPS: f32 = 0.125;
 
 define_op! {
     /// `out = x · weight / √(mean(x²) + eps)` for each row, in fp32.
@@ -55,9 +52,7 @@ impl<'a> RmsNorm<'a> {
         main.has_dtype(Self::DTYPES)?;
         main.expect("weight", &weight, x.dtype(), &[n])?;
         main.expect("out", &out, x.dtype(), &[m, n])?;
-        if !(0.0..f32::INFINITY).contains(&eps) {
-            return Err(Error::invalid(format!("eps must be finite and not negative, not {eps}")));
-        }
+        check_eps(eps)?;
         Ok(Self { x, weight, out, residual: None, eps })
     }
 

@@ -29,6 +29,7 @@ const LIBRARY: LibrarySpec = LibrarySpec {
     variable: "TOKENSPEED_KERNEL_ROCTRACER_PATH",
     files: &[("libroctracer64.so.4", 0), ("libroctracer64.so", 0)],
     wheel_folder: "roctracer",
+    purpose: "profiles on AMD GPUs",
     remedy: "install ROCm",
 };
 

@@ -1,7 +1,10 @@
 //! `summary`: where a profile's time went.
 
+mod cycles;
+
 use std::path::PathBuf;
 
+pub(super) use cycles::task_table;
 use serde_json::json;
 
 use super::{positive, tables::FormatFlag};
@@ -9,6 +12,7 @@ use crate::{
     App, Result,
     files::{
         self, Input,
+        cycles::Cycles,
         profile::{Profile, Usage},
     },
     table::{Format, Table, figure},
@@ -17,7 +21,7 @@ use crate::{
 
 #[derive(clap::Args)]
 struct Flags {
-    /// Trees or traces. Several, such as parts or ranks, are added up
+    /// Trees, traces or cycle traces. Several, such as parts or ranks, are added up
     #[arg(required = true, value_name = "PROFILE")]
     profiles: Vec<PathBuf>,
     /// Rows per table
@@ -33,8 +37,19 @@ pub fn summary(app: &mut App) {
 }
 
 fn run(Flags { profiles, top, output: FormatFlag { format } }: Flags) -> Result<()> {
-    let mut profile = Profile::default();
-    profiles.iter().try_for_each(|path| profile.read(&Input::open(path)?))?;
+    let (mut profile, mut inside) = (Profile::default(), None::<Cycles>);
+    for (index, path) in profiles.iter().enumerate() {
+        let input = Input::open(path)?;
+        match (Cycles::read(&input)?, &mut inside) {
+            (None, None) => profile.read(&input)?,
+            (Some(cycles), None) if index == 0 => inside = Some(cycles),
+            (Some(cycles), Some(all)) => all.append(cycles),
+            _ => return Err(input.error("cycle traces and other profiles cannot be added up")),
+        }
+    }
+    if let Some(inside) = inside {
+        return cycles::print(&inside, top, format);
+    }
     if profile.dropped_records > 0 {
         terminal::remark(
             "warning",

@@ -1,5 +1,7 @@
 //! Everything that needs a GPU. Run with `--ignored --test-threads 1`: the profiler is the process's one.
 
+mod megakernel;
+#[path = "../support/mod.rs"]
 mod support;
 
 use llama::{Config, Decoder, Source, Weights};
@@ -87,6 +89,7 @@ test_op! {
     rope: "embedding.rope", 100;
     quantization: "quantization.fp8_with_scale", 100;
     argmax: "sampling.argmax", 100;
+    mlp: "mlp.decode", 100;
 }
 
 #[test]

@@ -1,0 +1,108 @@
+//! `tune`: keeping the fastest right kernel and configuration of each problem.
+
+use std::path::PathBuf;
+
+use tokenspeed_kernel::{
+    DeviceInfo, Rank,
+    output::path_for_rank,
+    selection::{self, Tuned, TuningTable},
+};
+
+use super::{Results, TUNE, plan, positive, replay};
+use crate::{App, Error, Outcome, Result, Stage, Task, World, terminal};
+
+/// A candidate that beats selection's own choice by less than this may only have been lucky.
+const LEAST_GAIN: f64 = 1.02;
+
+#[derive(clap::Args)]
+#[group(id = "tuning")]
+struct Flags {
+    /// Shape captures [default: --shapes, or else each op's own]
+    #[arg(value_name = "CAPTURE", conflicts_with_all = ["shapes", "dtype", "dtype_role"])]
+    captures: Vec<PathBuf>,
+    #[command(flatten)]
+    problems: plan::ProblemFlags,
+    /// Tune only the N heaviest shapes of the captures
+    #[arg(long, value_name = "N", value_parser = positive, requires = "captures")]
+    top: Option<usize>,
+    /// The table. Entries that it has for other problems or devices are kept
+    #[arg(short, long, value_name = "FILE", default_value = "tuning.json")]
+    output: PathBuf,
+}
+
+/// The table so far, and its file.
+struct Destination(TuningTable, PathBuf);
+
+/// Adds the command `tune`.
+pub fn tune(app: &mut App) {
+    app.add_run_command(TUNE, "Verify and time every configuration, and write a table of the winners for selection");
+    app.add_flags_to::<Flags>(TUNE);
+    app.add_system(Stage::Startup, |world: &mut World| {
+        // A kernel that calls other ops is measured as it runs with no table.
+        if world.command() == TUNE {
+            selection::set_tuning(None);
+        }
+        Ok(())
+    });
+    app.add_system(Stage::Plan, |world: &mut World| if world.command() == TUNE { plan_sweep(world) } else { Ok(()) });
+    app.add_system(Stage::Finish, |world: &mut World| if world.command() == TUNE { write(world) } else { Ok(()) });
+}
+
+fn plan_sweep(world: &mut World) -> Result<()> {
+    let Flags { captures, problems, top, output } = world.flags()?;
+    if captures.is_empty() {
+        plan::add_tasks(world, plan::Flags { kernel_name: None, problems }, true)?;
+    } else {
+        let only = problems.op.map(|op| tokenspeed_kernel::registry()?.op(&op)).transpose()?;
+        replay::add_tasks(world, captures, only, top, true)?;
+    }
+    let path = path_for_rank(&output, Rank::from_env().map(|rank| rank.index));
+    super::files::claim_output(world, path.clone())?;
+    let earlier = path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0).then(|| TuningTable::read(&path));
+    let table =
+        earlier.transpose().map_err(|error| Error::usage(format!("{error}; remove it, or give another --output")))?;
+    world.insert(Destination(table.unwrap_or_default(), path));
+    Ok(())
+}
+
+/// The entry of a task, and its speed over selection's own choice.
+fn winner(task: &Task, results: &[crate::CaseResult], device: &DeviceInfo) -> Option<(Tuned, f64)> {
+    let timed = task.cases.iter().filter_map(|case| {
+        let result = results.iter().find(|result| result.kernel == case.label())?;
+        Some((case, result.median_us().filter(|_| result.outcome == Outcome::Passed && !result.is_above_limit())?))
+    });
+    let (best, best_us) = timed.clone().min_by(|a, b| a.1.total_cmp(&b.1))?;
+    let ranking =
+        selection::explain(task.op, device, &task.problem).map(|ranking| ranking.candidates).unwrap_or_default();
+    let own =
+        ranking.iter().find_map(|candidate| timed.clone().find(|(case, _)| case.label() == candidate.kernel.name()));
+    let (case, gain) = match own {
+        Some((own, own_us)) if own_us < LEAST_GAIN * best_us => (own, 1.0),
+        own => (best, own.map_or(1.0, |(_, own_us)| own_us / best_us)),
+    };
+    Some((Tuned::new(device, task.op, &task.problem, case.kernel, case.config), gain))
+}
+
+fn write(world: &mut World) -> Result<()> {
+    let (device, mut results, mut winners) = (world.get::<DeviceInfo>()?, Results::of(world)?, Vec::new());
+    for task in &world.tasks {
+        let own = results.split_off(..task.cases.len()).unwrap_or_default();
+        winners.extend(winner(task, own, device));
+    }
+    if winners.is_empty() {
+        return Err(Error::failure("no kernel passed, so no table is written"));
+    }
+    let (count, gains) = (winners.len(), winners.iter().filter(|(_, gain)| *gain > 1.0).count());
+    let mean_gain = (winners.iter().map(|(_, gain)| gain.ln()).sum::<f64>() / count as f64).exp();
+    let Destination(table, path) = world.get_mut()?;
+    table.extend(winners.into_iter().map(|(entry, _)| entry));
+    table.write(&*path)?;
+    terminal::remark(
+        "tuned",
+        format_args!(
+            "{gains} of {count} problems have a faster choice, for {mean_gain:.2}x as a geometric mean\nUse it with TOKENSPEED_KERNEL_TUNING={}",
+            path.display()
+        ),
+    );
+    Ok(())
+}

@@ -1,0 +1,173 @@
+//! Tuning tables: the kernel that was measured fastest, by device, op, dtype and shape.
+
+use std::{
+    collections::HashMap,
+    path::Path,
+    sync::{Mutex, Once},
+};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    DType, DeviceId, DeviceInfo, Error, Kernel, KeyKind, OpTable, Problem, Result, Shape, cuda, output,
+    recording::warn, registry, sync::lock,
+};
+
+const FORMAT: &str = "tokenspeed-tuning";
+const VERSION: u64 = 1;
+const VARIABLE: &str = "TOKENSPEED_KERNEL_TUNING";
+const MAX_MIB: u64 = 256;
+
+/// The winner on one problem.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Tuned {
+    /// The card's or processor's name.
+    pub device: String,
+    /// `family.mode`.
+    pub op: String,
+    /// The problem's dtype.
+    pub dtype: DType,
+    /// Its shape, as a call describes it.
+    pub shape: Shape,
+    /// The kernel's name.
+    pub kernel: String,
+    /// Its configuration; `None` for its own choice.
+    pub config: Option<String>,
+}
+
+impl Tuned {
+    /// `kernel` in `config` for this problem.
+    pub fn new(device: &DeviceInfo, op: &OpTable, problem: &Problem, kernel: &Kernel, config: Option<&str>) -> Self {
+        // No call describes what only shaped the generated inputs.
+        let described = op.keys().iter().filter(|key| key.kind == KeyKind::Size || key.is_option());
+        let values = described.filter_map(|key| Some((key.name, problem.shape.get(key.name)?)));
+        Self {
+            device: device.name.clone(),
+            op: op.name(),
+            dtype: problem.dtype,
+            shape: values.fold(Shape::new(), |shape, (key, value)| shape.with(key, value)),
+            kernel: kernel.name().into(),
+            config: config.map(Into::into),
+        }
+    }
+
+    fn key(&self) -> Key {
+        (self.device.clone(), self.op.clone(), Problem::new(self.dtype, self.shape.clone()))
+    }
+
+    fn resolve(&self) -> Option<Choice> {
+        let kernel = registry()
+            .ok()?
+            .kernel(&self.kernel)
+            .ok()
+            .filter(|kernel| kernel.op().is_some_and(|op| op.name() == self.op))?;
+        let config = kernel.configs().iter().copied().find(|&known| Some(known) == self.config.as_deref());
+        (config.is_some() == self.config.is_some()).then_some((kernel, config))
+    }
+}
+
+type Key = (String, String, Problem);
+type Choice = (&'static Kernel, Option<&'static str>);
+
+/// What `tokenspeed-bench tune` writes.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TuningTable(Vec<Tuned>);
+
+#[derive(Serialize, Deserialize)]
+struct Stored<Entries> {
+    format: String,
+    version: u64,
+    entries: Entries,
+}
+
+impl TuningTable {
+    /// Reads a table of this or an earlier release.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        use std::io::Read;
+        let (path, mut bytes) = (path.as_ref(), Vec::new());
+        let read = std::fs::File::open(path).and_then(|file| file.take((MAX_MIB << 20) + 1).read_to_end(&mut bytes));
+        let refuse = |cause: String| Error::invalid(format!("{}: {cause}", path.display()));
+        if read.map_err(|error| Error::io(path, error))? as u64 > MAX_MIB << 20 {
+            return Err(refuse(format!("a tuning table may take at most {MAX_MIB} MiB")));
+        }
+        let text = output::decode_text(&bytes);
+        let damaged = |error: serde_json::Error| refuse(format!("not a tuning table: {error}"));
+        match serde_json::from_str::<Stored<serde::de::IgnoredAny>>(&text).map_err(damaged)? {
+            Stored { format, .. } if format != FORMAT => Err(refuse(format!("not a tuning table, but {format:.40?}"))),
+            Stored { version: VERSION, .. } => {
+                Ok(Self(serde_json::from_str::<Stored<_>>(&text).map_err(damaged)?.entries))
+            }
+            Stored { version, .. } => {
+                Err(refuse(format!("its version is {version}, but this release reads {VERSION}")))
+            }
+        }
+    }
+
+    /// Writes it whole or not at all.
+    pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
+        output::write_whole(path.as_ref(), |out| {
+            serde_json::to_writer_pretty(
+                &mut *out,
+                &Stored { format: FORMAT.into(), version: VERSION, entries: &self.0 },
+            )?;
+            out.write_all(b"\n")
+        })
+    }
+
+    /// Its entries.
+    pub fn entries(&self) -> &[Tuned] {
+        &self.0
+    }
+}
+
+/// A new entry replaces an earlier one for its device and problem.
+impl Extend<Tuned> for TuningTable {
+    fn extend<I: IntoIterator<Item = Tuned>>(&mut self, entries: I) {
+        let mut seen = std::collections::HashSet::new();
+        self.0.extend(entries);
+        self.0.reverse();
+        self.0.retain(|entry| seen.insert(entry.key()));
+        self.0.reverse();
+    }
+}
+
+static ACTIVE: Mutex<Option<HashMap<Key, Choice>>> = Mutex::new(None);
+static FROM_VARIABLE: Once = Once::new();
+
+/// Makes selection follow `table` on every thread, or none, in place of `TOKENSPEED_KERNEL_TUNING`.
+///
+/// A table for devices that this machine lacks is ignored with a warning, and so are entries whose
+/// kernel or configuration this program lacks.
+pub fn set_tuning(table: Option<&TuningTable>) {
+    FROM_VARIABLE.call_once(|| ());
+    *lock(&ACTIVE) = table.map(|table| usable(table, "the tuning table"));
+    super::ranking::outdate_choices();
+}
+
+fn usable(TuningTable(entries): &TuningTable, name: &str) -> HashMap<Key, Choice> {
+    let ids = (0..cuda::device_count().unwrap_or(0)).map(DeviceId::Cuda).chain([DeviceId::Cpu]);
+    let present: Vec<_> = ids.filter_map(|id| Some(DeviceInfo::query(id).ok()?.name)).collect();
+    let own: Vec<_> = entries.iter().filter(|entry| present.contains(&entry.device)).collect();
+    if let (Some(first), []) = (entries.first(), &own[..]) {
+        warn(format_args!("{name} is ignored: it is for {:?}, and this machine has {present:?}", first.device));
+    }
+    let unknown: Vec<_> = own.iter().filter(|entry| entry.resolve().is_none()).collect();
+    if let Some(Tuned { kernel, config, .. }) = unknown.first().map(|entry| **entry) {
+        let (count, label) =
+            (unknown.len(), config.iter().fold(kernel.clone(), |kernel, config| format!("{kernel}@{config}")));
+        warn(format_args!("{count} entries of {name} are ignored: this program has no such kernel as {label:?}"));
+    }
+    own.into_iter().filter_map(|entry| Some((entry.key(), entry.resolve()?))).collect()
+}
+
+pub(super) fn lookup(op: &OpTable, device: &DeviceInfo, problem: &Problem) -> Option<Choice> {
+    FROM_VARIABLE.call_once(|| {
+        match std::env::var_os(VARIABLE).filter(|path| !path.is_empty()).map(TuningTable::read) {
+            Some(Ok(table)) => *lock(&ACTIVE) = Some(usable(&table, VARIABLE)),
+            Some(Err(error)) => warn(format_args!("{VARIABLE} is ignored: {error}")),
+            None => {}
+        }
+    });
+    lock(&ACTIVE).as_ref()?.get(&(device.name.clone(), op.name(), problem.clone())).copied()
+}
