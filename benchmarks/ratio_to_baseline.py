@@ -1,4 +1,4 @@
-"""Prints our best kernel's speed over the baseline's, per shape of a save and as a geometric mean.
+"""Prints the speed of the kernel that selection picks over cuBLASLt's fastest candidate, per shape of a save.
 
 Usage: ratio_to_baseline.py SAVE...
 """
@@ -9,22 +9,22 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+BY_PRIORITY = ["skinny_mm", "wgmma_mm", "mma_mm", "simt_mm"]
+
 
 def report(save: Path) -> None:
-    times: dict[str, dict[str, tuple[float, str]]] = defaultdict(dict)
+    times: dict[str, dict[str, float]] = defaultdict(dict)
     results = json.loads(save.read_text())["results"]
     for result in results:
-        if result["outcome"] in ("passed", "unverified"):
-            shape = "×".join(str(result["shape"][key]) for key in "MNK")
-            side = "theirs" if result["solution"] == "cublas" else "ours"
-            entry = (result["latency"]["p50"], result["kernel"])
-            times[shape][side] = min(entry, times[shape].get(side, entry))
+        if result["outcome"] == "passed":
+            times["×".join(str(result["shape"][key]) for key in "MNK")][result["kernel"]] = result["latency"]["p50"]
     print(f"{results[0]['environment']['device']}, {results[0]['dtype']}")
     ratios = []
-    for shape, sides in times.items():
-        (ours, kernel), (theirs, peer) = sides["ours"], sides["theirs"]
-        ratios.append(theirs / ours)
-        print(f"{shape:>18} {kernel:>22} {ours:8.1f} us {peer:>12} {theirs:8.1f} us {ratios[-1]:5.2f}x")
+    for shape, kernels in times.items():
+        ours = next(kernel for kernel in BY_PRIORITY if kernel in kernels)
+        theirs, peer = min((time, kernel) for kernel, time in kernels.items() if kernel.startswith("cublas"))
+        ratios.append(theirs / kernels[ours])
+        print(f"{shape:>18} {ours:>10} {kernels[ours]:8.1f} us {peer:>12} {theirs:8.1f} us {ratios[-1]:5.3f}x")
     print(f"geometric mean {statistics.geometric_mean(ratios):.3f}x")
 
 

@@ -144,15 +144,16 @@ fn compact(ptx: &str) -> String {
 
 /// One line per kernel, and any remark about speed, from the log of `ptxas -v`.
 fn resource_report(log: &str) -> String {
-    let (mut report, mut kernel, mut spilled) = (String::new(), "", "0");
+    let (mut report, mut kernel, mut stack, mut spilled) = (String::new(), "", "0", "0");
     for line in log.lines() {
         let number_before = |suffix| line.split_once(suffix).and_then(|(before, _)| before.rsplit(' ').next());
         if line.contains("Compiling entry function") {
             kernel = line.split('\'').nth(1).unwrap_or_default();
         } else if let Some(bytes) = number_before(" bytes spill stores") {
-            spilled = bytes;
+            (stack, spilled) = (number_before(" bytes stack frame").unwrap_or_default(), bytes);
         } else if let Some(registers) = number_before(" registers").filter(|_| line.contains("Used")) {
-            report += &format!("  {kernel:<28} {registers:>3} registers, {spilled} bytes spilled\n");
+            report +=
+                &format!("  {kernel:<28} {registers:>3} registers, {stack} bytes of stack, {spilled} bytes spilled\n");
         } else if line.contains("warning") || line.contains("Performance") {
             report += &format!("  {line}\n");
         }

@@ -81,14 +81,14 @@ pub struct Task {
 }
 
 impl Task {
-    /// A case per kernel, and with `all_configs` per configuration too. Those that declare that they
+    /// A case per kernel, and per configuration of those that `sweeps` picks. Those that declare that they
     /// cannot run it on `device` start as skipped.
     pub fn new(
         op: &'static OpTable,
         problem: Problem,
         kernels: &[&'static Kernel],
         device: &DeviceInfo,
-        all_configs: bool,
+        sweeps: impl Fn(&Kernel) -> bool,
     ) -> Self {
         let mut cases = Vec::new();
         for &kernel in kernels {
@@ -96,7 +96,7 @@ impl Task {
                 .check(device, &problem)
                 .map_or_else(|reason| Status::Skipped(reason.to_string()), |()| Status::Active);
             let configs =
-                kernel.configs().iter().filter(|_| all_configs && status == Status::Active).copied().map(Some);
+                kernel.configs().iter().filter(|_| sweeps(kernel) && status == Status::Active).copied().map(Some);
             cases.extend([None].into_iter().chain(configs).map(|config| Case {
                 kernel,
                 config,

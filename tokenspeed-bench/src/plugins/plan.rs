@@ -38,7 +38,23 @@ pub(super) struct ProblemFlags {
 pub(super) struct ConfigFlags {
     /// Also run each configuration that a kernel declares, as KERNEL@CONFIG
     #[arg(long)]
-    pub configs: bool,
+    configs: bool,
+    /// The same for the baseline alone, which gives it its best
+    #[arg(long)]
+    baseline_configs: bool,
+}
+
+/// Whether to run all of a kernel's configurations.
+pub(super) type Sweep = fn(&Kernel) -> bool;
+
+impl ConfigFlags {
+    pub fn sweep(&self) -> Sweep {
+        match (self.configs, self.baseline_configs) {
+            (true, _) => |_| true,
+            (_, true) => |kernel| kernel.tags().contains(&"baseline"),
+            _ => |_| false,
+        }
+    }
 }
 
 /// Plans the tasks of a plain run and of `verify`.
@@ -48,14 +64,14 @@ pub fn plan(app: &mut App) {
         if ![App::DEFAULT_COMMAND, VERIFY].contains(&world.command()) {
             return Ok(());
         }
-        add_tasks(world, world.flags()?, world.flags::<ConfigFlags>()?.configs)
+        add_tasks(world, world.flags()?, world.flags::<ConfigFlags>()?.sweep())
     });
 }
 
-pub(super) fn add_tasks(world: &mut World, flags: Flags, all_configs: bool) -> Result<()> {
+pub(super) fn add_tasks(world: &mut World, flags: Flags, sweep: Sweep) -> Result<()> {
     let purpose = if world.command() == VERIFY { Purpose::Verify } else { Purpose::Bench };
     world.insert(super::files::InputFiles(flags.problems.shapes.iter().map(Into::into).collect()));
-    let tasks = Planner::new(flags, world.get()?, purpose)?.tasks(all_configs)?;
+    let tasks = Planner::new(flags, world.get()?, purpose)?.tasks(sweep)?;
     world.tasks.extend(tasks);
     Ok(())
 }
@@ -161,7 +177,7 @@ impl<'a> Planner<'a> {
         Ok(problems)
     }
 
-    fn tasks(&self, all_configs: bool) -> Result<Vec<Task>> {
+    fn tasks(&self, sweep: Sweep) -> Result<Vec<Task>> {
         let problems = self.problems()?;
         let (host, mut seen, mut tasks) =
             (DeviceInfo::query(tokenspeed_kernel::DeviceId::Cpu)?, HashSet::new(), Vec::new());
@@ -177,7 +193,7 @@ impl<'a> Planner<'a> {
                     kernel.name() == named.name() || (is_compared && kernel.tags().contains(&"baseline"))
                 });
             }
-            tasks.extend((!kernels.is_empty()).then(|| Task::new(op, problem, &kernels, self.device, all_configs)));
+            tasks.extend((!kernels.is_empty()).then(|| Task::new(op, problem, &kernels, self.device, sweep)));
         }
         match (tasks.is_empty(), self.flags.dtype) {
             (false, _) => Ok(tasks),

@@ -51,10 +51,10 @@ pub fn tune(app: &mut App) {
 fn plan_sweep(world: &mut World) -> Result<()> {
     let Flags { captures, problems, top, output } = world.flags()?;
     if captures.is_empty() {
-        plan::add_tasks(world, plan::Flags { kernel_name: None, problems }, true)?;
+        plan::add_tasks(world, plan::Flags { kernel_name: None, problems }, |_| true)?;
     } else {
         let only = problems.op.map(|op| tokenspeed_kernel::registry()?.op(&op)).transpose()?;
-        replay::add_tasks(world, captures, only, top, true)?;
+        replay::add_tasks(world, captures, only, top, |_| true)?;
     }
     let path = path_for_rank(&output, Rank::from_env().map(|rank| rank.index));
     super::files::claim_output(world, path.clone())?;

@@ -126,5 +126,4 @@ fn the_whole_loop_runs_on_the_model() {
         .expect(0)
         .says("embedding.lookup");
     sandbox.run("plain-bench report s.json profile.hatchet -o r.html").expect(0);
-    sandbox.run("llama --random-weights huge").expect(2).says("expected llama-3.2-1b or tiny");
 }

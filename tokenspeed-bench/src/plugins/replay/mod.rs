@@ -46,7 +46,7 @@ fn weight(op: &OpTable, problem: &Problem, device: &DeviceInfo) -> f64 {
 
 fn plan_replay(world: &mut World) -> Result<()> {
     let Flags { files, top } = world.flags()?;
-    add_tasks(world, files, None, top, world.flags::<plan::ConfigFlags>()?.configs)
+    add_tasks(world, files, None, top, world.flags::<plan::ConfigFlags>()?.sweep())
 }
 
 /// A task for each of the `top` heaviest problems in the captures, of `only` that op if one is given.
@@ -55,7 +55,7 @@ pub(super) fn add_tasks(
     files: Vec<PathBuf>,
     only: Option<&OpTable>,
     top: Option<usize>,
-    all_configs: bool,
+    sweep: plan::Sweep,
 ) -> Result<()> {
     let mut traffic = Traffic::default();
     files.iter().try_for_each(|path| traffic.read(&Input::open(path)?))?;
@@ -82,7 +82,7 @@ pub(super) fn add_tasks(
     problems.retain(|(_, op, ..)| only.is_none_or(|only| only.name() == op.name()));
     for (_, op, problem, usage) in problems {
         let fits = plan::check_memory(op, &problem, &device, &host);
-        let mut task = Task::new(op, problem, &plan::rivals(op, &device)?, &device, all_configs);
+        let mut task = Task::new(op, problem, &plan::rivals(op, &device)?, &device, sweep);
         match fits {
             Err(cause) => {
                 traffic.add_unrunnable(op.name(), format!("{} is {cause}", task.problem.shape), usage.total())

@@ -80,13 +80,13 @@ struct Fp8 {
         const u32 steps = __float_as_uint(magnitude + __uint_as_float(exponent + 20 << 23)) & 31;
         return (x != x ? 0x7f : (exponent - 121) * 8 + steps) | __float_as_uint(x) >> 24 & 0x80;
     }
-    static INLINE u32 narrow_pair(float low, float high) {
 #if __CUDA_ARCH__ >= 890
+    static INLINE u32 narrow_pair(float low, float high) {
         u16 pair;
         asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
         return pair;
-#else
-        return narrow(low) | narrow(high) << 8;
-#endif
     }
+#else
+    static __device__ __noinline__ u32 narrow_pair(float low, float high) { return narrow(low) | narrow(high) << 8; }
+#endif
 };

@@ -76,9 +76,15 @@ struct Max {
 
 INLINE float silu(float x) { return __fdividef(x, 1.f + fast_exp2(-LOG2_E * x)); }
 
+// Arguments with nothing to ask into L2 while the previous kernel runs.
+struct NoPrefetch {
+    INLINE void prefetch() const {}
+};
+
 // Declares NAME_fp16_8 and so on, for `function<T, WIDTH>(const Params&)`.
 #define ROW_KERNEL(function, Params, name, T, WIDTH)                                                                  \
     extern "C" __global__ void __launch_bounds__(1024) function##_##name##_##WIDTH(const Params p) {                  \
+        p.prefetch();                                                                                                 \
         follow_previous_kernel();                                                                                     \
         function<T, WIDTH>(p);                                                                                        \
     }

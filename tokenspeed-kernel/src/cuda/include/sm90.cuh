@@ -74,12 +74,6 @@ INLINE void load_box_for_pair(u32 to, const TensorMap& map, int3 at, Barrier arr
                  : "memory");
 }
 
-// A cache policy for data that is read once.
-INLINE u64 evict_first() {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    return policy;
-}
 INLINE void load_bytes(u32 to, const void* from, u32 bytes, Barrier arrived, u64 policy) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
                  ::"r"(to), "l"(from), "r"(bytes), "r"(arrived.address), "l"(policy)
@@ -136,6 +130,7 @@ INLINE void pin(uint4 (&operands)[COUNT]) {
     ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define SUM_LIST_80 SUM_LIST_64 \
     ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define SUM_LIST_88 SUM_LIST_80 ",%80,%81,%82,%83,%84,%85,%86,%87"
 #define SUM_LIST_96 SUM_LIST_80 \
     ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 #define SUM_LIST_112 SUM_LIST_96 \
@@ -147,6 +142,7 @@ INLINE void pin(uint4 (&operands)[COUNT]) {
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
 #define SUMS_80(i) SUMS_64(i), SUMS_16(i + 64)
+#define SUMS_88(i) SUMS_80(i), SUMS_4(i + 80), SUMS_4(i + 84)
 #define SUMS_96(i) SUMS_64(i), SUMS_32(i + 64)
 #define SUMS_112(i) SUMS_96(i), SUMS_16(i + 96)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 64)
@@ -169,6 +165,7 @@ INLINE void pin(uint4 (&operands)[COUNT]) {
 WGMMA_ALL_TYPES(64, 32, "%32, %33")
 WGMMA_ALL_TYPES(128, 64, "%64, %65")
 WGMMA_ALL_TYPES(160, 80, "%80, %81")
+WGMMA_ALL_TYPES(176, 88, "%88, %89")
 WGMMA_ALL_TYPES(192, 96, "%96, %97")
 WGMMA_ALL_TYPES(224, 112, "%112, %113")
 WGMMA_ALL_TYPES(256, 128, "%128, %129")

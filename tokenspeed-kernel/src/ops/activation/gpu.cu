@@ -4,7 +4,7 @@
 #include "../../cuda/include/rows.cuh"
 
 // `Params` of gpu.rs.
-struct Params {
+struct Params : NoPrefetch {
     const u16* x;
     u16* out;
     u32 n, blocks_per_row;

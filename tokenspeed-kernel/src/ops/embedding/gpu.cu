@@ -4,7 +4,7 @@
 #include "../../cuda/include/rows.cuh"
 
 // `Params` of gpu.rs.
-struct Params {
+struct Params : NoPrefetch {
     u16 *q, *k;
     const int* positions;
     const float* cos_sin;

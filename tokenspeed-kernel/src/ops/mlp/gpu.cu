@@ -11,7 +11,7 @@
 
 constexpr int WARPS = 8, THREADS = 32 * WARPS, MAX_STAGES = 16;
 // A stage holds a segment of each of a task's rows. Each row has 16 more bytes, against bank conflicts.
-constexpr int STAGE_ELEMENTS = 8192, STAGE_BYTES = 2 * STAGE_ELEMENTS + 8 * 16;
+constexpr u32 ROWS = 8, SEGMENT = 1024, PITCH = 2 * SEGMENT + 16, STAGE_BYTES = ROWS * PITCH;
 // Each counter has its own cache line.
 constexpr int CLAIMED = 0, FINISHED = 32, EXITED = 64;
 
@@ -24,25 +24,25 @@ struct Params {
     u32* counters;
     tokenspeed::TraceBuffer trace;
     u32 tokens, hidden, inner, tasks;
-    u32 down_rows, stages, prefetches;
+    u32 stages;
     float eps;
 };
 
-// 8 rows of gate and the same 8 of up, or `down_rows` rows of down.
+// ROWS rows of gate and the same of up, or ROWS rows of down.
 struct Task {
-    u32 block, index, phase_start, rows, columns, segment;
+    u32 block, index, phase_start, columns;
     bool is_down;
 
     INLINE Task(const Params& p, u32 id) {
-        const u32 first_down = p.inner / 8, per_block = first_down + p.hidden / p.down_rows, within = id % per_block;
+        const u32 first_down = p.inner / ROWS, per_block = first_down + p.hidden / ROWS, within = id % per_block;
         block = id / per_block, is_down = within >= first_down;
         index = is_down ? within - first_down : within, phase_start = id - index;
-        rows = is_down ? p.down_rows : 8, columns = is_down ? p.inner : p.hidden, segment = STAGE_ELEMENTS / rows;
+        columns = is_down ? p.inner : p.hidden;
     }
     INLINE int matrices() const { return is_down ? 1 : 2; }
     INLINE const u16* weights(const Params& p, int matrix) const {
         const size_t earlier = size_t(block * matrices() + matrix) * p.hidden * p.inner;
-        return (is_down ? p.down : p.gate_up) + earlier + size_t(index * rows) * columns;
+        return (is_down ? p.down : p.gate_up) + earlier + size_t(index * ROWS) * columns;
     }
 };
 
@@ -76,22 +76,17 @@ struct Worker {
 #pragma unroll 1
             for (int matrix = 0; matrix < task.matrices(); ++matrix) {
 #pragma unroll 1
-                for (u32 first = 0; first < task.columns; first += task.segment, advance()) {
-                    const u32 bytes = 2 * min(task.segment, task.columns - first);
+                for (u32 first = 0; first < task.columns; first += SEGMENT, advance()) {
+                    const u32 bytes = 2 * min(SEGMENT, task.columns - first);
                     drained(stage).wait(parity ^ 1);
-                    if (matrix + 1 == task.matrices() && first + task.segment >= task.columns) shared.next_tasks[stage] = next;
-                    filled(stage).arrive_expecting(task.rows * bytes);
+                    if (matrix + 1 == task.matrices() && first + SEGMENT >= task.columns) shared.next_tasks[stage] = next;
+                    filled(stage).arrive_expecting(ROWS * bytes);
 #pragma unroll 1
-                    for (u32 row = 0; row < task.rows; ++row) {
+                    for (u32 row = 0; row < ROWS; ++row) {
                         const u16* from = task.weights(p, matrix) + size_t(row) * task.columns + first;
-                        load_bytes(ring + stage * STAGE_BYTES + row * (2 * task.segment + 16), from, bytes, filled(stage), policy);
+                        load_bytes(ring + stage * STAGE_BYTES + row * PITCH, from, bytes, filled(stage), policy);
                     }
                 }
-            }
-            if (p.prefetches && next < p.tasks) {
-                const Task coming(p, next);
-#pragma unroll 1
-                for (int matrix = 0; matrix < coming.matrices(); ++matrix) prefetch_to_l2(coming.weights(p, matrix), 2 * coming.rows * coming.columns);
             }
         }
     }
@@ -130,16 +125,16 @@ struct Worker {
     INLINE u32 multiply(const Task& task, float2 (&partials)[2][WARPS][32]) {
         const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32, piece = lane / 8 * 16;
         const u32 x_lane = shared_address(input) + min(lane % 8, p.tokens - 1) * (2 * task.columns + 16) + piece;
-        const u32 weight_lane = ring + min(lane % 8, task.rows - 1) * (2 * task.segment + 16) + piece;
+        const u32 weight_lane = ring + lane % 8 * PITCH + piece;
         u32 next;
 #pragma unroll 1
         for (int matrix = 0; matrix < task.matrices(); ++matrix) {
             float sums[2][4] = {};
 #pragma unroll 1
-            for (u32 first = 0; first < task.columns; first += task.segment, advance()) {
+            for (u32 first = 0; first < task.columns; first += SEGMENT, advance()) {
                 filled(stage).wait(parity);
 #pragma unroll 4
-                for (u32 at = 32 * warp; at < min(task.segment, task.columns - first); at += 32 * WARPS) {
+                for (u32 at = 32 * warp; at < min(SEGMENT, task.columns - first); at += 32 * WARPS) {
                     const uint4 x = load_matrices(x_lane + 2 * (first + at)), w = load_matrices(weight_lane + stage * STAGE_BYTES + 2 * at);
                     mma(Bf16{}, sums[0], {x.x, 0, x.y, 0}, w.x, w.y);
                     mma(Bf16{}, sums[1], {x.z, 0, x.w, 0}, w.z, w.w);
@@ -174,8 +169,8 @@ struct Worker {
             }
 
             tracer.begin(task.is_down ? DOWN : GATE_UP, task.block, task.index);
-            const bool has_output = token < p.tokens && row < task.rows;
-            const size_t at = size_t(token) * (task.is_down ? p.hidden : p.inner) + task.index * task.rows + row;
+            const bool has_output = token < p.tokens;
+            const size_t at = size_t(token) * (task.is_down ? p.hidden : p.inner) + task.index * ROWS + row;
             const u32 before = has_output && task.is_down ? __ldcg((const u32*)(residual(task) + at)) : 0;
             id = multiply(task, shared.partials[side]);
             if (threadIdx.x >= 32) continue;

@@ -26,12 +26,11 @@ struct Params {
     activated: u64,
     counters: u64,
     trace: TraceBuffer,
-    sizes: [u32; 7],
+    sizes: [u32; 5],
     eps: f32,
 }
 
-/// A configuration is the rows of a task of down, the most stages, whether the next task is prefetched
-/// to L2, and the blocks per multiprocessor. Only one of those is resident at a time.
+/// A configuration is the most stages, and the blocks per multiprocessor. Only one of those is resident at a time.
 #[kernel(
     family = "mlp",
     mode = "decode",
@@ -40,13 +39,13 @@ struct Params {
     tags = ["latency", "determinism"],
     min_arch = 90,
     constraints(hidden % 32 == 0, intermediate % 32 == 0),
-    configs = ["r4s12p0b1", "r8s12p0b1", "r2s12p0b1", "r4s8p0b1", "r4s6p0b1", "r4s12p1b1", "r4s8p1b1", "r4s4p1b1", "r4s12p0b3"],
+    configs = ["s6b1", "s8b1", "s10b1", "s12b1", "s12b3"],
 )]
 fn mega_mlp(device: &Device, op: Decode<'_>) -> Result<()> {
     let ([tokens, hidden, inner, blocks], info) = (op.sizes(), device.info());
     let tensors = aligned_addresses(device, [op.x(), op.norm_weights(), op.gate_up(), op.down(), op.out()])?;
-    let [down_rows, most_stages, prefetches, per_processor] = config_numbers(device).unwrap_or([4, 12, 0, 1]);
-    let (input_bytes, tasks) = (tokens * (2 * hidden.max(inner) + 16), blocks * (inner / 8 + hidden / down_rows));
+    let [most_stages, per_processor] = config_numbers(device).unwrap_or([12, 1]);
+    let (input_bytes, tasks) = (tokens * (2 * hidden.max(inner) + 16), blocks * (inner + hidden) / 8);
     let stages = most_stages.min(info.shared_bytes.saturating_sub(STATIC_BYTES + input_bytes) / STAGE_BYTES);
     if stages < 2 || tasks > MAX_SIZE {
         return Err(Error::unsupported("the tokens' activations do not fit in shared memory"));
@@ -58,7 +57,7 @@ fn mega_mlp(device: &Device, op: Decode<'_>) -> Result<()> {
         activated: scratch.address(),
         counters: scratch.counters(),
         trace: call.buffer(),
-        sizes: [tokens, hidden, inner, tasks, down_rows, stages, prefetches].map(|size| size as u32),
+        sizes: [tokens, hidden, inner, tasks, stages].map(|size| size as u32),
         eps: op.eps(),
     };
     let grid = Launch::new(workers, 288).shared_bytes((stages * STAGE_BYTES + input_bytes) as u32);

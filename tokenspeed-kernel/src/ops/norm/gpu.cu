@@ -9,6 +9,11 @@ struct Params {
     u16 *out, *residual;
     u32 n;
     float eps;
+
+    // With few rows the time is all latency, so the weights should not wait for the sum.
+    INLINE void prefetch() const {
+        if (threadIdx.x == 0 && blockIdx.x == 0 && (size_t(weight) | 2 * n) % 16 == 0) prefetch_to_l2(weight, 2 * n);
+    }
 };
 
 template <class T, int WIDTH, bool RESIDUAL>
@@ -22,8 +27,6 @@ INLINE void normalize(const Params& p) {
     };
     const auto value = [&](int pack, int i) { return RESIDUAL ? x.packs[pack][i] + residual.packs[pack][i] : x.packs[pack][i]; };
 
-    // With few rows the time is all latency, so the weights should not wait for the sum.
-    if (threadIdx.x == 0 && WIDTH == 8 && blockIdx.x == 0) prefetch_to_l2(p.weight, 2 * p.n);
     float squares = 0;
 #pragma unroll 1
     for (u32 first = 0; first < p.n; first += Row::length()) {

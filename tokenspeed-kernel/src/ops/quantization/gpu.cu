@@ -8,7 +8,7 @@
 constexpr int GROUP = 128;
 
 // `Params` of gpu.rs.
-struct Params {
+struct Params : NoPrefetch {
     const u16* x;
     u8* out;
     float* scales;

@@ -50,9 +50,9 @@ struct Params {
     }
 };
 
-// The tile of a block, counted down groups of 8 tile rows, so that concurrent blocks share their inputs in L2.
-INLINE int2 grouped_tile(u32 index, u32 tile_rows, u32 tile_columns) {
-    const u32 first_row = index / (8 * tile_columns) * 8, within = index % (8 * tile_columns);
-    const u32 rows = min(8u, tile_rows - first_row);
+// The tile of a block, counted down groups of tile rows, so that concurrent blocks share their inputs in L2.
+INLINE int2 grouped_tile(u32 index, u32 tile_rows, u32 tile_columns, u32 group = 8) {
+    const u32 first_row = index / (group * tile_columns) * group, within = index % (group * tile_columns);
+    const u32 rows = min(group, tile_rows - first_row);
     return {int(within / rows), int(first_row + within % rows)};
 }

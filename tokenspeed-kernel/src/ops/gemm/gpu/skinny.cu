@@ -22,15 +22,36 @@ INLINE u32 swizzled(int row, int piece) { return row * CHUNK_BYTES + (piece ^ ro
 
 // Half a warp per row.
 template <int MOST_ROWS>
-INLINE void copy_chunk(u32 to, const u8* matrix, int rows, size_t row_bytes, u32 chunk) {
+INLINE void copy_chunk(u32 to, const u8* matrix, int rows, size_t row_bytes, u32 chunk, u64 policy) {
     const int piece = threadIdx.x % 16, half = threadIdx.x / 16 % 2;
     const u32 offset = chunk * CHUNK_BYTES + 16 * piece;
     const u8* from = matrix + half * row_bytes + (offset < row_bytes ? offset : 0);
-    UNROLL for (int row = 0; row < MOST_ROWS; row += 2, from += 2 * row_bytes)
-        if (row + half < rows) copy_async(to + (swizzled(half, piece) ^ row % 8 * 16) + row * CHUNK_BYTES, from, offset < row_bytes);
+    UNROLL for (int row = 0; row < MOST_ROWS; row += 2, from += 2 * row_bytes) {
+        if ((row == 2 || row % 8 == 0) && row >= rows) return;
+        if (row + half < rows) copy_async(to + (swizzled(half, piece) ^ row % 8 * 16) + row * CHUNK_BYTES, from, offset < row_bytes, policy);
+    }
 }
 
-// Rows of B are the 16 rows of an MMA, and rows of A its 8 columns. HALVES is 2 if M > 8.
+// A group of 16 rows of B are the rows of an MMA, and 8 rows of A its columns. Rows that do not exist
+// repeat the last one, and their sums are not stored.
+template <class T, int GROUPS, int HALVES>
+INLINE void multiply_chunk(float (&sum)[2][HALVES][4], u32 stage, int rows, int m) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll(sizeof(typename T::Bits) == 1 && __CUDA_ARCH__ < 890 ? 1 : 2)
+    for (int byte = 0; byte < CHUNK_BYTES; byte += 64) {
+        uint4 a[HALVES], first[GROUPS], second[GROUPS];
+        UNROLL for (int h = 0; h < HALVES; ++h)
+            a[h] = load_matrices(stage + rows * CHUNK_BYTES + (swizzled(min(8 * h + lane % 8, m - 1), lane / 8) ^ byte));
+        UNROLL for (int g = 0; g < GROUPS; ++g) {
+            const u32 at = swizzled(min(16 * g + lane % 16, rows - 1), lane / 16) ^ byte;
+            first[g] = load_matrices(stage + at), second[g] = load_matrices(stage + (at ^ 32));
+        }
+        UNROLL for (int i = 0; i < GROUPS * HALVES; ++i) mma(T{}, sum[i % GROUPS][i / GROUPS], first[i % GROUPS], a[i / GROUPS].x, a[i / GROUPS].y);
+        UNROLL for (int i = 0; i < GROUPS * HALVES; ++i) mma(T{}, sum[i % GROUPS][i / GROUPS], second[i % GROUPS], a[i / GROUPS].z, a[i / GROUPS].w);
+    }
+}
+
+// HALVES is 2 if M > 8.
 template <class T, int HALVES>
 INLINE void skinny_mm(const Params& all, const Staging& staging) {
     using Out = typename T::Out;
@@ -44,40 +65,32 @@ INLINE void skinny_mm(const Params& all, const Staging& staging) {
     const u32 ring = shared_address(shared) + warp * ring_bytes;
     const u8* b = p.b + column0 * row_bytes;
 
-    let_next_kernel_start();
     if (staging.prefetch_bytes && threadIdx.x < rows) prefetch_to_l2(b + threadIdx.x * row_bytes, min(row_bytes, size_t(staging.prefetch_bytes)));
     wait_for_previous_kernel();
 
+    // B passes through without pushing the small tensors of the kernels around this one out of L2.
+    const u64 policies[] = {evict_first(), evict_normally()};
     float sum[2][HALVES][4] = {}, row_factor, column_factor, bias;
     u32 stage = 0;  // the one to fill; the next is the one to multiply
 #pragma unroll 1
     for (int chunk = warp - lead; chunk < chunks; chunk += warps) {
         if (chunk + lead < chunks) {
-            copy_chunk<MAX_ROWS>(ring + stage, b, rows, row_bytes, chunk + lead);
-            copy_chunk<8 * HALVES>(ring + stage + rows * CHUNK_BYTES, p.a, p.m, row_bytes, chunk + lead);
+            copy_chunk<MAX_ROWS>(ring + stage, b, rows, row_bytes, chunk + lead, policies[0]);
+            copy_chunk<8 * HALVES>(ring + stage + rows * CHUNK_BYTES, p.a, p.m, row_bytes, chunk + lead, policies[1]);
         }
         commit_copies();
         stage = stage + stage_bytes == ring_bytes ? 0 : stage + stage_bytes;
         // These come from memory too, and do so while the first chunks are on their way.
         if (chunk == warp - warps) bias = p.column_bias<Out>(column0 + lane), column_factor = p.column_factor(column0 + lane), row_factor = p.row_factor(lane);
+        // No earlier, or what the next kernel prefetches would leave L2 before it is used.
+        if (chunk + lead + warps >= chunks) let_next_kernel_start();
         if (chunk < 0) continue;
         if (staging.stages == 2) wait_for_copies<1>();
         else if (staging.stages == 3) wait_for_copies<2>();
         else wait_for_copies<3>();
         __syncwarp();
-        // Rows that do not exist repeat the last one, and their sums are not stored.
-#pragma unroll 2
-        for (int piece = 0; piece < CHUNK_BYTES / 16; piece += 4) {
-            uint4 a[HALVES], first[2], second[2];
-            UNROLL for (int h = 0; h < HALVES; ++h)
-                a[h] = load_matrices(ring + stage + rows * CHUNK_BYTES + swizzled(min(8 * h + lane % 8, p.m - 1), piece + lane / 8));
-            UNROLL for (int g = 0; g < 2; ++g) {
-                const u32 at = swizzled(min(16 * g + lane % 16, rows - 1), piece + lane / 16);
-                first[g] = load_matrices(ring + stage + at), second[g] = load_matrices(ring + stage + (at ^ 32));
-            }
-            UNROLL for (int i = 0; i < 2 * HALVES; ++i) mma(T{}, sum[i % 2][i / 2], first[i % 2], a[i / 2].x, a[i / 2].y);
-            UNROLL for (int i = 0; i < 2 * HALVES; ++i) mma(T{}, sum[i % 2][i / 2], second[i % 2], a[i / 2].z, a[i / 2].w);
-        }
+        if (rows > 16) multiply_chunk<T, 2>(sum, ring + stage, rows, p.m);
+        else multiply_chunk<T, 1>(sum, ring + stage, rows, p.m);
         __syncwarp();
     }
 
@@ -105,10 +118,11 @@ INLINE void skinny_mm(const Params& all, const Staging& staging) {
         skinny_mm<T, M / 8>(p, staging);                                                                              \
     }
 
-KERNEL(fp8, Fp8, 8)
+// Only fp8 gains from the instructions of sm_89. Without them its conversions are so long that one kernel has to do.
 KERNEL(fp8, Fp8, 16)
-// Only fp8 gains from the instructions of sm_89.
-#if __CUDA_ARCH__ < 890
+#if __CUDA_ARCH__ >= 890
+KERNEL(fp8, Fp8, 8)
+#else
 KERNEL(fp16, Fp16, 8)
 KERNEL(fp16, Fp16, 16)
 KERNEL(bf16, Bf16, 8)

@@ -17,7 +17,7 @@ static WITH_FP8_HARDWARE: Module = Module::new(include_str!("ptx/skinny_sm89.ptx
 /// `CHUNK_BYTES` of skinny.cu.
 const CHUNK_BYTES: usize = 256;
 /// What all blocks together ask into L2 while the previous kernel runs.
-const PREFETCH_BYTES: usize = 16 << 20;
+const PREFETCH_BYTES: usize = 6 << 20;
 
 /// `Staging` of skinny.cu.
 #[repr(C)]
@@ -29,6 +29,7 @@ struct Staging {
 }
 
 /// A configuration is a block's most rows of `B`, its warps, and each one's stages.
+/// `portable` converts fp8 without the instructions of sm_89.
 #[kernel(
     family = "gemm",
     mode = "mm",
@@ -40,8 +41,7 @@ struct Staging {
     constraints(M <= 16, K % 8 == 0),
     supports = ["bias", "alpha", "scales"],
     configs = [
-        "r32w4s2", "r32w4s3", "r32w4s4", "r32w8s2", "r32w8s3", "r32w16s2", "r16w4s2", "r16w4s3", "r16w4s4", "r16w8s2",
-        "r16w8s3", "r16w16s2", "r8w4s2", "r8w8s2", "r8w8s4", "r8w16s2", "r8w16s4",
+        "r32w4s2", "r32w4s3", "r32w8s2", "r32w16s2", "r16w4s3", "r16w8s2", "r8w8s2", "portable",
     ],
 )]
 fn skinny_mm(device: &Device, op: Mm<'_>) -> Result<()> {
@@ -65,20 +65,35 @@ fn skinny_bmm(device: &Device, op: Bmm<'_>) -> Result<()> {
 fn run(device: &Device, dtype: DType, params: Params) -> Result<()> {
     params.check_alignment(dtype)?;
     let ([batch, m, n, _], info) = (params.sizes(), device.info());
-    let [most_rows, warps, stages] = config_numbers(device).unwrap_or([32, 4, 2]);
-    // Whole waves of equal blocks.
+    let config = config_numbers(device);
+    // Whole waves of equal blocks. Each reads all of `A`, so only few rows there allow narrow ones.
+    let most_rows = config.map_or(if m <= 4 { 16 } else { 32 }, |[rows, _, _]| rows);
     let waves = (batch * n).div_ceil(most_rows * info.processors);
     let rows = (batch * n).div_ceil(waves * info.processors).min(n);
-    let shared_bytes = warps * stages * (rows + m) * CHUNK_BYTES;
+    let bytes_for = |[warps, stages]: [usize; 2]| warps * stages * (rows + m) * CHUNK_BYTES;
+    // A lone block of few rows needs many warps to keep enough in flight. Over several waves, a second
+    // block per multiprocessor covers the start and end of the first.
+    let (wishes, room): (&[_], _) = match (waves, rows) {
+        (1, ..=8) => (&[[16, 2], [8, 2]], info.shared_bytes),
+        (1, _) => (&[[8, 2]], info.shared_bytes),
+        _ => (&[[8, 2], [4, 3]], info.shared_bytes / 2),
+    };
+    let chosen = wishes.iter().copied().find(|&wish| bytes_for(wish) <= room).unwrap_or([4, 2]);
+    let [warps, stages] = config.map_or(chosen, |[_, warps, stages]| [warps, stages]);
+    let shared_bytes = bytes_for([warps, stages]);
     if shared_bytes > info.shared_bytes {
         return Err(Error::unsupported("needs more shared memory than the device has"));
     }
-    let prefetch_bytes = if device.overlaps() { PREFETCH_BYTES / (batch * n) / 16 * 16 } else { 0 };
+    let prefetch_bytes = if device.overlaps() { PREFETCH_BYTES / (batch * n) / 128 * 128 } else { 0 };
     let staging = Staging { rows: rows as i32, stages: stages as i32, prefetch_bytes: prefetch_bytes as i32 };
-    let module = if dtype == DType::F8E4M3 && info.arch >= 89 { &WITH_FP8_HARDWARE } else { &PORTABLE };
+    let (module, most_m) = match dtype {
+        DType::F8E4M3 if info.arch >= 89 && device.config() != Some("portable") => {
+            (&WITH_FP8_HARDWARE, m.next_multiple_of(8))
+        }
+        DType::F8E4M3 => (&PORTABLE, 16),
+        _ => (&PORTABLE, m.next_multiple_of(8)),
+    };
     let grid = Launch::grid([n.div_ceil(rows), batch, 1], 32 * warps as u32).shared_bytes(shared_bytes as u32);
     // SAFETY: the op checked the sizes, the addresses are aligned, and the registry checked that M ≤ 16.
-    unsafe {
-        launch(device, module, &format!("skinny_mm_{dtype}_{}", m.next_multiple_of(8)), grid, &[&params, &staging])
-    }
+    unsafe { launch(device, module, &format!("skinny_mm_{dtype}_{most_m}"), grid, &[&params, &staging]) }
 }

@@ -16,17 +16,8 @@ pub struct Tiling {
     pub splits: usize,
 }
 
-/// Each tile, with the nanoseconds that a slice takes on an H100.
-const TILES: [(usize, usize, f64); 8] = [
-    (128, 256, 585.0),
-    (128, 224, 515.0),
-    (128, 192, 445.0),
-    (128, 160, 375.0),
-    (128, 128, 305.0),
-    (64, 128, 190.0),
-    (128, 64, 200.0),
-    (64, 64, 150.0),
-];
+const TILES: [(usize, usize); 9] =
+    [(128, 256), (128, 224), (128, 192), (128, 176), (128, 160), (128, 128), (64, 128), (128, 64), (64, 64)];
 
 impl Tiling {
     /// Counted in clusters.
@@ -38,7 +29,7 @@ impl Tiling {
     /// Whether wgmma.cu has this kernel, and it can take the problem.
     pub fn fits(&self, dtype: DType, params: &Params) -> bool {
         let exists = match (self.rows, self.columns) {
-            (128, 160 | 192 | 224) => dtype != DType::F8E4M3,
+            (128, 160..=224) => dtype != DType::F8E4M3,
             (128, 64) | (64, 128) => params.scales_by_block == 0,
             _ => true,
         };
@@ -47,24 +38,33 @@ impl Tiling {
         exists && jobs < 1 << 31 && (self.splits == 1 || splits_fit)
     }
 
-    /// The tiling that a model of its waves finishes first.
+    /// The nanoseconds that it takes, by a model with the rates of an H100.
+    fn time(&self, dtype: DType, params: &Params, processors: usize) -> f64 {
+        let ([batch, m, n, k], area) = (params.sizes(), (self.rows * self.columns) as f64);
+        // A slice is bound by the tensor cores, by the path from L2, or by its barriers.
+        let slice = (0.018 * area).max(1.05 * (self.rows.min(m) + self.columns) as f64).max(130.0);
+        let waves = (self.tiles(params) * self.splits).div_ceil(processors) as f64;
+        let multiplying = waves * (slices(dtype, params).div_ceil(self.splits) as f64 * slice + 300.0 + 0.03 * area);
+        let reading = (batch * (m + n) * k * dtype.size()) as f64 / 3000.0;
+        let joining = if self.splits == 1 { 0.0 } else { waves * (1500.0 + 0.04 * area * self.splits as f64) };
+        // The two overlap, but not fully where they are close.
+        (multiplying.powi(4) + reading.powi(4)).sqrt().sqrt() + joining
+    }
+
+    /// The tiling that the model finishes first.
     pub fn choose(dtype: DType, params: &Params, processors: usize) -> Self {
         let mut best = (f64::MAX, Self { rows: 128, columns: 256, pair: 1, splits: 1 });
-        for (rows, columns, slice_ns) in TILES {
-            for splits in [1, 2, 3, 4, 6, 8] {
-                let tiling = Self { rows, columns, pair: 1, splits };
-                let (area, waves) = ((rows * columns) as f64, (tiling.tiles(params) * splits).div_ceil(processors));
-                let joining = if splits == 1 { 0.0 } else { 1500.0 + splits as f64 * (250.0 + 0.03 * area) };
-                let per_job = slices(dtype, params).div_ceil(splits) as f64 * slice_ns + 300.0 + 0.03 * area + joining;
-                if waves as f64 * per_job < best.0 && tiling.fits(dtype, params) {
-                    best = (waves as f64 * per_job, tiling);
-                }
+        for (rows, columns) in TILES {
+            let tilings = [1, 2, 3, 4, 6, 8].into_iter().map(|splits| Self { rows, columns, pair: 1, splits });
+            for tiling in tilings.take_while(|tiling| tiling.fits(dtype, params)) {
+                let time = tiling.time(dtype, params, processors);
+                best = if time < best.0 { (time, tiling) } else { best };
             }
         }
         // A pair takes a microsecond longer to start and end, and saves power and L2 traffic meanwhile.
         let (time, tiling) = best;
         let pairs_up =
-            time > 120_000.0 && tiling.splits == 1 && params.sizes()[1].div_ceil(tiling.rows).is_multiple_of(2);
+            time > 250_000.0 && tiling.columns == 256 && params.sizes()[1].div_ceil(tiling.rows).is_multiple_of(2);
         Self { pair: if pairs_up { 2 } else { 1 }, ..tiling }
     }
 }

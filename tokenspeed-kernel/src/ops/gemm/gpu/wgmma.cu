@@ -68,7 +68,7 @@ struct Block {
 #pragma unroll 1
         for (u32 index = blockIdx.x >> shift; index < tiles * splits; index += gridDim.x >> shift) {
             const u32 tile = index / splits, split = index % splits;
-            const int2 at = grouped_tile(tile % (rows * columns), rows, columns);
+            const int2 at = grouped_tile(tile % (rows * columns), rows, columns, 16 >> shift);
             const int row0 = min(int((at.y << shift) + (blockIdx.x & shift)) * TILE_M, max(p.m - TILE_M, 0));
             const int column0 = BY_BLOCK ? at.x * TILE_N : min(at.x * TILE_N, max(p.n - TILE_N, 0));
             work(Job{int(tile), int(split), int(tile / (rows * columns)), row0, column0, int(slices * split / splits), int(slices * (split + 1) / splits)});
@@ -213,6 +213,7 @@ struct Block {
             const int own = column0 + first + threadIdx.x % 32;
             const float own_factor = HAS_FACTORS ? p.column_factor(own) : 1.f, own_bias = p.column_bias<Out>(own);
             UNROLL for (int j = 0; j < 8; ++j) {
+                if (first + j / 2 * 8 >= TILE_N) continue;
                 const int source = j / 2 * 8 + threadIdx.x % 4 * 2 + j % 2, at = first / 2 + j / 2 * 4 + j % 2;
                 const float factor = HAS_FACTORS ? __shfl_sync(~0u, own_factor, source) : 1.f, bias = __shfl_sync(~0u, own_bias, source);
                 sum[at] = sum[at] * factor + bias;
@@ -315,5 +316,6 @@ KERNEL(wgmma_block_mm, 64, 64, true)
 #else
 KERNEL(wgmma_mm, 128, 224, false)
 KERNEL(wgmma_mm, 128, 192, false)
+KERNEL(wgmma_mm, 128, 176, false)
 KERNEL(wgmma_mm, 128, 160, false)
 #endif

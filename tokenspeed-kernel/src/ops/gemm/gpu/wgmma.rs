@@ -47,9 +47,9 @@ struct ResidentPairs(usize);
     constraints(K % 8 == 0),
     supports = ["bias", "alpha", "scales", "block_scales"],
     configs = [
-        "128x256c1k1", "128x256c2k1", "128x224c1k1", "128x192c1k1", "128x160c1k1", "128x128c1k1", "128x128c1k2",
-        "128x128c1k4", "128x64c1k1", "128x64c1k2", "128x64c1k4", "64x128c1k1", "64x128c1k2", "64x128c1k4", "64x64c1k1",
-        "64x64c1k2", "64x64c1k4", "64x64c1k8", "64x64c1k1s8", "64x64c1k1s6", "64x128c1k1s4", "64x128c1k1s6", "128x128c1k1s4", "64x64c1k2s6",
+        "128x256c1k1", "128x256c2k1", "128x224c1k1", "128x192c1k1", "128x176c1k1", "128x160c1k1", "128x128c1k1",
+        "128x128c1k2", "128x64c1k1", "128x64c1k2", "64x128c1k1", "64x128c1k2", "64x128c1k4", "64x64c1k1", "64x64c1k2",
+        "64x64c1k4", "64x64c1k8",
     ],
 )]
 fn wgmma_mm(device: &Device, op: Mm<'_>) -> Result<()> {
@@ -100,7 +100,6 @@ fn run(device: &Device, dtype: DType, params: Params) -> Result<()> {
     let (partials, counters) = scratch.as_ref().map_or((0, 0), |scratch| (scratch.address(), scratch.counters()));
     // What is left after the alignment and the store buffers holds stages, each with two barriers.
     let stages = (info.shared_bytes - 1024 - 2 * rows * ROW_BYTES) / ((rows + columns) * ROW_BYTES + 16);
-    let stages = config_numbers(device).map_or(stages, |[_, _, _, _, cap]| stages.min(cap));
     let schedule = Schedule {
         partials,
         counters,
@@ -115,6 +114,8 @@ fn run(device: &Device, dtype: DType, params: Params) -> Result<()> {
     let a = tensor_map(params.a, size, [k, m, batch], [ROW_BYTES / size, rows.min(m), 1])?;
     let b = tensor_map(params.b, size, [k, n, batch], [ROW_BYTES / size, columns / pair, 1])?;
     let out = if store_by_copy_engine { tensor_map(params.out, 2, [n, m, batch], [64, 16, 1])? } else { a };
+    // No more blocks than the waves need, so that each wave is a compact patch of tiles.
+    let clusters = jobs.div_ceil(jobs.div_ceil(resident));
     // SAFETY: the arguments match wgmma.cu; the op checked the sizes, and the addresses are aligned.
-    unsafe { launch(device, module, &name, grid(jobs.min(resident)), &[&a, &b, &out, &params, &schedule]) }
+    unsafe { launch(device, module, &name, grid(clusters), &[&a, &b, &out, &params, &schedule]) }
 }
