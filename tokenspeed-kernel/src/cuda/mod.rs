@@ -6,6 +6,7 @@ pub mod cupti;
 mod driver;
 mod library;
 mod module;
+#[doc(hidden)]
 pub mod nvrtc;
 #[doc(hidden)]
 pub mod source;

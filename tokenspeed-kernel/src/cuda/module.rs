@@ -15,6 +15,18 @@ use crate::{Error, Result, sync::lock};
 /// PTX or CUDA source that is compiled for a context when one of its functions is first needed there.
 ///
 /// In PTX for an earlier target, an instruction behind the comment `// sm_90:` takes effect on sm_90 and later.
+///
+/// ```no_run
+/// use tokenspeed_kernel::{DType, Device, Tensor, cuda::{Launch, Module}};
+/// static MODULE: Module = Module::from_source("fill.cu", r#"extern "C" __global__ void fill(int* x) { x[threadIdx.x] = 7; }"#);
+///
+/// let device = Device::cuda(0)?;
+/// let (stream, x) = (device.stream()?, Tensor::zeros(&device, DType::I32, &[32])?);
+/// // SAFETY: the kernel takes one pointer, and writes the 32 elements that `x` has.
+/// unsafe { MODULE.function(stream, "fill")?.launch(stream, Launch::new(1, 32), &[&x.cuda_address(&device)?]) }?;
+/// assert_eq!(x.to_vec::<i32>()?, [7; 32]);
+/// # Ok::<(), tokenspeed_kernel::Error>(())
+/// ```
 pub struct Module {
     code: Code,
     loaded: Mutex<Vec<Loaded>>,
@@ -41,7 +53,8 @@ impl Module {
 
     /// A module of this `.cu` file, which is read at run time, so that an edit needs no new build.
     ///
-    /// NVRTC compiles it for the card, and the result is kept in [`cache_folder`](crate::output::cache_folder).
+    /// NVRTC compiles it for the card, and the result is kept in `TOKENSPEED_KERNEL_CACHE_DIR`, or else
+    /// in `~/.cache/tokenspeed`.
     /// It may include headers beside it, the toolkit's, and `<tokenspeed/cycle_trace.cuh>`.
     pub const fn from_file(path: &'static str) -> Self {
         Self { code: Code::Source(path, None), loaded: Mutex::new(Vec::new()) }

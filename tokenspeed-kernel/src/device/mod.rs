@@ -16,6 +16,12 @@ pub use scratch::{CudaScratch, HostScratch};
 use crate::{Error, Result, cuda, sync::lock};
 
 /// The CPU, or one CUDA stream. Clones share the stream and its scratch memory.
+///
+/// ```
+/// let device = tokenspeed_kernel::Device::auto()?;
+/// println!("{} is {}", device.id(), device.info().name);
+/// # Ok::<(), tokenspeed_kernel::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Device {
     shared: Arc<Shared>,

@@ -50,6 +50,48 @@ impl Expected {
 ///
 /// A function that takes `(&Device, ThisType<'_>)` and carries `#[kernel]` is a kernel of the op.
 /// The op itself needs no registration.
+///
+/// ```
+/// use tokenspeed_kernel::*;
+///
+/// struct Negate<'a>(View<'a>, ViewMut<'a>);
+///
+/// impl<'a> Op<'a> for Negate<'a> {
+///     const FAMILY: &'static str = "vector";
+///     const MODE: &'static str = "negate";
+///     const KEYS: &'static [Key] = &[Key::size("n")];
+///     const DTYPES: &'static [DType] = &[DType::F32];
+///
+///     fn describe(&self) -> Problem {
+///         Problem::new(self.0.dtype(), shape!(n = self.0.len()))
+///     }
+///     fn operands(problem: &Problem) -> Result<Vec<OperandSpec>> {
+///         let dims = [problem.shape.size("n")?];
+///         Ok(vec![OperandSpec::input("x", problem.dtype, &dims), OperandSpec::output("out", problem.dtype, &dims)])
+///     }
+///     fn bind(mut bindings: Bindings<'a>) -> Result<Self> {
+///         Ok(Self(bindings.input("x")?, bindings.output("out")?))
+///     }
+///     fn reference(_: &Device, operands: &Operands) -> Result<Vec<Expected>> {
+///         Ok(vec![Expected::within_roundings("out", operands.get("x")?.to_f64()?.iter().map(|x| -x).collect(), 0)])
+///     }
+///     fn flops(problem: &Problem) -> Result<f64> {
+///         Ok(problem.shape.size("n")? as f64)
+///     }
+///     fn shapes(_: Purpose, _: DType, _: &DeviceInfo) -> Vec<Shape> {
+///         vec![shape!(n = 1000)]
+///     }
+/// }
+///
+/// #[kernel(family = "vector", mode = "negate")]
+/// fn negate(_: &Device, Negate(x, out): Negate<'_>) -> Result<()> {
+///     out.into_slice::<f32>()?.iter_mut().zip(x.as_slice::<f32>()?).for_each(|(out, x)| *out = -x);
+///     Ok(())
+/// }
+///
+/// assert_eq!(registry()?.op("vector.negate")?.keys().len(), 1);
+/// # Ok::<(), Error>(())
+/// ```
 pub trait Op<'a>: Sized {
     /// The group of related ops, such as `gemm`.
     const FAMILY: &'static str;

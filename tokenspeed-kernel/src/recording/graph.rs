@@ -62,6 +62,16 @@ impl CallList {
 /// Work that was captured once, and is launched as a whole.
 ///
 /// Shape capture counts its annotated calls at each replay, and not when they were captured.
+///
+/// ```no_run
+/// use tokenspeed_kernel::{DType, Device, Graph, Tensor, ops::sampling::{Argmax, argmax}};
+/// let device = Device::cuda(0)?;
+/// let (logits, mut next) = (Tensor::zeros(&device, DType::BF16, &[1, 1000])?, Tensor::zeros(&device, DType::I32, &[1])?);
+/// // SAFETY: both tensors outlive the replays.
+/// let graph = unsafe { Graph::capture(&device, || argmax(&device, Argmax::new(logits.view(), next.view_mut())?)) }?;
+/// graph.replay()?;
+/// # Ok::<(), tokenspeed_kernel::Error>(())
+/// ```
 pub struct Graph {
     executable: sys::CUgraphExec,
     calls: CallList,

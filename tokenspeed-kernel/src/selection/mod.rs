@@ -3,6 +3,17 @@
 //! A [`TuningTable`]'s entry comes first. Of the other kernels that take the call, any comes before a
 //! vendor's baseline. Then the family's [`Oracle`] decides, then the thread's [`Objective`], then
 //! priority. An override replaces all of that.
+//!
+//! ```
+//! use tokenspeed_kernel::{DType, Device, registry, selection, shape};
+//! let (cpu, op) = (Device::cpu(), registry()?.op("gemm.mm")?);
+//! let problem = op.problem(DType::BF16, &shape!(M = 1, N = 64, K = 64))?;
+//! let winner = || selection::explain(op, cpu.info(), &problem).map(|ranking| ranking.candidates[0].kernel.name());
+//! assert_eq!(winner()?, "cpu_dot_mm");
+//! let _forced = selection::force("gemm.mm", "cpu_packed_mm")?;
+//! assert_eq!(winner()?, "cpu_packed_mm");
+//! # Ok::<(), tokenspeed_kernel::Error>(())
+//! ```
 
 mod preferences;
 mod ranking;

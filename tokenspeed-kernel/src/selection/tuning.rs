@@ -139,6 +139,12 @@ static FROM_VARIABLE: Once = Once::new();
 ///
 /// A table for devices that this machine lacks is ignored with a warning, and so are entries whose
 /// kernel or configuration this program lacks.
+///
+/// ```no_run
+/// use tokenspeed_kernel::selection::{TuningTable, set_tuning};
+/// set_tuning(Some(&TuningTable::read("tuning.json")?));
+/// # Ok::<(), tokenspeed_kernel::Error>(())
+/// ```
 pub fn set_tuning(table: Option<&TuningTable>) {
     FROM_VARIABLE.call_once(|| ());
     *lock(&ACTIVE) = table.map(|table| usable(table, "the tuning table"));

@@ -255,3 +255,24 @@ fn proton_flags_profile_the_kernels_of_the_run() {
         assert_eq!((&dot["shape"], &dot["calls"]), (&json!("bf16: K=3, M=1, N=2"), &json!(7)), "{file}");
     }
 }
+
+#[test]
+fn doctor_names_each_missing_part_and_its_remedy() {
+    let run = Sandbox::new()
+        .run("NO_COLOR=1 @CUPTI_PATH=absent.so plain-bench doctor")
+        .expect(0)
+        .says("TOKENSPEED_KERNEL_CUPTI_PATH");
+    let line_of = |subject| run.out.lines().find(|line| line.split_whitespace().nth(1) == Some(subject)).unwrap();
+    assert!(line_of("CPU").starts_with("found") && line_of("CUPTI").starts_with("MISSING"));
+    for library in ["NVRTC", "cuBLASLt"].map(line_of) {
+        assert!(library.contains(if library.starts_with("found") { "/lib" } else { "install" }), "{library}");
+    }
+    assert!(
+        !Sandbox::new()
+            .run("NO_COLOR=1 CLICOLOR_FORCE=1 plain-bench --help")
+            .expect(0)
+            .says("Examples")
+            .out
+            .contains('\x1b')
+    );
+}

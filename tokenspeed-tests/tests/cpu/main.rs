@@ -3,6 +3,7 @@
 mod bench;
 mod capture;
 mod compare;
+mod full_disk;
 mod kernels;
 mod megakernel;
 mod model;
@@ -12,6 +13,7 @@ mod outside;
 mod profiles;
 mod replay;
 mod reports;
+mod samples;
 mod shapes;
 mod stand_in_gpu;
 #[path = "../support/mod.rs"]

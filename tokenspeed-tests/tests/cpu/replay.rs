@@ -124,3 +124,33 @@ fn a_damaged_capture_is_refused_with_its_line() {
         sandbox.run("plain-bench replay c.json --device cpu").expect(status).says(message);
     }
 }
+
+#[test]
+fn pythons_decode_records_replay_unless_they_have_several_queries() {
+    let sandbox = Sandbox::new();
+    let decode = |queries: u64| {
+        let shape = json!({
+            "batch_size": 2, "total_q": 2 * queries, "num_pages": 900, "page_size": 16, "max_pages_per_seq": 8, "num_q_heads": 4,
+            "num_kv_heads": 2, "head_dim": 64, "max_seqlen_q": queries, "max_seqlen_k": 100,
+        });
+        record("attention.mha_decode_with_kvcache", "fa3", "torch.bfloat16", shape, None)
+    };
+    let brief = json!({"batch": 2, "seq_len": 128, "num_q_heads": 8, "head_dim": 64});
+    sandbox.write(
+        "c.json",
+        json!([decode(1), decode(4), record("attention.decode", "k2", "torch.bfloat16", brief, None)]).to_string(),
+    );
+    let line = format!("plain-bench replay c.json {QUICK}");
+    sandbox
+        .run(&format!("{line} --save s.json"))
+        .expect(0)
+        .says("max_seqlen_q must be 1, not 4")
+        .says("Replayed 2 of 3")
+        .says("bound");
+    let shape = |heads, kv_heads, page_size, len| json!({"batch": 2, "head_dim": 64, "num_q_heads": heads, "num_kv_heads": kv_heads, "page_size": page_size, "seq_len": len});
+    let save = sandbox.json("s.json");
+    assert_eq!(
+        Vec::from_iter(list(&save["results"]).iter().map(|result| result["shape"].clone())),
+        [shape(8, 8, 64, 128), shape(4, 2, 16, 100)]
+    );
+}

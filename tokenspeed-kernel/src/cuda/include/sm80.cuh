@@ -62,11 +62,6 @@ INLINE u64 evict_first() {
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     return policy;
 }
-INLINE u64 evict_normally() {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-    return policy;
-}
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int STILL_PENDING>
 INLINE void wait_for_copies() {

@@ -117,6 +117,19 @@ pub fn stop_shape_capture(path: impl AsRef<Path>) -> Result<()> {
 /// Captures shapes until the guard is dropped, then writes them to `path`.
 ///
 /// Inside another capture the guard does nothing: the outer one goes on and keeps the records.
+///
+/// ```
+/// #[tokenspeed_kernel::kernel(family = "norm", mode = "rms")]
+/// fn rms(rows: usize) {}
+///
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("shapes.json");
+/// let capture = tokenspeed_kernel::shape_capture(&path);
+/// rms(16);
+/// drop(capture);
+/// assert!(std::fs::read_to_string(path)?.contains(r#""rows": 16"#));
+/// # Ok::<(), std::io::Error>(())
+/// ```
 pub fn shape_capture(path: impl AsRef<Path>) -> ShapeCaptureGuard {
     ShapeCapture::get().guard(path.as_ref(), None)
 }

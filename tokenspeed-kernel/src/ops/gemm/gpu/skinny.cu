@@ -21,14 +21,14 @@ struct Staging {
 INLINE u32 swizzled(int row, int piece) { return row * CHUNK_BYTES + (piece ^ row % 8) * 16; }
 
 // Half a warp per row.
-template <int MOST_ROWS>
-INLINE void copy_chunk(u32 to, const u8* matrix, int rows, size_t row_bytes, u32 chunk, u64 policy) {
+template <int MOST_ROWS, class... Policy>
+INLINE void copy_chunk(u32 to, const u8* matrix, int rows, size_t row_bytes, u32 chunk, Policy... policy) {
     const int piece = threadIdx.x % 16, half = threadIdx.x / 16 % 2;
     const u32 offset = chunk * CHUNK_BYTES + 16 * piece;
     const u8* from = matrix + half * row_bytes + (offset < row_bytes ? offset : 0);
     UNROLL for (int row = 0; row < MOST_ROWS; row += 2, from += 2 * row_bytes) {
         if ((row == 2 || row % 8 == 0) && row >= rows) return;
-        if (row + half < rows) copy_async(to + (swizzled(half, piece) ^ row % 8 * 16) + row * CHUNK_BYTES, from, offset < row_bytes, policy);
+        if (row + half < rows) copy_async(to + (swizzled(half, piece) ^ row % 8 * 16) + row * CHUNK_BYTES, from, offset < row_bytes, policy...);
     }
 }
 
@@ -69,14 +69,14 @@ INLINE void skinny_mm(const Params& all, const Staging& staging) {
     wait_for_previous_kernel();
 
     // B passes through without pushing the small tensors of the kernels around this one out of L2.
-    const u64 policies[] = {evict_first(), evict_normally()};
+    const u64 policy = evict_first();
     float sum[2][HALVES][4] = {}, row_factor, column_factor, bias;
     u32 stage = 0;  // the one to fill; the next is the one to multiply
 #pragma unroll 1
     for (int chunk = warp - lead; chunk < chunks; chunk += warps) {
         if (chunk + lead < chunks) {
-            copy_chunk<MAX_ROWS>(ring + stage, b, rows, row_bytes, chunk + lead, policies[0]);
-            copy_chunk<8 * HALVES>(ring + stage + rows * CHUNK_BYTES, p.a, p.m, row_bytes, chunk + lead, policies[1]);
+            copy_chunk<MAX_ROWS>(ring + stage, b, rows, row_bytes, chunk + lead, policy);
+            copy_chunk<8 * HALVES>(ring + stage + rows * CHUNK_BYTES, p.a, p.m, row_bytes, chunk + lead);
         }
         commit_copies();
         stage = stage + stage_bytes == ring_bytes ? 0 : stage + stage_bytes;

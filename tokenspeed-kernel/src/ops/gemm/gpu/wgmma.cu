@@ -270,7 +270,8 @@ struct Block {
     }
 
     INLINE void run(const TensorMap& a, const TensorMap& b, const TensorMap& out) const {
-        if (threadIdx.x == 32) prefetch(a), prefetch(b), prefetch(out);
+        // Before the barriers are ready, each description starts on its way.
+        if (threadIdx.x % 32 == 0 && threadIdx.x / 32 - 1 < 3) prefetch(threadIdx.x == 32 ? b : threadIdx.x == 64 ? a : out);
         if (threadIdx.x < schedule.stages) {
             filled(threadIdx.x).init(2);
             drained(threadIdx.x).init(CONSUMER_WARPS * schedule.pair);

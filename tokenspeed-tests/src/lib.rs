@@ -1,0 +1,17 @@
+//! Compiles the Rust snippets of the manual as doctests.
+
+macro_rules! pages {
+    ($($name:ident: $path:literal,)*) => {$(
+        #[cfg(doctest)]
+        #[doc = include_str!(concat!("../../", $path))]
+        mod $name {}
+    )*};
+}
+
+pages! {
+    readme: "README.md",
+    kernels: "docs/kernels.md",
+    ops: "docs/ops.md",
+    megakernels: "docs/megakernels.md",
+    profiling: "docs/profiling.md",
+}
