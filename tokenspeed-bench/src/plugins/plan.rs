@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use tokenspeed_kernel::{DType, DeviceInfo, Kernel, OpTable, Problem, Purpose, Shape, registry};
+use tokenspeed_kernel::{DType, DeviceInfo, Kernel, KeyKind, OpTable, Problem, Purpose, Shape, registry};
 
 use super::VERIFY;
 use crate::{App, Error, Result, Stage, Task, World, files::shapes};
@@ -231,14 +231,17 @@ impl<'a> Planner<'a> {
         dtypes
     }
 
-    /// A row goes to every op that it fits. If it fits none, the nearest op says why.
+    /// Of the ops that know most of its names, a row goes to each that it fits. If it fits none, the simplest says why.
     fn problems_of_row(&self, row: &shapes::Row) -> Result<Vec<(&'static OpTable, Problem)>> {
         let (own_dtype, own_op) = (row.dtype()?, row.op()?);
         let at_row = |cause: tokenspeed_kernel::Error| Error::usage(format!("{}: {cause}", row.origin));
         let own_op = own_op.map(|name| registry()?.op(name.trim())).transpose().map_err(at_row)?;
         let mut ops: Vec<_> =
             self.ops.iter().copied().filter(|op| own_op.is_none_or(|own| own.name() == op.name())).collect();
-        ops.sort_by_key(|op| std::cmp::Reverse(row.likeness(op)));
+        // An empty K under a header of M, N and K is a mistake, and no shape of an op that has only M and N.
+        let likest = ops.iter().map(|op| row.likeness(op)).max();
+        ops.retain(|op| Some(row.likeness(op)) == likest);
+        ops.sort_by_key(|op| op.keys().iter().filter(|key| key.kind == KeyKind::Size).count());
         let (mut problems, mut first_error) = (Vec::new(), None);
         for op in ops {
             let fit = |shape: &Shape, dtype| op.problem(dtype, shape).map_err(at_row);

@@ -107,6 +107,7 @@ fn mistakes_are_refused_with_their_cause() {
         ("--dtype fp64", 2, "unknown dtype"),
         ("--dtype-role weights", 2, "the roles are a,"),
         ("--op gemm.mm --shapes M=1,N=1", 2, "K is missing"),
+        (r#"--shapes {"M":1,"N":1,"K":null}"#, 2, "K is missing"),
         ("--shapes M=0,N=1,K=1", 2, "M=0 is not a positive integer"),
         ("--shapes M=1,N=-4,K=1", 2, "N=-4 is not a positive integer"),
         ("--shapes M=1,N=1,K=99999999999999999999", 2, "K=99999999999999999999 is too large"),
