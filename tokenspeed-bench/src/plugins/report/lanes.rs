@@ -9,7 +9,7 @@ use crate::{
     table::escape_html,
 };
 
-const LEFT: f64 = 70.0;
+const LEFT: f64 = 90.0;
 const WAIT_COLOR: &str = "#8884";
 /// Enough to see a pattern, and few enough for a browser.
 const MAX_LAUNCHES: usize = 4;
@@ -28,11 +28,10 @@ pub fn section(cycles: &Cycles) -> String {
     for (kernel, usage) in cycles.by_kernel() {
         let (name, table, shown) = (escape_html(kernel), task_table(&usage).html(), usage.launches.min(MAX_LAUNCHES));
         let _ = writeln!(html, "<h3>{name}</h3>\n<div class=\"wide\">{table}</div>");
-        let _ = writeln!(
-            html,
-            "<p>The first {shown} of {} launches.</p><div class=\"legend\">{legend}</div>",
-            usage.launches
-        );
+        if shown < usage.launches {
+            let _ = writeln!(html, "<p>The first {shown} of {} launches.</p>", usage.launches);
+        }
+        let _ = writeln!(html, "<div class=\"legend\">{legend}</div>");
         html.extend(
             cycles
                 .launches

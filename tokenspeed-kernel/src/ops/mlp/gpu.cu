@@ -152,13 +152,14 @@ struct Worker {
     INLINE void consume() {
         tokenspeed::Tracer tracer(p.trace, blockIdx.x, threadIdx.x == 0);
         const u32 token = threadIdx.x / 4, row = threadIdx.x % 4 * 2;
+        const auto record_wait_for = [&](const Task& task) { tracer.begin_wait(task.is_down ? DOWN : GATE_UP, task.block, task.index); };
         u32 phase_start = ~0u, unreported = 0, side = 0;
+        if (shared.first_task < p.tasks) record_wait_for(Task(p, shared.first_task));
 #pragma unroll 1
         for (u32 id = shared.first_task; id < p.tasks; side ^= 1) {
             const Task task(p, id);
             if (task.phase_start != phase_start) {
                 phase_start = task.phase_start;
-                tracer.begin_wait(task.is_down ? DOWN : GATE_UP, task.block, task.index);
                 if (threadIdx.x == 0) {
                     prefetch_to_l2(p.norm_weights + size_t(task.block) * p.hidden, 2 * p.hidden);
                     while (load_acquire(p.counters + FINISHED) < phase_start) {}
@@ -185,10 +186,12 @@ struct Worker {
                 if (task.is_down) *(u32*)(p.out + at) = Bf16::narrow_pair(Bf16::widen(before) + sum.x, Bf16::widen(before >> 16) + sum.y);
                 else *(u32*)(p.activated + at) = Bf16::narrow_pair(silu(sum.x * factor) * up.x * factor, silu(sum.y * factor) * up.y * factor);
             }
-            tracer.end();
-            // Publishing takes a fence, so a worker does it once per phase.
+            // Publishing takes a fence, so a worker does it once per phase. That counts as waiting for the next.
             ++unreported;
-            if (Task(p, id).phase_start == phase_start) continue;
+            const Task next(p, id);
+            if (next.phase_start == phase_start) continue;
+            if (id < p.tasks) record_wait_for(next);
+            else tracer.end();
             __syncwarp();
             if (threadIdx.x == 0) add_release(p.counters + FINISHED, unreported);
             unreported = 0;
