@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as functional
+from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 SAMPLES = 15

@@ -39,14 +39,11 @@ pub struct Tuned {
 impl Tuned {
     /// `kernel` in `config` for this problem.
     pub fn new(device: &DeviceInfo, op: &OpTable, problem: &Problem, kernel: &Kernel, config: Option<&str>) -> Self {
-        // No call describes what only shaped the generated inputs.
-        let described = op.keys().iter().filter(|key| key.kind == KeyKind::Size || key.is_option());
-        let values = described.filter_map(|key| Some((key.name, problem.shape.get(key.name)?)));
         Self {
             device: device.name.clone(),
             op: op.name(),
             dtype: problem.dtype,
-            shape: values.fold(Shape::new(), |shape, (key, value)| shape.with(key, value)),
+            shape: described(op, problem),
             kernel: kernel.name().into(),
             config: config.map(Into::into),
         }
@@ -56,15 +53,28 @@ impl Tuned {
         (self.device.clone(), self.op.clone(), Problem::new(self.dtype, self.shape.clone()))
     }
 
-    fn resolve(&self) -> Option<Choice> {
-        let kernel = registry()
-            .ok()?
-            .kernel(&self.kernel)
-            .ok()
-            .filter(|kernel| kernel.op().is_some_and(|op| op.name() == self.op))?;
-        let config = kernel.configs().iter().copied().find(|&known| Some(known) == self.config.as_deref());
-        (config.is_some() == self.config.is_some()).then_some((kernel, config))
+    /// The entry as selection looks it up, or why no call of this program could ever use it.
+    fn resolve(&self) -> Result<(Key, Choice)> {
+        let op = registry()?.op(&self.op)?;
+        let problem = op.problem(self.dtype, &self.shape)?;
+        let label = self.config.iter().fold(self.kernel.clone(), |kernel, config| format!("{kernel}@{config}"));
+        let lacking = || Error::invalid(format!("this program has no such kernel of {} as {label:?}", self.op));
+        let kernel =
+            registry()?.kernel(&self.kernel).ok().filter(|kernel| kernel.op().is_some_and(|own| own.name() == self.op));
+        let kernel = kernel.ok_or_else(lacking)?;
+        let known =
+            |wanted: &String| kernel.configs().iter().copied().find(|known| known == wanted).ok_or_else(lacking);
+        let config = self.config.as_ref().map(known).transpose()?;
+        let shape = described(op, &problem);
+        Ok(((self.device.clone(), op.name(), Problem::new(self.dtype, shape)), (kernel, config)))
     }
+}
+
+/// The shape without the keys that only shape generated inputs, which no call describes.
+fn described(op: &OpTable, problem: &Problem) -> Shape {
+    let keys = op.keys().iter().filter(|key| key.kind == KeyKind::Size || key.is_option());
+    let values = keys.filter_map(|key| Some((key.name, problem.shape.get(key.name)?)));
+    values.fold(Shape::new(), |shape, (key, value)| shape.with(key, value))
 }
 
 type Key = (String, String, Problem);
@@ -138,7 +148,7 @@ static FROM_VARIABLE: Once = Once::new();
 /// Makes selection follow `table` on every thread, or none, in place of `TOKENSPEED_KERNEL_TUNING`.
 ///
 /// A table for devices that this machine lacks is ignored with a warning, and so are entries whose
-/// kernel or configuration this program lacks.
+/// kernel or configuration this program lacks, or whose shape their op refuses.
 ///
 /// ```no_run
 /// use tokenspeed_kernel::selection::{TuningTable, set_tuning};
@@ -158,13 +168,13 @@ fn usable(TuningTable(entries): &TuningTable, name: &str) -> HashMap<Key, Choice
     if let (Some(first), []) = (entries.first(), &own[..]) {
         warn(format_args!("{name} is ignored: it is for {:?}, and this machine has {present:?}", first.device));
     }
-    let unknown: Vec<_> = own.iter().filter(|entry| entry.resolve().is_none()).collect();
-    if let Some(Tuned { kernel, config, .. }) = unknown.first().map(|entry| **entry) {
-        let (count, label) =
-            (unknown.len(), config.iter().fold(kernel.clone(), |kernel, config| format!("{kernel}@{config}")));
-        warn(format_args!("{count} entries of {name} are ignored: this program has no such kernel as {label:?}"));
+    let mut causes = Vec::new();
+    let choices =
+        own.into_iter().filter_map(|entry| entry.resolve().map_err(|cause| causes.push(cause)).ok()).collect();
+    if let Some(first) = causes.first() {
+        warn(format_args!("{name} has entries that are ignored ({} in all): {first}", causes.len()));
     }
-    own.into_iter().filter_map(|entry| Some((entry.key(), entry.resolve()?))).collect()
+    choices
 }
 
 pub(super) fn lookup(op: &OpTable, device: &DeviceInfo, problem: &Problem) -> Option<Choice> {

@@ -73,6 +73,16 @@ fn selection_follows_a_table_and_ignores_a_bad_one_with_a_warning() {
         let (tuned, run) = run("");
         assert_eq!((tuned, run.says(cause).warnings()), (0, 1));
     }
+    for (edit, expected) in
+        [(json!({"K": "n/a"}), (0, 1)), (json!({"k2": 1}), (0, 1)), (json!({"bias": false}), (1, 0))]
+    {
+        write(&cpu.info().name, "portable", 1);
+        let mut table = sandbox.json("t.json");
+        table["entries"][0]["shape"].as_object_mut().unwrap().extend(edit.as_object().unwrap().clone());
+        sandbox.write("t.json", table.to_string());
+        let (tuned, run) = run("");
+        assert_eq!((tuned, run.warnings()), expected, "{edit}");
+    }
     sandbox.write("t.json", r#"{"format": "tokenspeed-tu"#);
     assert_eq!(run("").1.says("t.json: not a tuning table").warnings(), 1);
 }
