@@ -1,5 +1,7 @@
 """Prints the speed of the kernel that selection picks over cuBLASLt's fastest candidate, per shape of a save.
 
+The floor is the time of the problem at the device's measured ceilings.
+
 Usage: ratio_to_baseline.py SAVE...
 """
 
@@ -14,17 +16,25 @@ BY_PRIORITY = ["skinny_mm", "wgmma_mm", "mma_mm", "simt_mm"]
 
 def report(save: Path) -> None:
     times: dict[str, dict[str, float]] = defaultdict(dict)
+    floors: dict[str, float] = {}
     results = json.loads(save.read_text())["results"]
     for result in results:
         if result["outcome"] == "passed":
-            times["×".join(str(result["shape"][key]) for key in "MNK")][result["kernel"]] = result["latency"]["p50"]
+            shape, cost, peaks = (
+                "×".join(str(result["shape"][key]) for key in "MNK"),
+                result["cost"],
+                result["roofline"],
+            )
+            times[shape][result["kernel"]] = result["latency"]["p50"]
+            floors[shape] = max(cost["bytes"] / peaks["peak_gb_s"] / 1e3, cost["flops"] / peaks["peak_tflops"] / 1e6)
     print(f"{results[0]['environment']['device']}, {results[0]['dtype']}")
     ratios = []
     for shape, kernels in times.items():
         ours = next(kernel for kernel in BY_PRIORITY if kernel in kernels)
         theirs, peer = min((time, kernel) for kernel, time in kernels.items() if kernel.startswith("cublas"))
         ratios.append(theirs / kernels[ours])
-        print(f"{shape:>18} {ours:>10} {kernels[ours]:8.1f} us {peer:>12} {theirs:8.1f} us {ratios[-1]:5.3f}x")
+        both = f"{ours:>10} {kernels[ours]:8.1f} us {peer:>12} {theirs:8.1f} us"
+        print(f"{shape:>18} {both} {ratios[-1]:5.3f}x, floor {floors[shape]:.1f} us")
     print(f"geometric mean {statistics.geometric_mean(ratios):.3f}x")
 
 

@@ -5,7 +5,9 @@ use std::cell::Cell;
 use tokenspeed_kernel::{
     DType, Device, Error, Result, Tensor, kernel,
     ops::gemm::{Mm, mm},
-    selection::{Objective, force, prefer, set_oracle},
+    registry,
+    selection::{Objective, explain, force, prefer, set_oracle},
+    shape,
 };
 
 thread_local!(static LAST: Cell<&'static str> = const { Cell::new("") });
@@ -72,5 +74,14 @@ fn each_rule_beats_the_one_before() -> Result<()> {
         assert!(matches!(chosen(DType::BF16, 3), Err(Error::Invalid(message)) if message.contains(cause)), "{name}");
     }
     assert!(force("gemm.mmm", "steady").is_err());
+    Ok(())
+}
+
+#[test]
+fn an_override_takes_any_name_of_its_op() -> Result<()> {
+    let op = registry()?.op("attention.decode")?;
+    let problem = op.problem(DType::BF16, &shape!(batch = 1, seq_len = 1, num_q_heads = 1, head_dim = 64))?;
+    let _forced = force("attention.mha_decode_with_kvcache", "cpu_decode")?;
+    assert!(explain(op, Device::cpu().info(), &problem)?.overridden_by.is_some());
     Ok(())
 }

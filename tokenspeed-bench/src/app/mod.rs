@@ -132,6 +132,12 @@ impl App {
 
     /// Runs these arguments, the first of which is the program's name, all in this process.
     /// Returns the exit status.
+    ///
+    /// ```
+    /// use tokenspeed_bench::{App, DefaultPlugins};
+    /// let verify = |shape| App::new().add_plugins(DefaultPlugins).run_from(["bench", "verify", "--shapes", shape]);
+    /// assert_eq!([verify("M=2,N=3,K=8"), verify("M=0,N=3,K=8")], [0, 2]);
+    /// ```
     pub fn run_from(&mut self, args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
         self.dispatch(args.into_iter().map(Into::into).collect(), false)
     }

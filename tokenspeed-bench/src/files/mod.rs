@@ -24,14 +24,16 @@ pub enum Kind {
     Tree,
     MsgpackTree,
     Trace,
+    Tuning,
     /// `[]`: an export or a capture.
     EmptyList,
 }
 
 impl Kind {
     /// Each kind has keys that no other starts with. The earliest decides.
-    const KEYS: [(&str, Kind); 12] = [
+    const KEYS: [(&str, Kind); 13] = [
         ("\"tokenspeed-bench\"", Self::Save),
+        ("\"tokenspeed-tuning\"", Self::Tuning),
         ("\"median_latency_us\"", Self::Export),
         ("\"op_family\"", Self::Export),
         ("\"timestamp_ns\"", Self::Capture),
@@ -58,7 +60,7 @@ impl Kind {
             (Some((_, kind)), _) => Ok(kind),
             (_, "[]") => Ok(Self::EmptyList),
             (_, "") => Err(input.error("the file is empty")),
-            _ => Err(input.error("this is not a save, an export, a shape capture or a profile")),
+            _ => Err(input.error("this is not a save, an export, a shape capture, a profile or a tuning table")),
         }
     }
 
@@ -69,6 +71,7 @@ impl Kind {
             Self::Capture => "a shape capture",
             Self::Tree | Self::MsgpackTree => "a profile tree",
             Self::Trace => "a trace",
+            Self::Tuning => "a tuning table",
             Self::EmptyList => "an empty list",
         }
     }

@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use tokenspeed_kernel::{
-    Rank,
-    megakernel::{Trace, mega_kernel_profile},
-    output::path_for_rank,
-};
+use tokenspeed_kernel::megakernel::{Trace, mega_kernel_profile};
 
+use super::{
+    files::{claim_output, own_path, with_shard},
+    shard,
+};
 use crate::{App, Error, Result, Stage, Workbench, World, gpu, terminal};
 
 #[derive(clap::Args)]
@@ -19,14 +19,10 @@ struct Flags {
     cycle_trace: Option<PathBuf>,
 }
 
-fn own_path(path: &std::path::Path) -> PathBuf {
-    path_for_rank(path, Rank::from_env().map(|rank| rank.index))
-}
-
 /// Traces each case after it was timed, and writes all traces as one.
 pub fn cycle_trace(app: &mut App) {
     app.add_flags::<Flags>().add_system(Stage::Plan, |world: &mut World| {
-        world.flags::<Flags>()?.cycle_trace.map_or(Ok(()), |path| super::files::claim_output(world, own_path(&path)))
+        world.flags::<Flags>()?.cycle_trace.map_or(Ok(()), |path| claim_output(world, own_path(world, &path)))
     });
     app.add_system(Stage::Measure, trace_cases).add_system(Stage::Finish, write);
 }
@@ -56,11 +52,11 @@ fn write(world: &mut World) -> Result<()> {
         .flat_map(|task| &task.cases)
         .filter_map(|case| case.components.get())
         .for_each(|trace| all.append(trace));
-    if all.invocations().is_empty() {
+    if all.invocations().is_empty() && !shard::is_idle(world) {
         return Err(Error::failure("--cycle-trace: no kernel that ran records its workers; try --op mlp.decode"));
     }
     all.warnings().iter().for_each(|warning| terminal::remark("warning", warning));
-    all.export_chrome_trace(&path)?;
-    terminal::remark("cycle trace", own_path(&path).display());
+    all.export_chrome_trace(with_shard(world, &path))?;
+    terminal::remark("cycle trace", own_path(world, &path).display());
     Ok(())
 }

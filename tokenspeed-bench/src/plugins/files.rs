@@ -1,8 +1,8 @@
 //! `--save` and `--export`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use tokenspeed_kernel::output::path_for_rank;
+use tokenspeed_kernel::{Rank, output::path_for_rank};
 
 use super::{Results, shard::Shard};
 use crate::{
@@ -36,14 +36,22 @@ pub(super) fn claim_output(world: &mut World, path: PathBuf) -> Result<()> {
     Ok(())
 }
 
-/// Under a launcher each process has files of its own. Without one, `{rank}` is the shard.
+/// Without a launcher, `{rank}` in an output's path is the shard.
+pub(super) fn with_shard(world: &World, path: &Path) -> PathBuf {
+    let shard = world.get::<Shard>().ok().filter(|_| Rank::from_env().is_none());
+    shard
+        .zip(path.to_str())
+        .map_or(path.into(), |(shard, text)| text.replace("{rank}", &shard.index.to_string()).into())
+}
+
+/// Where this process writes an output. Under a launcher each has files of its own.
+pub(super) fn own_path(world: &World, path: &Path) -> PathBuf {
+    path_for_rank(&with_shard(world, path), Rank::from_env().map(|rank| rank.index))
+}
+
 fn own_paths(world: &World) -> Result<[Option<PathBuf>; 2]> {
     let Flags { save, export } = world.flags()?;
-    let rank = |path: &PathBuf| {
-        let shard = world.get::<Shard>().ok().filter(|_| path.to_string_lossy().contains("{rank}"));
-        tokenspeed_kernel::Rank::from_env().map(|rank| rank.index).or(shard.map(|shard| shard.index))
-    };
-    Ok([save, export].map(|path| path.map(|path| path_for_rank(&path, rank(&path)))))
+    Ok([save, export].map(|path| path.map(|path| own_path(world, &path))))
 }
 
 /// Checks the output paths before the run, and writes them after it.

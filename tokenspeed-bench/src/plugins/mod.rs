@@ -4,6 +4,7 @@ mod compare;
 mod cycle_trace;
 mod device;
 mod doctor;
+mod exit_status;
 mod explain;
 mod files;
 mod inputs;
@@ -28,6 +29,7 @@ pub use self::{
     cycle_trace::cycle_trace,
     device::device,
     doctor::doctor,
+    exit_status::exit_status,
     explain::explain,
     files::result_files,
     inputs::inputs,
@@ -40,7 +42,7 @@ pub use self::{
     roofline::roofline,
     shard::shard,
     summary::summary,
-    tables::{exit_status, tables},
+    tables::tables,
     timing::timing,
     tune::tune,
     verify::{recheck, verify},

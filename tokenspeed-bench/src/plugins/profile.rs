@@ -82,7 +82,7 @@ fn config(world: &World) -> Result<Option<ProfilingConfig>> {
     } = flags;
     let is_tuned = data.is_some() || backend.is_some() || mode.is_some() || hook.is_some() || format.is_some();
     let output = match flags.proton_output {
-        Some(output) => output,
+        Some(output) => super::files::with_shard(world, &output),
         None if flags.proton => {
             let chosen =
                 world.flags::<super::plan::Flags>().ok().and_then(|plan| plan.kernel_name.or(plan.problems.op));

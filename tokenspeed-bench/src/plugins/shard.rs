@@ -17,8 +17,12 @@ struct Flags {
 pub(super) struct Shard {
     pub index: usize,
     count: usize,
-    /// Whether the whole run has anything for this process.
-    pub is_idle: bool,
+    is_idle: bool,
+}
+
+/// Whether the run has work, but none of it fell to this process. That is no failure.
+pub(super) fn is_idle(world: &World) -> bool {
+    world.get::<Shard>().is_ok_and(|shard| shard.is_idle)
 }
 
 /// Keeps this process's share of the tasks, and takes its local rank's GPU.

@@ -8,6 +8,7 @@ use super::{REPLAY, TUNE, percent, positive, seconds};
 use crate::{
     App, Cache, Environment, Error, Result, Stage, Timer, Timing, Verdict, Workbench, World,
     gpu::{self, Nvml},
+    terminal,
     timer::{Method, Stopwatch},
 };
 
@@ -89,7 +90,9 @@ struct Rival {
 /// Gives each case a [`Timing`], and each task its [`Environment`].
 pub fn timing(app: &mut App) {
     app.add_flags_to::<Flags>(App::DEFAULT_COMMAND).add_flags_to::<Flags>(REPLAY).add_flags_to::<Flags>(TUNE);
-    app.add_system(Stage::Startup, check_timer).add_system(Stage::Measure, measure);
+    app.add_system(Stage::Startup, check_timer)
+        .add_system(Stage::Report, warn_of_debug_build())
+        .add_system(Stage::Measure, measure);
 }
 
 fn is_timed(world: &World) -> bool {
@@ -105,6 +108,20 @@ fn check_timer(world: &mut World) -> Result<()> {
             .map_err(|error| Error::usage(format!("--timer cupti: {error}"))),
         (Timer::Auto | Timer::Wall, _) | (_, true) => Ok(()),
         (timer, false) => Err(Error::usage(format!("--timer {timer} needs a CUDA device; the CPU is timed by wall"))),
+    }
+}
+
+/// Says it once, and only if something was timed.
+fn warn_of_debug_build() -> impl FnMut(&mut World) -> Result<()> {
+    let mut is_due = cfg!(debug_assertions);
+    move |world| {
+        if is_timed(world) && std::mem::take(&mut is_due) {
+            terminal::remark(
+                "note",
+                "this is a debug build, in which host code is many times slower; time with --release",
+            );
+        }
+        Ok(())
     }
 }
 

@@ -3,12 +3,11 @@
 use std::path::PathBuf;
 
 use tokenspeed_kernel::{
-    DeviceInfo, Rank,
-    output::path_for_rank,
+    DeviceInfo,
     selection::{self, Tuned, TuningTable},
 };
 
-use super::{Results, TUNE, plan, positive, replay};
+use super::{Results, TUNE, plan, positive, replay, shard};
 use crate::{App, Error, Outcome, Result, Stage, Task, World, terminal};
 
 /// A candidate that beats selection's own choice by less than this may only have been lucky.
@@ -56,7 +55,7 @@ fn plan_sweep(world: &mut World) -> Result<()> {
         let only = problems.op.map(|op| tokenspeed_kernel::registry()?.op(&op)).transpose()?;
         replay::add_tasks(world, captures, only, top, |_| true)?;
     }
-    let path = path_for_rank(&output, Rank::from_env().map(|rank| rank.index));
+    let path = super::files::own_path(world, &output);
     super::files::claim_output(world, path.clone())?;
     let earlier = path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0).then(|| TuningTable::read(&path));
     let table =
@@ -88,6 +87,10 @@ fn write(world: &mut World) -> Result<()> {
     for task in &world.tasks {
         let own = results.split_off(..task.cases.len()).unwrap_or_default();
         winners.extend(winner(task, own, device));
+    }
+    if shard::is_idle(world) {
+        let Destination(table, path) = world.get()?;
+        return Ok(table.write(path)?);
     }
     if winners.is_empty() {
         return Err(Error::failure("no kernel passed, so no table is written"));

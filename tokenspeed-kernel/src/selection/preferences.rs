@@ -75,8 +75,7 @@ pub fn prefer(objective: Objective) -> PreferenceGuard {
 /// Makes this thread run `op` (`family.mode`) by the kernel or solution `name`. Guards nest, and
 /// `TOKENSPEED_KERNEL_OVERRIDE_<FAMILY>_<MODE>` beats them all. An error if there is no such op.
 pub fn force(op: &str, name: &str) -> crate::Result<PreferenceGuard> {
-    crate::registry()?.op(op)?;
-    Ok(push(Preference::Forced { op: op.into(), name: name.into() }))
+    Ok(push(Preference::Forced { op: crate::registry()?.op(op)?.name(), name: name.into() }))
 }
 
 /// The tag to prefer, and the name that is forced on `op`.

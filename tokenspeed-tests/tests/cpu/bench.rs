@@ -10,6 +10,11 @@ use crate::{
     wait_until,
 };
 
+#[track_caller]
+fn assert_only_notes_its_build(stderr: &str) {
+    assert!(stderr.lines().all(|line| line.starts_with("note: this is a debug build")), "{stderr}");
+}
+
 #[test]
 fn a_run_prints_a_table_per_shape_fastest_first() {
     let run = Sandbox::new().run(&format!("{BENCH} --shapes M=8,N=64,K=32;M=17,N=8,K=8")).expect(0);
@@ -28,7 +33,8 @@ fn a_run_prints_a_table_per_shape_fastest_first() {
         ["Kernel", "p50 (us)", "p90 (us)", "p99 (us)", "TFLOPs", "GB/s", "vs baseline", "Of limit", "Verdict"]
     );
     assert!(rows[1][2].parse::<f64>().unwrap() <= rows[2][2].parse().unwrap() && rows[1][9] == "PASS");
-    assert_eq!((rows[4][1], rows[4][7], run.err.as_str()), ("cpu_packed_mm (baseline)", "1.00x", ""));
+    assert_eq!((rows[4][1], rows[4][7]), ("cpu_packed_mm (baseline)", "1.00x"));
+    assert_only_notes_its_build(&run.err);
 }
 
 #[test]
@@ -189,10 +195,8 @@ fn runs_print_as_markdown_and_csv() {
 fn a_closed_pipe_is_no_panic_and_the_files_are_written() {
     let (sandbox, (reader, writer)) = (Sandbox::new(), std::io::pipe().unwrap());
     drop(reader);
-    assert_eq!(
-        finish(sandbox.command(&format!("{BENCH} --shapes M=1,N=2,K=3 --save s.json")).stdout(writer)).expect(0).err,
-        ""
-    );
+    let run = finish(sandbox.command(&format!("{BENCH} --shapes M=1,N=2,K=3 --save s.json")).stdout(writer));
+    assert_only_notes_its_build(&run.expect(0).err);
     assert_eq!(list(&sandbox.json("s.json")["results"]).len(), 2);
 }
 
@@ -276,4 +280,11 @@ fn doctor_names_each_missing_part_and_its_remedy() {
             .out
             .contains('\x1b')
     );
+}
+
+#[test]
+fn a_debug_build_says_once_that_its_times_mislead() {
+    let notes = |command: &str| Sandbox::new().run(command).expect(0).err.matches("a debug build").count();
+    assert_eq!(notes(&format!("{BENCH} --shapes M=1,N=2,K=3;M=2,N=2,K=3")), usize::from(cfg!(debug_assertions)));
+    assert_eq!(notes("plain-bench verify --device cpu --shapes M=1,N=2,K=3"), 0);
 }

@@ -69,7 +69,7 @@ fn traces_merge_on_one_axis_with_distinct_pids_and_flows() {
     for (files, message) in [
         ("cut.json", "ts must be a number"),
         ("timeless.json", "no baseTimeNanoseconds"),
-        ("empty.json", "either results or traces"),
+        ("empty.json", "either results, tuning tables or traces"),
     ] {
         sandbox.run(&format!("plain-bench merge 0.json {files} -o all.json")).expect(2).says(message);
     }

@@ -86,3 +86,22 @@ fn selection_follows_a_table_and_ignores_a_bad_one_with_a_warning() {
     sandbox.write("t.json", r#"{"format": "tokenspeed-tu"#);
     assert_eq!(run("").1.says("t.json: not a tuning table").warnings(), 1);
 }
+
+#[test]
+fn shards_write_files_of_their_own_even_if_idle_and_their_tables_merge() {
+    let (sandbox, shapes) = (Sandbox::new(), "--op norm.rmsnorm --shapes M=1,N=8;M=2,N=8");
+    for shard in 0..3 {
+        sandbox.run(&format!("plain-bench tune {shapes} {QUICKLY} --shard {shard}/3 -o t{{rank}}.json")).expect(0);
+    }
+    sandbox.run("plain-bench merge t0.json t1.json t2.json -o all.json").expect(0);
+    assert_eq!(
+        Vec::from_iter(list(&sandbox.json("all.json")["entries"]).iter().map(|entry| &entry["shape"]["M"])),
+        [1, 2]
+    );
+
+    let mlp = "--op mlp.decode --shapes M=1,hidden=32,intermediate=32,blocks=1";
+    let outputs = "--cycle-trace c{rank}.json --save s{rank}.json --proton-output p{rank}";
+    sandbox.run(&format!("plain-bench {mlp} {QUICKLY} --shard 1/2 {outputs}")).expect(0);
+    assert_eq!(sandbox.files(), ["all.json", "c1.json", "p1.chrome_trace", "s1.json", "t0.json", "t1.json", "t2.json"]);
+    sandbox.run("plain-bench merge t0.json s1.json -o mixed.json").expect(2).says("s1.json: this is a save");
+}

@@ -1,0 +1,56 @@
+//! What a table cannot say: why a case failed, and what qualifies its figures.
+
+use tokenspeed_kernel::DeviceInfo;
+
+use crate::CaseResult;
+
+pub fn notes(results: &[CaseResult], device: &DeviceInfo) -> Vec<String> {
+    let mut notes = Vec::new();
+    for result in results {
+        let name = &result.kernel;
+        notes.extend(result.reason.iter().map(|reason| format!("{} {name}: {reason}", result.outcome.label())));
+        if let Some(verdict) = result.verdict.as_ref().filter(|verdict| !verdict.passed()) {
+            notes.push(format!("FAIL {name}, on {}:", verdict.check));
+            notes.extend(failure_details(result, device));
+        }
+        if let Some(timing) = result.timing.as_ref().filter(|_| result.median_us().is_some()) {
+            notes.extend(timing.notes.iter().map(|note| format!("{name}: {note}")));
+            let throttled = timing.clocks.iter().filter(|clocks| !clocks.throttling.is_empty());
+            notes.extend(throttled.map(|clocks| {
+                format!(
+                    "{name}: the card throttled, to {} MHz: {}",
+                    clocks.lowest_sm_mhz,
+                    Vec::from_iter(clocks.throttling.iter().cloned()).join(", ")
+                )
+            }));
+        }
+        if result.is_above_limit() {
+            notes.push(format!(
+                "{name}: faster than the hardware allows on a cold cache; it skips work, or the op's cost is wrong"
+            ));
+        }
+    }
+    notes
+}
+
+pub fn failure_details(result: &CaseResult, device: &DeviceInfo) -> Vec<String> {
+    let Some(verdict) = result.verdict.as_ref().filter(|verdict| !verdict.passed()) else { return Vec::new() };
+    let (kernel, config) =
+        result.kernel.split_once('@').map_or((result.kernel.as_str(), ""), |(kernel, _)| (kernel, " --configs"));
+    // A kernel that goes wrong only after many calls needs the timed run to show it.
+    let command = if result.timing.is_some() && verdict.check.contains("later") { "" } else { " verify" };
+    let program = std::env::args_os().next().unwrap_or_default();
+    let (shape, seed) = (result.shape.to_string().replace(' ', ""), verdict.seed);
+    let rerun = format!(
+        "{}{command} {kernel}{config} --device {} --dtype {} --shapes {shape} --seed {seed}",
+        program.display(),
+        device.id,
+        result.short_dtype()
+    );
+    verdict
+        .findings()
+        .into_iter()
+        .chain([format!("seed {seed}; reproduce with: {rerun}")])
+        .map(|line| format!("  {line}"))
+        .collect()
+}
