@@ -99,7 +99,7 @@ fn best_on_gpu(device: &Device, queue: impl Fn() -> Result<()>) -> Result<f64> {
 }
 
 fn host_bandwidth(device: &Device) -> f64 {
-    let ballast = HostBallast::new(device.info());
+    let ballast = HostBallast::get(device.info());
     ballast.bytes() as f64 / best_on_host(|| ballast.read())
 }
 

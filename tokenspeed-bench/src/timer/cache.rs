@@ -2,7 +2,7 @@
 //!
 //! It is done by reading. Writing would leave dirty lines, whose write-back the next kernel pays for.
 
-use std::hint::black_box;
+use std::{hint::black_box, sync::OnceLock};
 
 use tokenspeed_kernel::{Device, DeviceInfo};
 
@@ -12,9 +12,11 @@ use crate::{Result, gpu};
 pub struct HostBallast(Vec<u64>);
 
 impl HostBallast {
-    pub fn new(cpu: &DeviceInfo) -> Self {
+    /// The process has one, since it is most of a small run's memory.
+    pub fn get(cpu: &DeviceInfo) -> &'static Self {
+        static SHARED: OnceLock<HostBallast> = OnceLock::new();
         // Not zeros: untouched pages would all map to the one zero page.
-        Self(vec![1; (4 * cpu.cache_bytes).clamp(64 << 20, 1 << 30) as usize / 8])
+        SHARED.get_or_init(|| Self(vec![1; (4 * cpu.cache_bytes).clamp(64 << 20, 1 << 30) as usize / 8]))
     }
 
     pub fn bytes(&self) -> usize {
@@ -35,7 +37,7 @@ impl HostBallast {
 }
 
 pub enum Evictor {
-    Host(HostBallast),
+    Host(&'static HostBallast),
     Gpu(gpu::Ballast),
 }
 
@@ -43,7 +45,7 @@ impl Evictor {
     pub fn new(device: &Device) -> Result<Self> {
         Ok(match device.id().is_cuda() {
             true => Self::Gpu(gpu::Ballast::new(device, (4 * device.info().cache_bytes).max(64 << 20) as usize)?),
-            false => Self::Host(HostBallast::new(device.info())),
+            false => Self::Host(HostBallast::get(device.info())),
         })
     }
 

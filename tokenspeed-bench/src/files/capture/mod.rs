@@ -1,7 +1,10 @@
 //! Reading shape captures of any size, a record at a time.
 
+mod repeats;
+
 use std::{borrow::Cow, io::Read};
 
+use repeats::Repeats;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -50,8 +53,8 @@ pub fn read(input: &Input, mut visit: impl FnMut(&Record<'_>) -> Result<(), Stri
 }
 
 fn read_json(input: &Input, mut visit: impl FnMut(&Record<'_>) -> Result<(), String>) -> Result<()> {
-    let lines = |bytes: &[u8]| bytes.iter().filter(|&&byte| byte == b'\n').count();
-    let (mut reader, mut buffer) = (input.text()?, Vec::new());
+    let lines = |bytes: &[u8]| memchr::memchr_iter(b'\n', bytes).count();
+    let (mut reader, mut buffer, mut repeats) = (input.text()?, Vec::new(), Repeats::new());
     let (mut first_line, mut records, mut is_list_open) = (1, 0u64, false);
     loop {
         let is_last =
@@ -69,9 +72,17 @@ fn read_json(input: &Input, mut visit: impl FnMut(&Record<'_>) -> Result<(), Str
             if byte != b'{' {
                 return Err(error_at(at, 0, "expected a record, which starts with `{`"));
             }
+            if let Some((record, len)) = repeats.find(&buffer[at..]) {
+                visit(&record).map_err(|cause| error_at(at, 0, &cause))?;
+                (at, records) = (at + len, records + 1);
+                continue;
+            }
             let mut values = serde_json::Deserializer::from_slice(&buffer[at..]).into_iter::<Record<'_>>();
             match values.next() {
-                Some(Ok(record)) => visit(&record).map_err(|cause| error_at(at, 0, &cause))?,
+                Some(Ok(record)) => {
+                    visit(&record).map_err(|cause| error_at(at, 0, &cause))?;
+                    repeats.remember(&buffer[at..][..values.byte_offset()], &record);
+                }
                 Some(Err(error)) if !error.is_eof() && !ends_at(&buffer[at..], &error) => {
                     return Err(error_at(at, error.line().saturating_sub(1), &super::shapes::without_position(&error)));
                 }
