@@ -12,7 +12,8 @@ use crate::{
 
 #[track_caller]
 fn assert_only_notes_its_build(stderr: &str) {
-    assert!(stderr.lines().all(|line| line.starts_with("note: this is a debug build")), "{stderr}");
+    let note = "note: this is a debug build, in which host code is many times slower; time with --release\n";
+    assert_eq!(stderr, if cfg!(debug_assertions) { note } else { "" });
 }
 
 #[test]
