@@ -11,7 +11,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-BY_PRIORITY = ["skinny_mm", "wgmma_mm", "mma_mm", "simt_mm"]
+BY_PRIORITY = ["swapped_mm", "skinny_mm", "wgmma_mm", "mma_mm", "simt_mm"]
 
 
 def report(save: Path) -> None:

@@ -133,13 +133,13 @@ fn assemble(toolchain: &Toolchain, ptx: &Path, arch: &str) -> Result<String> {
     Ok(log.into())
 }
 
-/// Drops comments and padding, which are a third of the text.
+/// Drops comments and padding, which are a third of the text, and shortens labels.
 fn compact(ptx: &str) -> String {
     let is_code = |line: &&str| !line.is_empty() && (!line.starts_with("//") || line.starts_with("// sm_90:"));
     let code = ptx.lines().map(str::trim).filter(is_code);
     let tighten =
         |line: &str| if line.contains('"') { line.to_owned() } else { line.replace(" \t", " ").replace(", ", ",") };
-    code.map(|line| tighten(line) + "\n").collect()
+    code.map(|line| tighten(line).replace("$L__BB", "$L") + "\n").collect()
 }
 
 /// One line per kernel, and any remark about speed, from the log of `ptxas -v`.

@@ -124,6 +124,7 @@ pub struct Launch {
     shared_bytes: u32,
     cluster: u32,
     overlaps: bool,
+    is_cooperative: bool,
 }
 
 impl Launch {
@@ -134,7 +135,7 @@ impl Launch {
 
     /// A three-dimensional grid of blocks of `threads` threads.
     pub fn grid(grid: [usize; 3], threads: u32) -> Self {
-        Self { grid, threads, shared_bytes: 0, cluster: 1, overlaps: false }
+        Self { grid, threads, shared_bytes: 0, cluster: 1, overlaps: false, is_cooperative: false }
     }
 
     /// Dynamic shared memory per block, up to the device's limit.
@@ -156,6 +157,38 @@ impl Launch {
         Self { overlaps, ..self }
     }
 
+    /// All blocks run at once, so they may wait for each other. If they do not fit, launching returns
+    /// [`Error::Unsupported`].
+    #[must_use]
+    pub fn cooperative(self) -> Self {
+        Self { is_cooperative: true, ..self }
+    }
+
+    fn attributes(&self) -> SmallVec<[sys::CUlaunchAttribute; 3]> {
+        use sys::CUlaunchAttributeID::*;
+        let mut attributes = SmallVec::new();
+        let mut add = |id, set: &dyn Fn(&mut sys::CUlaunchAttributeValue)| {
+            // SAFETY: an attribute is plain data, valid when zeroed.
+            let mut attribute = sys::CUlaunchAttribute { id, ..unsafe { std::mem::zeroed() } };
+            set(&mut attribute.value);
+            attributes.push(attribute);
+        };
+        if self.cluster != 1 {
+            add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &|value| {
+                (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z) = (self.cluster, 1, 1)
+            });
+        }
+        if self.overlaps {
+            add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, &|value| {
+                value.programmaticStreamSerializationAllowed = 1
+            });
+        }
+        if self.is_cooperative {
+            add(CU_LAUNCH_ATTRIBUTE_COOPERATIVE, &|value| value.cooperative = 1);
+        }
+        attributes
+    }
+
     fn with_config<T>(
         &self,
         stream: sys::CUstream,
@@ -165,14 +198,7 @@ impl Launch {
         if x > i32::MAX as usize || y > 65535 || z > 65535 {
             return Err(Error::unsupported(format!("a grid of {x}×{y}×{z} blocks is too large")));
         }
-        // SAFETY: attributes are plain data, valid when zeroed.
-        let mut attributes: [sys::CUlaunchAttribute; 2] = unsafe { std::mem::zeroed() };
-        let [cluster, overlap] = &mut attributes;
-        overlap.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-        overlap.value.programmaticStreamSerializationAllowed = 1;
-        cluster.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-        (cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z) = (self.cluster, 1, 1);
-        let wanted = &mut attributes[usize::from(self.cluster == 1)..1 + usize::from(self.overlaps)];
+        let mut attributes = self.attributes();
         use_it(&mut sys::CUlaunchConfig {
             gridDimX: x as u32,
             gridDimY: y as u32,
@@ -182,8 +208,8 @@ impl Launch {
             blockDimZ: 1,
             sharedMemBytes: self.shared_bytes,
             hStream: stream,
-            attrs: wanted.as_mut_ptr(),
-            numAttrs: wanted.len() as u32,
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: attributes.len() as u32,
         })
     }
 }
@@ -234,9 +260,12 @@ impl Function {
             args.iter().map(|&arg| ptr::from_ref(arg).cast_mut().cast()).collect();
         launch.with_config(stream.cu_stream(), |config| {
             // SAFETY: the caller vouches for the arguments, which the driver only reads.
-            check("cuLaunchKernelEx", unsafe {
-                sys::cuLaunchKernelEx(config, self.0 as _, args.as_mut_ptr(), ptr::null_mut())
-            })
+            match unsafe { sys::cuLaunchKernelEx(config, self.0 as _, args.as_mut_ptr(), ptr::null_mut()) } {
+                sys::CUresult::CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE => {
+                    Err(Error::unsupported("the device cannot run all blocks of a cooperative launch at once"))
+                }
+                status => check("cuLaunchKernelEx", status),
+            }
         })
     }
 

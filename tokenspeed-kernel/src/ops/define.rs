@@ -1,6 +1,6 @@
 //! What the definitions of the built-in ops share.
 
-use crate::{DType, Error, Layout, Result, Shape};
+use crate::{DType, Device, Error, Layout, Result, Shape};
 
 /// Kernels index each dimension with 32-bit integers, and round it up to a tile.
 pub const MAX_SIZE: usize = (1 << 31) - (1 << 16);
@@ -114,6 +114,14 @@ impl Main<'_> {
         }
         Ok(())
     }
+}
+
+pub fn addresses<const COUNT: usize>(device: &Device, tensors: [&Layout; COUNT]) -> Result<[u64; COUNT]> {
+    let mut addresses = [0; COUNT];
+    for (address, tensor) in addresses.iter_mut().zip(tensors) {
+        *address = tensor.cuda_address(device)?;
+    }
+    Ok(addresses)
 }
 
 pub fn check_eps(eps: f32) -> Result<()> {

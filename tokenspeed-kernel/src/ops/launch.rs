@@ -2,6 +2,7 @@
 
 use cudarc::driver::sys;
 
+use super::define::addresses;
 use crate::{
     Device, Error, Layout, Result,
     cuda::{KernelArg, Launch, Module, check},
@@ -24,14 +25,6 @@ pub unsafe fn launch(
     let stream = device.stream()?;
     // SAFETY: the caller vouches for the arguments.
     unsafe { module.function(stream, name)?.launch(stream, launch.overlapping(device.overlaps()), args) }
-}
-
-pub fn addresses<const COUNT: usize>(device: &Device, tensors: [&Layout; COUNT]) -> Result<[u64; COUNT]> {
-    let mut addresses = [0; COUNT];
-    for (address, tensor) in addresses.iter_mut().zip(tensors) {
-        *address = tensor.cuda_address(device)?;
-    }
-    Ok(addresses)
 }
 
 /// For kernels that move 16 bytes at a time.

@@ -8,6 +8,7 @@ pub mod attention;
 mod define;
 #[cfg(feature = "builtin")]
 mod dots;
+mod doubles;
 pub mod embedding;
 pub mod gemm;
 #[cfg(feature = "builtin")]

@@ -1,6 +1,7 @@
 //! Everything that needs a GPU. Run with `--ignored --test-threads 1`: the profiler is the process's one.
 
 mod megakernel;
+mod one_scale;
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -23,8 +23,10 @@ pub fn ragged_shape(op: &str, seed: u64, dtype: DType) -> Shape {
     let heads = shape!(num_q_heads = kv_heads * [1, 3, 4, 18][choice % 4], num_kv_heads = kv_heads);
     let attention = heads.clone().with("head_dim", 64 * up_to(2)).with("scale", first);
     let attention = if second { attention.with("window", up_to(300)) } else { attention };
+    // Few rows of fp8 have a kernel for wide matrices.
+    let wide = if m <= 16 && dtype == DType::F8E4M3 { n * [1, 50][choice / 5 % 2] } else { n };
     match op {
-        "gemm.mm" => match (shape!(M = m, N = n, K = k, bias = first, alpha = second), dtype, choice % 5) {
+        "gemm.mm" => match (shape!(M = m, N = wide, K = k, bias = first, alpha = second), dtype, choice % 5) {
             (shape, DType::F8E4M3, 4) => shape.with("block_scales", true),
             (shape, DType::F8E4M3, format) => {
                 shape.with("scales", ["tensor", "a_channel", "b_channel", "channel"][format])

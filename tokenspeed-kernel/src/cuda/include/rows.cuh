@@ -88,8 +88,10 @@ struct NoPrefetch {
         follow_previous_kernel();                                                                                     \
         function<T, WIDTH>(p);                                                                                        \
     }
-#define ROW_KERNELS(function, Params)                                                                                 \
+#define PACKED_ROW_KERNELS(function, Params)                                                                          \
     ROW_KERNEL(function, Params, fp16, Fp16, 8)                                                                       \
+    ROW_KERNEL(function, Params, bf16, Bf16, 8)
+#define ROW_KERNELS(function, Params)                                                                                 \
+    PACKED_ROW_KERNELS(function, Params)                                                                              \
     ROW_KERNEL(function, Params, fp16, Fp16, 1)                                                                       \
-    ROW_KERNEL(function, Params, bf16, Bf16, 8)                                                                       \
     ROW_KERNEL(function, Params, bf16, Bf16, 1)

@@ -62,11 +62,28 @@ INLINE u64 evict_first() {
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     return policy;
 }
+INLINE u64 evict_normal() {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    return policy;
+}
+INLINE uint4 load_global(const uint4* from, u64 policy) {
+    uint4 v;
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(from), "l"(policy));
+    return v;
+}
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int STILL_PENDING>
 INLINE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(STILL_PENDING) : "memory");
 }
+
+// Where a piece of 16 bytes lies in rows of shared memory, so that ldmatrix meets no bank conflict. For
+// rows of 128 bytes it is the copy engine's layout too.
+template <int ROW_BYTES>
+INLINE u32 swizzled(int row, int piece) { return row * ROW_BYTES + (piece ^ row % 8) * 16; }
 
 // Four matrices of 8 rows by 16 bytes. Lane i gives the address of row i % 8 of matrix i / 8.
 INLINE uint4 load_matrices(u32 row_address) {

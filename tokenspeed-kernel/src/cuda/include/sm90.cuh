@@ -53,6 +53,15 @@ struct Barrier {
     }
 };
 
+// A position in a ring of stages that barriers guard.
+struct Cursor {
+    int stage = 0;
+    u32 parity = 0;
+    INLINE void advance(int stages) {
+        if (++stage == stages) stage = 0, parity ^= 1;
+    }
+};
+
 // Makes initialised barriers visible to the cluster and to the copy engine.
 INLINE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 // Makes this thread's writes to shared memory visible to the copy engine.
@@ -64,6 +73,13 @@ INLINE void load_box(u32 to, const TensorMap& map, int3 at, Barrier arrived) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z),
                  "r"(arrived.address)
+                 : "memory");
+}
+// The same under a policy for L2.
+INLINE void load_box(u32 to, const TensorMap& map, int3 at, Barrier arrived, u64 policy) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z),
+                 "r"(arrived.address), "l"(policy)
                  : "memory");
 }
 // The same into both blocks of a cluster of two.
@@ -122,8 +138,8 @@ INLINE void pin(uint4 (&operands)[COUNT]) {
     UNROLL for (uint4& v : operands) asm volatile("" : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)::"memory");
 }
 
-#define SUM_LIST_32 \
-    "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15" \
+#define SUM_LIST_8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define SUM_LIST_32 SUM_LIST_8 ",%8,%9,%10,%11,%12,%13,%14,%15" \
     ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define SUM_LIST_64 SUM_LIST_32 \
     ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
@@ -138,11 +154,12 @@ INLINE void pin(uint4 (&operands)[COUNT]) {
 #define SUM_LIST_128 SUM_LIST_112 \
     ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define SUMS_4(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3])
-#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
+#define SUMS_8(i) SUMS_4(i), SUMS_4(i + 4)
+#define SUMS_16(i) SUMS_8(i), SUMS_8(i + 8)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 32)
 #define SUMS_80(i) SUMS_64(i), SUMS_16(i + 64)
-#define SUMS_88(i) SUMS_80(i), SUMS_4(i + 80), SUMS_4(i + 84)
+#define SUMS_88(i) SUMS_80(i), SUMS_8(i + 80)
 #define SUMS_96(i) SUMS_64(i), SUMS_32(i + 64)
 #define SUMS_112(i) SUMS_96(i), SUMS_16(i + 96)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 64)
@@ -162,6 +179,7 @@ INLINE void pin(uint4 (&operands)[COUNT]) {
     WGMMA(Bf16, N, COUNT, inputs, "k16.f32.bf16.bf16", ", 0, 0")                                                      \
     WGMMA(Fp8, N, COUNT, inputs, "k32.f32.e4m3.e4m3", "")
 
+WGMMA_ALL_TYPES(16, 8, "%8, %9")
 WGMMA_ALL_TYPES(64, 32, "%32, %33")
 WGMMA_ALL_TYPES(128, 64, "%64, %65")
 WGMMA_ALL_TYPES(160, 80, "%80, %81")

@@ -5,7 +5,10 @@ use crate::{
     Device, Result,
     cuda::{Launch, Module},
     kernel,
-    ops::launch::{addresses, launch, pack_width},
+    ops::{
+        define::addresses,
+        launch::{launch, pack_width},
+    },
 };
 
 static MODULE: Module = Module::new(include_str!("ptx/silu_and_mul.ptx"));

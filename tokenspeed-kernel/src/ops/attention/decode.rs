@@ -181,8 +181,7 @@ impl<'a> Op<'a> for Decode<'a> {
         let [q, k, v, table, lens] =
             ["q", "k_cache", "v_cache", "page_table", "seq_lens"].map(|role| bindings.input(role));
         let op = Self::new(q?, k?, v?, table?, lens?, bindings.output("out")?, shape.size("seq_len")?)?;
-        let Heads { scale, window, .. } = Heads::of(shape)?;
-        Ok(Self { heads: Heads { scale, window, ..op.heads }, ..op })
+        Ok(Self { heads: op.heads.with_options_of(shape)?, ..op })
     }
 
     fn reference(device: &Device, operands: &Operands) -> Result<Vec<Expected>> {

@@ -36,6 +36,10 @@ impl Heads {
         Ok(Self { scale, window: shape.size("window").ok(), ..Self::new(q, kv, dim)? })
     }
 
+    pub(super) fn with_options_of(self, shape: &Shape) -> Result<Self> {
+        Self::of(shape).map(|Self { scale, window, .. }| Self { scale, window, ..self })
+    }
+
     pub(super) fn with_scale(self, scale: f32) -> Result<Self> {
         match scale > 0.0 && scale.is_finite() {
             true => Ok(Self { scale, ..self }),

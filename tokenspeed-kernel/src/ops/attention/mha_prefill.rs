@@ -157,8 +157,7 @@ impl<'a> Op<'a> for MhaPrefill<'a> {
         let shape = &bindings.problem().shape;
         let [q, k, v, offsets] = ["q", "k", "v", "cu_seqlens"].map(|role| bindings.input(role));
         let op = Self::new(q?, k?, v?, offsets?, bindings.output("out")?, shape.size("max_seqlen")?)?;
-        let Heads { scale, window, .. } = Heads::of(shape)?;
-        Ok(Self { heads: Heads { scale, window, ..op.heads }, ..op })
+        Ok(Self { heads: op.heads.with_options_of(shape)?, ..op })
     }
 
     fn reference(device: &Device, operands: &Operands) -> Result<Vec<Expected>> {

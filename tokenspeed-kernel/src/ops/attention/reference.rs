@@ -10,7 +10,10 @@ use super::Heads;
 use crate::{
     DType, Device, Expected, Result, Tensor,
     cuda::{Launch, Module},
-    ops::define::FP32_ROUNDING,
+    ops::{
+        define::{FP32_ROUNDING, addresses},
+        doubles::Doubles,
+    },
 };
 
 /// `MAX_DIM` of reference.cu.
@@ -84,21 +87,15 @@ fn on_gpu(
     static MODULE: Module = Module::new(include_str!("ptx/reference.ptx"));
     let upload = |indices: &[i32]| Tensor::from_slice(device, indices, &[indices.len()]);
     let (rows, spans, stream) = (upload(rows)?, upload(spans.as_flattened())?, device.stream()?);
-    // No dtype is as wide as f64, so each value takes two elements.
-    let (values, errors) =
-        (Tensor::zeros(device, DType::I32, &[q.len(), 2])?, Tensor::zeros(device, DType::F32, &[q.len()])?);
-    let mut addresses = [0; 7];
-    for (address, tensor) in addresses.iter_mut().zip([q, k, v, &rows, &spans, &values, &errors]) {
-        *address = tensor.cuda_address(device)?;
-    }
+    let (values, errors) = (Doubles::zeros(device, q.len())?, Tensor::zeros(device, DType::F32, &[q.len()])?);
+    let addresses = addresses(device, [q, k, v, &rows, &spans, &values.0, &errors])?;
     let (function, launch) =
         (MODULE.function(stream, &format!("reference_attention_{}", q.dtype()))?, Launch::new(q.len() / heads.dim, 32));
     let (sizes, factors) =
         ([heads.q, heads.kv, heads.dim].map(|size| size as i32), [heads.scale.into(), weight_error(q.dtype())]);
     // SAFETY: the arguments match reference.cu, and the op made the indices from valid operands.
     unsafe { function.launch(stream, launch, &[&addresses, &sizes, &factors]) }?;
-    let values = values.to_bytes()?.as_chunks().0.par_iter().map(|&bytes| f64::from_ne_bytes(bytes)).collect();
-    Ok(Expected::new("out", values, errors.to_vec()?))
+    Ok(Expected::new("out", values.to_vec()?, errors.to_vec()?))
 }
 
 #[cfg(test)]

@@ -7,7 +7,8 @@ use crate::{
     kernel,
     ops::{
         define::MAX_SIZE,
-        launch::{addresses, launch, pack_width},
+        define::addresses,
+        launch::{launch, pack_width},
     },
 };
 

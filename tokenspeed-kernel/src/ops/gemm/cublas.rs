@@ -161,7 +161,7 @@ impl Plan {
             matrices.set(layout::BATCH_STRIDE, if batch > 1 { (rows * columns) as i64 } else { 0 })?;
             Ok(matrices)
         };
-        let out_dtype = if is_fp8 { DType::BF16 } else { dtype };
+        let out_dtype = super::mm::out_dtype(dtype);
         let added = matrices(out_dtype, n, m, if adds_bias_as_matrix { 0 } else { n })?;
         let layouts = [matrices(dtype, k, n, k)?, matrices(dtype, k, m, k)?, added, matrices(out_dtype, n, m, n)?];
 

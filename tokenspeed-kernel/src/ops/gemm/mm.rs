@@ -75,7 +75,7 @@ fn block_scale_dims([m, n, k]: [usize; 3]) -> [[usize; 2]; 2] {
 /// Indexed by whether `A` and `B` are scaled per channel, as bits 0 and 1.
 const SCALE_FORMATS: [&str; 4] = ["tensor", "a_channel", "b_channel", "channel"];
 
-fn out_dtype(input: DType) -> DType {
+pub(super) fn out_dtype(input: DType) -> DType {
     if input == DType::F8E4M3 { DType::BF16 } else { input }
 }
 
@@ -261,7 +261,7 @@ impl<'a> Op<'a> for Mm<'a> {
                     (1, 256, 7168),
                     (16, 2112, 7168),
                 ];
-                let with_options = [(3, 70, 144), (130, 264, 400), (33, 65, 31)].map(|sizes| {
+                let with_options = [(3, 70, 144), (11, 3100, 1680), (130, 264, 400), (33, 65, 31)].map(|sizes| {
                     let shape = mnk(sizes).with("bias", true).with("alpha", true);
                     if dtype == DType::F8E4M3 { shape.with("scales", "channel") } else { shape }
                 });

@@ -6,7 +6,7 @@ use super::{Scales, mm::generated_alpha};
 use crate::{
     DType, Device, Expected, Operands, Result, Tensor,
     cuda::{Launch, Module},
-    ops::define::sizes,
+    ops::{define::sizes, doubles::Doubles},
 };
 
 /// Per output, Σ a·b and Σ |a·b|.
@@ -103,18 +103,15 @@ fn sums_on_gpu(
     static MODULE: Module = Module::new(include_str!("ptx/reference.ptx"));
     const TILE: usize = 64;
     let (rows, stream) = (a.len() / k, device.stream()?);
-    // No dtype is as wide as f64, so each product takes two elements.
-    let (products, magnitudes) =
-        (Tensor::zeros(device, DType::I32, &[rows, n, 2])?, Tensor::zeros(device, DType::F32, &[rows, n])?);
+    let (products, magnitudes) = (Doubles::zeros(device, rows * n)?, Tensor::zeros(device, DType::F32, &[rows, n])?);
     let function = MODULE.function(stream, &format!("reference_mm_{}", a.dtype()))?;
     let launch = Launch::new(rows / m * m.div_ceil(TILE) * n.div_ceil(TILE), 256);
     let address = |tensor: &Tensor| tensor.cuda_address(device);
     let [a_scales, b_scales] = blocks.map_or([Ok(0), Ok(0)], |scales| scales.map(address));
-    let tensors = [address(a)?, address(b)?, a_scales?, b_scales?, address(&products)?, address(&magnitudes)?];
+    let tensors = [address(a)?, address(b)?, a_scales?, b_scales?, address(&products.0)?, address(&magnitudes)?];
     // SAFETY: the arguments match reference.cu, and the sizes are those of the tensors.
     unsafe { function.launch(stream, launch, &[&tensors, &(m as i32), &(n as i32), &(k as i32)]) }?;
-    let products = products.to_bytes()?.as_chunks().0.par_iter().map(|&bytes| f64::from_ne_bytes(bytes)).collect();
-    Ok(Sums { products, magnitudes: magnitudes.to_vec()? })
+    Ok(Sums { products: products.to_vec()?, magnitudes: magnitudes.to_vec()? })
 }
 
 #[cfg(test)]

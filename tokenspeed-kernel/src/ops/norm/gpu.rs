@@ -5,7 +5,10 @@ use crate::{
     Device, Result,
     cuda::Module,
     kernel,
-    ops::launch::{addresses, block_per_row, launch, pack_width},
+    ops::{
+        define::addresses,
+        launch::{block_per_row, launch, pack_width},
+    },
 };
 
 static MODULE: Module = Module::new(include_str!("ptx/rmsnorm.ptx"));

@@ -1,9 +1,9 @@
 // quantization.fp8_with_scale. Values stay in registers between finding a scale and dividing by it,
-// except for one scale per tensor, which takes a pass of its own.
+// except for one scale per tensor, which takes a pass of its own where resident.cu cannot run.
 // ptx: quantize_sm80 sm_80
 // ptx: quantize_sm89 sm_89
 
-#include "../../cuda/include/rows.cuh"
+#include "scale.cuh"
 
 constexpr int GROUP = 128;
 
@@ -17,8 +17,6 @@ struct Params : NoPrefetch {
     u32 k, span;  // a row, and the part of it that shares a scale
 };
 
-INLINE float scale_for(float largest) { return fmaxf(largest * (1.f / 448), 1e-10f); }
-
 template <class T, int WIDTH>
 INLINE float largest_of(Pack<T, WIDTH> pack, float largest) {
     UNROLL for (int i = 0; i < WIDTH; ++i) largest = fmaxf(largest, fabsf(pack[i]));
@@ -27,9 +25,8 @@ INLINE float largest_of(Pack<T, WIDTH> pack, float largest) {
 
 template <class T, int WIDTH>
 INLINE void store_scaled(u8* to, Pack<T, WIDTH> pack, float factor) {
-    const auto pair = [&](int i) { return Fp8::narrow_pair(pack[i] * factor, pack[i + 1] * factor); };
     if constexpr (WIDTH == 1) *to = Fp8::narrow(pack[0] * factor);
-    else *(uint2*)to = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
+    else *(uint2*)to = scaled(pack, factor);
 }
 
 // A block per span.
@@ -92,8 +89,13 @@ INLINE void quantize_tensor(const Params& p) {
         store_scaled(p.out + p.len - done, Pack<T, WIDTH>::load(p.x + p.len - done), __frcp_rn(scale));
 }
 
+// Only conversions of whole packs gain from the instructions of sm_89.
+#if __CUDA_ARCH__ >= 890
+PACKED_ROW_KERNELS(quantize_spans, Params)
+PACKED_ROW_KERNELS(quantize_tensor, Params)
+#else
 ROW_KERNELS(quantize_spans, Params)
 ROW_KERNELS(measure_tensor, Params)
 ROW_KERNELS(quantize_tensor, Params)
-ROW_KERNEL(quantize_groups, Params, fp16, Fp16, 8)
-ROW_KERNEL(quantize_groups, Params, bf16, Bf16, 8)
+#endif
+PACKED_ROW_KERNELS(quantize_groups, Params)

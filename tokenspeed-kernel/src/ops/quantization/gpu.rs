@@ -1,11 +1,14 @@
 //! `quantization.fp8_with_scale` on a GPU.
 
-use super::{Fp8WithScale, Granularity};
+use super::{Fp8WithScale, Granularity, resident};
 use crate::{
-    Device, Result,
+    Device, Error, Result,
     cuda::{Launch, Module},
     kernel,
-    ops::launch::{addresses, block_per_row, launch, pack_width},
+    ops::{
+        define::addresses,
+        launch::{block_per_row, launch, pack_width},
+    },
 };
 
 static PORTABLE: Module = Module::new(include_str!("ptx/quantize_sm80.ptx"));
@@ -22,7 +25,8 @@ struct Params {
     span: u32,
 }
 
-/// The configuration `portable` converts without the fp8 instructions of sm_89.
+/// The configuration `portable` converts without the fp8 instructions of sm_89. For one scale per
+/// tensor, it and `two_launches` keep nothing on the chip, and `blocks2` keeps only what two blocks can.
 #[kernel(
     family = "quantization",
     mode = "fp8_with_scale",
@@ -31,25 +35,33 @@ struct Params {
     min_arch = 80,
     dtypes(fp16, bf16),
     supports = ["granularity"],
-    configs = ["portable"],
+    configs = ["portable", "two_launches", "blocks2"],
 )]
 fn cuda_fp8_with_scale(device: &Device, op: Fp8WithScale<'_>) -> Result<()> {
+    if op.granularity() == Granularity::Tensor && !matches!(device.config(), Some("portable" | "two_launches")) {
+        match resident::quantize(device, &op) {
+            Err(Error::Unsupported(_)) => {}
+            outcome => return outcome,
+        }
+    }
     let (tensors, len, k) = (addresses(device, [op.x(), op.out(), op.scales()])?, op.x().len(), op.x().dims()[1]);
-    let module = if device.info().arch >= 89 && device.config().is_none() { &WITH_FP8_HARDWARE } else { &PORTABLE };
     let span = if op.granularity() == Granularity::TokenGroup { Granularity::GROUP } else { k };
     let (scratch, width) = (device.cuda_scratch(1024 * size_of::<f32>())?, pack_width(k, &tensors[..2]));
+    let has_fp8_hardware = device.info().arch >= 89 && device.config() != Some("portable");
+    let module = if has_fp8_hardware && width == 8 { &WITH_FP8_HARDWARE } else { &PORTABLE };
     let params = Params { tensors, partials: scratch.address(), len: len as u64, k: k as u32, span: span as u32 };
     // SAFETY: `Fp8WithScale` checked the sizes, the width suits the addresses, and at most 1024 blocks have a partial.
-    let run =
-        |name, grid| unsafe { launch(device, module, &format!("{name}_{}_{width}", op.x().dtype()), grid, &[&params]) };
+    let run = |module, name, grid| unsafe {
+        launch(device, module, &format!("{name}_{}_{width}", op.x().dtype()), grid, &[&params])
+    };
     match op.granularity() {
         Granularity::Tensor => {
             let grid = Launch::new(len.div_ceil(1024 * width).min(2 * device.info().processors).min(1024), 1024);
-            run("measure_tensor", grid).and_then(|()| run("quantize_tensor", grid))
+            run(&PORTABLE, "measure_tensor", grid).and_then(|()| run(module, "quantize_tensor", grid))
         }
         Granularity::TokenGroup if width == 8 && k.is_multiple_of(span) => {
-            run("quantize_groups", Launch::new(len.div_ceil(128 * 32), 128))
+            run(module, "quantize_groups", Launch::new(len.div_ceil(128 * 32), 128))
         }
-        _ => run("quantize_spans", block_per_row(device, op.scales().len(), span / width)),
+        _ => run(module, "quantize_spans", block_per_row(device, op.scales().len(), span / width)),
     }
 }

@@ -5,5 +5,7 @@ mod cpu;
 mod fp8_with_scale;
 #[cfg(feature = "builtin")]
 mod gpu;
+#[cfg(feature = "builtin")]
+mod resident;
 
 pub use fp8_with_scale::{Fp8WithScale, Granularity, fp8_with_scale};

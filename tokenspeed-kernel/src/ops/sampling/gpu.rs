@@ -5,7 +5,7 @@ use crate::{
     CudaScratch, Device, Result,
     cuda::{Launch, Module},
     kernel,
-    ops::launch::{addresses, launch},
+    ops::{define::addresses, launch::launch},
 };
 
 static MODULE: Module = Module::new(include_str!("ptx/argmax.ptx"));

@@ -76,7 +76,7 @@ INLINE void decode(const Params& p) {
             UNROLL for (int i = 0; i < KEYS * Warp::CHUNKS / 32; ++i) {
                 const int row = (32 * i + lane) / Warp::CHUNKS, slot = __shfl_sync(~0u, own_slot, row);
                 const size_t from = size_t(max(slot, 0)) * (p.heads.kv * DIM) + (kv_head * DIM + lane % Warp::CHUNKS * 8);
-                const u32 to = stage + Warp::swizzled(row, lane % Warp::CHUNKS);
+                const u32 to = stage + swizzled<Warp::ROW_BYTES>(row, lane % Warp::CHUNKS);
                 copy_async(to, p.k + from, slot >= 0);
                 copy_async(to + HALF_STAGE, p.v + from, slot >= 0);
             }

@@ -7,7 +7,8 @@ use crate::{
     kernel,
     ops::{
         attention::Decode,
-        launch::{addresses, aligned_addresses, config_numbers, launch},
+        define::addresses,
+        launch::{aligned_addresses, config_numbers, launch},
     },
 };
 

@@ -28,8 +28,8 @@ INLINE void prefill(const Params& p) {
         for (int row = threadIdx.x / Warp::CHUNKS; row < ROWS && next <= tile.first; row += THREADS / Warp::CHUNKS) {
             const int chunk = threadIdx.x % Warp::CHUNKS;
             const size_t from = (size_t(tile.start + min(next + row, tile.len - 1)) * p.heads.kv + tile.kv_head) * DIM + chunk * 8;
-            copy_async(stage_of(next) + Warp::swizzled(row, chunk), p.k + from, next + row < tile.len);
-            copy_async(stage_of(next) + HALF_STAGE + Warp::swizzled(row, chunk), p.v + from, next + row < tile.len);
+            copy_async(stage_of(next) + swizzled<Warp::ROW_BYTES>(row, chunk), p.k + from, next + row < tile.len);
+            copy_async(stage_of(next) + HALF_STAGE + swizzled<Warp::ROW_BYTES>(row, chunk), p.v + from, next + row < tile.len);
         }
         commit_copies();
 #pragma unroll 1

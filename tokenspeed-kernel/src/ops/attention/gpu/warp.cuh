@@ -11,9 +11,6 @@ struct WarpAttention {
     float sums[DIM / 2] = {};
     Softmax softmax;
 
-    // Where 16 bytes of a key or a value lie in shared memory, so that ldmatrix meets no bank conflict.
-    static INLINE u32 swizzled(int row, int chunk) { return row * ROW_BYTES + (chunk ^ row % 8) * 16; }
-
     // Rows past `count` repeat the last one.
     INLINE void load_queries(const u16* first, size_t pitch, int count) {
         const auto row = [&](int half) { return (const u32*)(first + min(threadIdx.x % 32 / 4 + 8 * half, count - 1) * pitch) + threadIdx.x % 4; };
@@ -28,7 +25,7 @@ struct WarpAttention {
         float scores[KEYS / 2] = {};
         UNROLL for (int i = 0; i < DIM / 16; ++i) {
             UNROLL for (int key = 0; key < KEYS; key += 16) {
-                const uint4 k = load_matrices(keys + key * ROW_BYTES + swizzled(lane / 16 * 8 + lane % 8, 2 * i + lane / 8 % 2));
+                const uint4 k = load_matrices(keys + key * ROW_BYTES + swizzled<ROW_BYTES>(lane / 16 * 8 + lane % 8, 2 * i + lane / 8 % 2));
                 mma(T{}, four(scores[key / 2]), queries[i], k.x, k.y);
                 mma(T{}, four(scores[key / 2 + 4]), queries[i], k.z, k.w);
             }
@@ -39,7 +36,7 @@ struct WarpAttention {
         UNROLL for (int key = 0; key < KEYS; key += 16) {
             const uint4 weights = round_weights<T>(scores + key / 2);
             UNROLL for (int i = 0; i < DIM / 16; ++i) {
-                const uint4 v = load_matrices_transposed(values + key * ROW_BYTES + swizzled(lane % 16, 2 * i + lane / 16));
+                const uint4 v = load_matrices_transposed(values + key * ROW_BYTES + swizzled<ROW_BYTES>(lane % 16, 2 * i + lane / 16));
                 mma(T{}, four(sums[8 * i]), weights, v.x, v.y);
                 mma(T{}, four(sums[8 * i + 4]), weights, v.z, v.w);
             }

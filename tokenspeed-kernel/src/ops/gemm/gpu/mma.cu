@@ -1,15 +1,12 @@
 // GEMM on the tensor cores of sm_80 and later, for any size and alignment.
 //
-// cp.async keeps two slices of K on their way to shared memory while a third is multiplied. Rows are
-// 128 bytes with their 16-byte chunks swizzled, so that ldmatrix meets no bank conflict.
+// cp.async keeps two slices of K on their way to shared memory while a third is multiplied.
 // ptx: mma sm_80
 
 #include "../../../cuda/include/sm80.cuh"
 #include "params.cuh"
 
 constexpr int STAGES = 3, ROW_BYTES = 128, THREADS = 256;
-
-INLINE u32 swizzled(int row, int chunk) { return row * ROW_BYTES + (chunk ^ row % 8) * 16; }
 
 // For rows that cp.async cannot read: the first `count` of 16 bytes, then zeros.
 __device__ __noinline__ void copy_bytes(u8* to, const u8* from, int count) {
@@ -26,8 +23,8 @@ INLINE void load_slice(u8* to, const u8* matrix, int row0, int rows, long long r
         const int row = threadIdx.x / 8 + i * THREADS / 8;
         const bool valid = row0 + row < rows && offset < row_bytes;
         const u8* from = valid ? matrix + (row0 + row) * row_bytes + offset : matrix;
-        if (aligned) copy_async(shared_address(to + swizzled(row, chunk)), from, valid);
-        else copy_bytes(to + swizzled(row, chunk), from, valid ? min(16ll, row_bytes - offset) : 0);
+        if (aligned) copy_async(shared_address(to + swizzled<ROW_BYTES>(row, chunk)), from, valid);
+        else copy_bytes(to + swizzled<ROW_BYTES>(row, chunk), from, valid ? min(16ll, row_bytes - offset) : 0);
     }
 }
 
@@ -65,9 +62,9 @@ INLINE void mma_mm(const Params& all) {
         for (int chunk = 0; chunk < 8; chunk += 2) {
             uint4 b[MMA_COLUMNS / 2];
             UNROLL for (int j = 0; j < MMA_COLUMNS / 2; ++j)
-                b[j] = load_matrices(b_slice + swizzled(warp_column + 16 * j + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
+                b[j] = load_matrices(b_slice + swizzled<ROW_BYTES>(warp_column + 16 * j + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
             UNROLL for (int i = 0; i < MMA_ROWS; ++i) {
-                const uint4 a = load_matrices(a_slice + swizzled(warp_row + 16 * i + lane % 16, chunk + lane / 16));
+                const uint4 a = load_matrices(a_slice + swizzled<ROW_BYTES>(warp_row + 16 * i + lane % 16, chunk + lane / 16));
                 UNROLL for (int j = 0; j < MMA_COLUMNS / 2; ++j) {
                     mma(T{}, sum[i][2 * j], a, b[j].x, b[j].y);
                     mma(T{}, sum[i][2 * j + 1], a, b[j].z, b[j].w);

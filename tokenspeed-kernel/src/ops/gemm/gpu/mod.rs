@@ -4,5 +4,6 @@ mod mma;
 pub(super) mod params;
 mod simt;
 mod skinny;
+mod swapped;
 mod tiling;
 mod wgmma;

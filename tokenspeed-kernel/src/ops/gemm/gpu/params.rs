@@ -3,8 +3,8 @@
 use crate::{
     DType, Device, Error, Result, View,
     ops::{
+        define::addresses,
         gemm::{Bmm, Mm},
-        launch::addresses,
     },
 };
 

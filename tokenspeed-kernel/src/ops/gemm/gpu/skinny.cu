@@ -17,10 +17,8 @@ struct Staging {
     int prefetch_bytes;  // of each row, while the previous kernel runs
 };
 
-// cp.async runs at half its rate unless 128 bytes land on one line, so rows are swizzled and not padded.
-INLINE u32 swizzled(int row, int piece) { return row * CHUNK_BYTES + (piece ^ row % 8) * 16; }
-
-// Half a warp per row.
+// Half a warp per row. cp.async runs at half its rate unless 128 bytes land on one line, so rows are
+// swizzled and not padded.
 template <int MOST_ROWS, class... Policy>
 INLINE void copy_chunk(u32 to, const u8* matrix, int rows, size_t row_bytes, u32 chunk, Policy... policy) {
     const int piece = threadIdx.x % 16, half = threadIdx.x / 16 % 2;
@@ -28,7 +26,7 @@ INLINE void copy_chunk(u32 to, const u8* matrix, int rows, size_t row_bytes, u32
     const u8* from = matrix + half * row_bytes + (offset < row_bytes ? offset : 0);
     UNROLL for (int row = 0; row < MOST_ROWS; row += 2, from += 2 * row_bytes) {
         if ((row == 2 || row % 8 == 0) && row >= rows) return;
-        if (row + half < rows) copy_async(to + (swizzled(half, piece) ^ row % 8 * 16) + row * CHUNK_BYTES, from, offset < row_bytes, policy...);
+        if (row + half < rows) copy_async(to + (swizzled<CHUNK_BYTES>(half, piece) ^ row % 8 * 16) + row * CHUNK_BYTES, from, offset < row_bytes, policy...);
     }
 }
 
@@ -41,9 +39,9 @@ INLINE void multiply_chunk(float (&sum)[2][HALVES][4], u32 stage, int rows, int 
     for (int byte = 0; byte < CHUNK_BYTES; byte += 64) {
         uint4 a[HALVES], first[GROUPS], second[GROUPS];
         UNROLL for (int h = 0; h < HALVES; ++h)
-            a[h] = load_matrices(stage + rows * CHUNK_BYTES + (swizzled(min(8 * h + lane % 8, m - 1), lane / 8) ^ byte));
+            a[h] = load_matrices(stage + rows * CHUNK_BYTES + (swizzled<CHUNK_BYTES>(min(8 * h + lane % 8, m - 1), lane / 8) ^ byte));
         UNROLL for (int g = 0; g < GROUPS; ++g) {
-            const u32 at = swizzled(min(16 * g + lane % 16, rows - 1), lane / 16) ^ byte;
+            const u32 at = swizzled<CHUNK_BYTES>(min(16 * g + lane % 16, rows - 1), lane / 16) ^ byte;
             first[g] = load_matrices(stage + at), second[g] = load_matrices(stage + (at ^ 32));
         }
         UNROLL for (int i = 0; i < GROUPS * HALVES; ++i) mma(T{}, sum[i % GROUPS][i / GROUPS], first[i % GROUPS], a[i / GROUPS].x, a[i / GROUPS].y);

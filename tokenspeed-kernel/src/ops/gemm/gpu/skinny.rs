@@ -62,6 +62,11 @@ fn skinny_bmm(device: &Device, op: Bmm<'_>) -> Result<()> {
     run(device, op.a().dtype(), Params::batched(device, &op)?)
 }
 
+/// How much of each of the `rows` of `B` to ask into L2 while the previous kernel runs.
+pub(super) fn prefetch_bytes(device: &Device, rows: usize) -> i32 {
+    if device.overlaps() { (PREFETCH_BYTES / rows / 128 * 128) as i32 } else { 0 }
+}
+
 fn run(device: &Device, dtype: DType, params: Params) -> Result<()> {
     params.check_alignment(dtype)?;
     let ([batch, m, n, _], info) = (params.sizes(), device.info());
@@ -84,8 +89,8 @@ fn run(device: &Device, dtype: DType, params: Params) -> Result<()> {
     if shared_bytes > info.shared_bytes {
         return Err(Error::unsupported("needs more shared memory than the device has"));
     }
-    let prefetch_bytes = if device.overlaps() { PREFETCH_BYTES / (batch * n) / 128 * 128 } else { 0 };
-    let staging = Staging { rows: rows as i32, stages: stages as i32, prefetch_bytes: prefetch_bytes as i32 };
+    let staging =
+        Staging { rows: rows as i32, stages: stages as i32, prefetch_bytes: prefetch_bytes(device, batch * n) };
     let (module, most_m) = match dtype {
         DType::F8E4M3 if info.arch >= 89 && device.config() != Some("portable") => {
             (&WITH_FP8_HARDWARE, m.next_multiple_of(8))

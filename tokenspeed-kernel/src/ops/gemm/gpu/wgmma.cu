@@ -24,15 +24,6 @@ struct Schedule {
     int store_by_copy_engine;  // 0 if the rows of the output are not aligned to 16 bytes
 };
 
-// A position in the ring of stages.
-struct Cursor {
-    int stage = 0;
-    u32 parity = 0;
-    INLINE void advance(int stages) {
-        if (++stage == stages) stage = 0, parity ^= 1;
-    }
-};
-
 // One tile, and the slices of K that this block multiplies for it: at least one.
 struct Job {
     int tile, split, matrix, row0, column0, first_slice, end_slice;
@@ -222,14 +213,12 @@ struct Block {
         }
     }
 
-    static INLINE u32 swizzled(int row, int chunk) { return row * ROW_BYTES + (chunk ^ row % 8) * 16; }
-
     INLINE void store_by_hand(u32 buffer, int3 at) const {
         u16* out = (u16*)p.out + (size_t(at.z) * p.m + at.y) * p.n + at.x;
 #pragma unroll 1
         for (int i = threadIdx.x % 32; i < min(16, p.m - at.y) * STORE_COLUMNS; i += 32) {
             const int row = i / STORE_COLUMNS, column = i % STORE_COLUMNS;
-            const u16 value = *(const u16*)__cvta_shared_to_generic(buffer + swizzled(row, column / 8) + column % 8 * 2);
+            const u16 value = *(const u16*)__cvta_shared_to_generic(buffer + swizzled<ROW_BYTES>(row, column / 8) + column % 8 * 2);
             if (at.x + column < p.n) out[size_t(row) * p.n + column] = value;
         }
     }
@@ -258,7 +247,7 @@ struct Block {
                     const float* eight = sum + (first + column) / 2;
                     u32 pairs[4];
                     UNROLL for (int i = 0; i < 4; ++i) pairs[i] = Out::narrow_pair(eight[2 * i], eight[2 * i + 1]);
-                    store_matrices(buffer + swizzled(lane % 16, column / 8 + lane / 16), pairs);
+                    store_matrices(buffer + swizzled<ROW_BYTES>(lane % 16, column / 8 + lane / 16), pairs);
                 }
                 fence_for_copy_engine();
                 __syncwarp();
