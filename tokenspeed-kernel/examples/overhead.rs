@@ -45,46 +45,63 @@ fn record(mode: &str, backend: Backend, folder: &Path) -> Result<Box<dyn std::an
     })
 }
 
-/// The median over the rounds, in nanoseconds per call. Short rounds keep most of them clear of a
-/// shared host's pauses.
-fn median_ns(rounds: usize, calls: usize, mut round: impl FnMut()) -> f64 {
-    let time = |_| {
-        let start = Instant::now();
-        round();
-        start.elapsed().as_secs_f64() * 1e9 / calls as f64
-    };
-    let mut times: Vec<_> = (0..rounds).map(time).collect();
-    times.sort_by(f64::total_cmp);
-    times[rounds / 2]
+/// Short rounds keep most of them clear of a shared host's pauses.
+const ROUNDS: usize = 201;
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
 }
 
-/// The slowest of `threads` threads that call at once.
-fn per_call_ns(threads: usize, calls: usize, function: fn(usize, usize, usize) -> usize) -> f64 {
-    let start = Barrier::new(threads);
-    let work = || {
-        start.wait();
-        median_ns(201, calls, || (0..calls).for_each(|call| _ = function(black_box(1 + call % 8), 4096, 4096)))
+fn ns_per_call(calls: usize, round: impl FnOnce()) -> f64 {
+    let start = Instant::now();
+    round();
+    start.elapsed().as_secs_f64() * 1e9 / calls as f64
+}
+
+fn time_calls(calls: usize, function: fn(usize, usize, usize) -> usize) -> f64 {
+    let function = black_box(function);
+    ns_per_call(calls, || (0..calls).for_each(|call| _ = function(black_box(1 + call % 8), 4096, 4096)))
+}
+
+/// For each of two threads: its median time alone, that while both call, their ratio, and the ratio of bare
+/// calls, which shows whether the cores share hardware. The rounds take turns, because a shared host changes
+/// each core's speed from one second to the next.
+fn alone_and_together() -> Vec<[f64; 4]> {
+    let turn = Barrier::new(2);
+    let work = |thread: usize| {
+        let time_if = |takes_part: bool| {
+            turn.wait();
+            takes_part.then(|| [time_calls(5_000, annotated), time_calls(100_000, bare)])
+        };
+        let round = |_| {
+            let (alone, together) = (time_if(thread == 0).or(time_if(thread == 1))?, time_if(true)?);
+            Some([alone[0], together[0], together[0] / alone[0], together[1] / alone[1]])
+        };
+        let rounds = Vec::from_iter((0..ROUNDS).filter_map(round));
+        std::array::from_fn(|figure| median(rounds.iter().map(|round| round[figure])))
     };
     std::thread::scope(|scope| {
-        Vec::from_iter((0..threads).map(|_| scope.spawn(work)))
-            .into_iter()
-            .flat_map(|thread| thread.join())
-            .fold(0.0, f64::max)
+        [0, 1].map(|thread| scope.spawn(move || work(thread))).into_iter().flat_map(|thread| thread.join()).collect()
     })
 }
 
 fn host(folder: &Path) -> Result<()> {
-    let bare_ns = per_call_ns(1, 500_000, bare);
-    println!("bare     {bare_ns:6.2} ns\noff      {:+6.2} ns", per_call_ns(1, 500_000, annotated) - bare_ns);
+    let off = Vec::from_iter((0..ROUNDS).map(|_| [bare, annotated].map(|function| time_calls(500_000, function))));
+    println!("bare     {:6.2} ns", median(off.iter().map(|[bare, _]| *bare)));
+    println!("off      {:+6.2} ns", median(off.iter().map(|[bare, annotated]| annotated - bare)));
     let (op, cpu) = (registry()?.op("gemm.mm")?, Device::cpu());
     let problems =
         (1..=8).map(|m| op.problem(DType::BF16, &shape!(M = m, N = 4096, K = 4096))).collect::<Result<Vec<_>>>()?;
     let choose = |call: usize| _ = black_box(selection::dispatch(op, &cpu, &problems[call % 8], |_, _| Ok(())));
-    println!("select   {:6.1} ns", median_ns(201, 10_000, || (0..10_000).for_each(choose)));
+    println!("select   {:6.1} ns", median((0..ROUNDS).map(|_| ns_per_call(10_000, || (0..10_000).for_each(choose)))));
     for mode in &MODES[..4] {
-        let _recording = record(mode, Backend::Host, folder)?;
-        let (alone, together) = (per_call_ns(1, 10_000, annotated), per_call_ns(2, 10_000, annotated));
-        println!("{mode:8} {alone:6.1} ns alone, {together:6.1} ns on each of 2 threads ({:.2}x)", together / alone);
+        let (_recording, threads) = (record(mode, Backend::Host, folder)?, alone_and_together());
+        let [alone, together, ratio, of_bare] = [0, 1, 2, 3].map(|figure| threads[0][figure].max(threads[1][figure]));
+        println!(
+            "{mode:8} {alone:6.1} ns alone, {together:6.1} ns on each of 2 threads ({ratio:.2}x, bare {of_bare:.2}x)"
+        );
     }
     Ok(())
 }
@@ -150,11 +167,11 @@ fn gpu(folder: &Path) -> Result<()> {
     let function = EMPTY.function(device.stream()?, "empty")?;
     let measure = |mode| -> Result<f64> {
         let (_recording, mut outcome) = (record(mode, Backend::Cupti, folder)?, Ok(()));
-        let round = || {
+        let mut round = || {
             let launched = (0..LAUNCHES).try_for_each(|call| launch(&device, function, 1 + call % 8, 4096, 4096));
             outcome = std::mem::replace(&mut outcome, Ok(())).and(launched).and(device.synchronize());
         };
-        let time = median_ns(7, LAUNCHES, round) / 1e3;
+        let time = median((0..7).map(|_| ns_per_call(LAUNCHES, &mut round))) / 1e3;
         outcome.map(|()| time)
     };
     let bare_us = measure("off")?;

@@ -239,6 +239,30 @@ fn parts_on_request_hold_each_call_once() {
 }
 
 #[test]
+fn a_traces_times_keep_their_order_across_buffers_and_parts() {
+    let (turn, before) = (Turn::take(), std::time::Instant::now());
+    let guard = profiling(turn.config().data(Data::Trace).mode(Mode::PeriodicFlushing)).unwrap();
+    let outer = scope("outer");
+    (0..10_000).for_each(|_| call(1));
+    flush_profile().unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(30));
+    (0..10_000).for_each(|_| call(1));
+    drop((outer, guard));
+    let elapsed_ns = before.elapsed().as_nanos() as u64;
+
+    let parts = (0..).map(|part| turn.path(&format!("p.part_{part}.chrome_trace"))).take_while(|path| path.exists());
+    let events = Vec::from_iter(parts.flat_map(|path| list(&read(&path)["traceEvents"]).to_vec()));
+    let ns = |event: &Value, key| (1e3 * event[key].as_f64().unwrap()).round() as u64;
+    let spans = events.iter().filter(|event| event["ph"] == "X");
+    let mut edges = Vec::from_iter(spans.flat_map(|event| [ns(event, "ts"), ns(event, "ts") + ns(event, "dur")]));
+    // The outer scope ends last, and starts first.
+    let outer_start = edges.remove(40_000);
+    edges.insert(0, outer_start);
+    assert!(edges.len() == 40_002 && edges.is_sorted() && edges[40_001] <= elapsed_ns);
+    assert!(edges[20_001] - edges[20_000] > 29_000_000);
+}
+
+#[test]
 fn a_capture_records_dumps_and_clears() {
     let (turn, capture) = (Turn::take(), ShapeCapture::get());
     let record = || capture.record("gemm", "mm", "k1", DType::F16, &shape!(M = 16, N = 32, K = 64));

@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use super::{capture, graph::CapturedCall, process::PerProcess, profiling, signature};
+use super::{biased::BiasedLock, capture, graph::CapturedCall, process::PerProcess, profiling, signature};
 use crate::sync::lock;
 
 /// Dropping `profile` or `capture` hands its records in.
@@ -25,9 +25,7 @@ pub struct Lane {
     pub graph_calls: Option<Vec<CapturedCall>>,
 }
 
-/// Its own cache lines keep one thread's recording from slowing another's.
-#[repr(align(128))]
-struct Slot(Mutex<Lane>);
+type Slot = BiasedLock<Lane>;
 
 #[derive(Default)]
 struct Lanes {
@@ -61,15 +59,15 @@ impl Drop for Retire {
 #[inline(always)]
 pub fn with_own<R>(use_it: impl FnOnce(&mut Lane) -> R) -> R {
     let own = if OWN.get().is_null() { register() } else { OWN.get() };
-    // SAFETY: the list keeps the slot alive until this thread retires it, and clears `OWN`.
-    use_it(&mut lock(unsafe { &(*own).0 }))
+    // SAFETY: the list keeps the slot alive until this thread retires it, and clears `OWN`. No other
+    // thread has it as its own.
+    unsafe { (*own).as_owner(use_it) }
 }
 
 #[cold]
 fn register() -> *const Slot {
     let lanes = LANES.get();
-    let slot =
-        Arc::new(Slot(Mutex::new(Lane { thread: lanes.threads.fetch_add(1, Ordering::Relaxed), ..Lane::default() })));
+    let slot = Arc::new(Slot::new(Lane { thread: lanes.threads.fetch_add(1, Ordering::Relaxed), ..Lane::default() }));
     OWN.set(Arc::as_ptr(&slot));
     lock(&lanes.slots).push(slot);
     // This fails late in a thread's exit. The lane then stays in the list, and is still collected.
@@ -77,9 +75,9 @@ fn register() -> *const Slot {
     OWN.get()
 }
 
-pub fn for_each(mut visit: impl FnMut(&mut Lane)) {
+pub fn for_each(visit: impl FnMut(&mut Lane)) {
     let slots = lock(&LANES.get().slots).clone();
-    slots.iter().for_each(|slot| visit(&mut lock(&slot.0)));
+    Slot::visit_all(&slots, visit);
 }
 
 /// In a forked child, the lane is the parent's.

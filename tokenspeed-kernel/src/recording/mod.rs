@@ -1,8 +1,9 @@
 //! Recording calls: profiles, shape captures and NVTX ranges.
 //!
-//! It sees only descriptions of calls. Each thread records into its own [`lane`], behind a lock
-//! that others take only to collect.
+//! It sees only descriptions of calls. Each thread records into its own [`lane`], behind a
+//! [`biased`] lock that others take only to collect.
 
+mod biased;
 mod bootstrap;
 pub mod capture;
 mod clock;

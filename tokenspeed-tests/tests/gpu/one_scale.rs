@@ -78,7 +78,7 @@ fn two_streams_and_their_graphs_do_not_deadlock() {
         ones.check(12345, -4.0)
     };
     std::thread::scope(|threads| {
-        [threads.spawn(work), threads.spawn(work)].map(|thread| thread.join().unwrap().unwrap())
+        [threads.spawn(work), threads.spawn(work)].into_iter().for_each(|thread| thread.join().unwrap().unwrap())
     });
 }
 

@@ -54,8 +54,9 @@ struct Frame {
 
 /// Dropping it closes the open scopes and hands everything in.
 ///
-/// A trace's record is the node, the signature, the start, the duration, and the call's numbers
-/// unless the node is that of one shape.
+/// A trace's record is the node, the signature, the time from the end of the chunk's previous record
+/// (or the profile's start) to its own end, the duration, and the call's numbers unless the node is that
+/// of one shape.
 pub struct ThreadProfile {
     recording: Arc<Recording>,
     /// Only if it follows scopes.
@@ -70,6 +71,7 @@ pub struct ThreadProfile {
     /// By parent and signature: a user's scope, or the pool of a kernel that has too many shapes.
     shared: FxHashMap<(NodeId, u32), usize>,
     encoder: Encoder,
+    previous_end_ns: u64,
 }
 
 #[inline]
@@ -86,6 +88,7 @@ impl ThreadProfile {
         static RANGES: AtomicU64 = AtomicU64::new(0);
         Self {
             clock: recording.clock,
+            previous_end_ns: recording.start_ns,
             is_trace: recording.is_trace,
             recording,
             tracer: Some(tracer).filter(|tracer| tracer.follows_scopes()),
@@ -209,7 +212,7 @@ impl ThreadProfile {
     /// Guards may be dropped in any order.
     #[inline(always)]
     pub fn close(&mut self, ticket: u64) {
-        let end_ns = self.clock.now_ns();
+        let end_ns = self.clock.now_ns().max(self.previous_end_ns);
         let Some(position) = self.frames.iter().rposition(|frame| frame.ticket == ticket) else { return };
         self.tracer.iter().for_each(|tracer| tracer.exit());
         if self.frames[position].numbers.is_some() {
@@ -220,11 +223,12 @@ impl ThreadProfile {
         entry.host_ns += duration.saturating_sub(frame.children_ns);
         entry.calls += u64::from(!frame.is_deferred);
         if self.is_trace {
-            let start = frame.start_ns.saturating_sub(self.recording.start_ns);
-            self.encoder.put(&[frame.node.into(), entry.signature.id.into(), start, duration]);
+            let later = end_ns - std::mem::replace(&mut self.previous_end_ns, end_ns);
+            self.encoder.put(&[frame.node.into(), entry.signature.id.into(), later, duration]);
             frame.numbers.iter().for_each(|numbers| self.encoder.put(numbers));
             if self.encoder.is_full() {
                 lock(&self.recording.part).spool.append(self.thread, &mut self.encoder);
+                self.previous_end_ns = self.recording.start_ns;
             }
         }
         if let Some(outer) = self.frames[..position].last_mut() {
@@ -271,6 +275,7 @@ impl ThreadProfile {
     pub(super) fn hand_in(&mut self) {
         let mut part = lock(&self.recording.part);
         part.spool.append(self.thread, &mut self.encoder);
+        self.previous_end_ns = self.recording.start_ns;
         for entry in self.entries.iter_mut().filter(|entry| entry.calls > 0 || entry.host_ns > 0) {
             let totals = part.totals.entry(entry.node).or_default();
             let times = entry.calls as f64;

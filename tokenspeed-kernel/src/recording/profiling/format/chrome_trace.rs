@@ -73,11 +73,11 @@ pub fn write<'a>(profile: &'a Finished, out: &'a mut dyn Write) -> io::Result<()
         json!({"args": {"name": "Trace"}, "name": "process_name", "ph": "M", "pid": 0, "tid": 0})
     )?;
     for chunk in profile.part.spool.chunks() {
-        let mut records = chunk.read()?;
+        let (mut records, mut end) = (chunk.read()?, 0);
         while !records.is_empty() {
             match chunk.stream {
                 DEVICE_STREAM => writer.device_work(&mut records)?,
-                thread => writer.scope(thread.into(), &mut records)?,
+                thread => writer.scope(thread.into(), &mut records, &mut end)?,
             }
         }
     }
@@ -146,10 +146,12 @@ impl Writer<'_> {
         Ok(())
     }
 
-    fn scope(&mut self, thread: u64, records: &mut Decoder) -> io::Result<()> {
+    fn scope(&mut self, thread: u64, records: &mut Decoder, end: &mut u64) -> io::Result<()> {
         let id = records.take()? as NodeId;
         let node = self.profile.nodes.get(id as usize).ok_or_else(damaged)?;
-        let (signature, start, duration) = (*records.take_from(&self.signatures)?, records.take()?, records.take()?);
+        let (signature, later, duration) = (*records.take_from(&self.signatures)?, records.take()?, records.take()?);
+        *end = end.checked_add(later).ok_or_else(damaged)?;
+        let start = end.saturating_sub(duration);
         self.name_lane(thread, || format!("CPU Thread {thread}"))?;
         if let Kind::Shape(signature, numbers) = &node.kind {
             if !self.openings.contains_key(&id) {
