@@ -3,13 +3,14 @@
 use std::{path::Path, sync::mpsc, thread, time::Duration};
 
 use tokenspeed_kernel::{
-    DType, Device, Graph, NvtxRange, ProfilingState, Result, Tensor, bootstrap_profiling_from_env,
+    DType, Device, Graph, Mode, NvtxRange, ProfilingConfig, ProfilingState, Result, Tensor,
+    bootstrap_profiling_from_env,
     cuda::{Library, source},
     kernel,
     megakernel::{Lanes, mega_kernel_profile, prepare_call, schedule},
     nvtx_range,
     ops::gemm::Mm,
-    registry, scope, scope_with_metrics, set_nvtx_enabled, stop_profiling,
+    profiling, registry, scope, scope_with_metrics, set_nvtx_enabled, stop_profiling,
 };
 
 #[kernel(family = "norm", mode = "rms", dtype = DType::F32)]
@@ -39,8 +40,12 @@ fn three_calls() {
 
 /// A small GEMM to call again and again.
 fn gemm(device: &Device) -> Result<impl FnMut() -> Result<()>> {
-    let matrix = |rows| Tensor::zeros(device, DType::BF16, &[rows, 64]);
-    let (a, b, mut out) = (matrix(8)?, matrix(64)?, matrix(8)?);
+    gemm_of(device, DType::BF16, 8, 64)
+}
+
+fn gemm_of(device: &Device, dtype: DType, m: usize, width: usize) -> Result<impl FnMut() -> Result<()>> {
+    let matrix = |rows| Tensor::zeros(device, dtype, &[rows, width]);
+    let (a, b, mut out) = (matrix(m)?, matrix(width)?, matrix(m)?);
     let mm = registry()?.kernel(if device.id().is_cuda() { "mma_mm" } else { "cpu_packed_mm" })?;
     Ok(move || mm.run(device, Mm::new(a.view(), b.view(), out.view_mut())?))
 }
@@ -63,6 +68,18 @@ fn graph() -> Result<()> {
     let graph = unsafe { Graph::capture(&device, || (0..3).try_for_each(|_| multiply())) }?;
     drop(capturing);
     (0..100).try_for_each(|_| graph.replay())
+}
+
+/// Each profile samples a kernel that was first used just before it.
+fn sample_twice() -> Result<()> {
+    let device = Device::cuda(0)?;
+    for dtype in [DType::BF16, DType::F16] {
+        let mut multiply = gemm_of(&device, dtype, 2048, 2048)?;
+        multiply()?;
+        let _profile = profiling(ProfilingConfig::new(dtype.name()).mode(Mode::PcSampling))?;
+        (0..3).try_for_each(|_| multiply())?;
+    }
+    Ok(())
 }
 
 fn compile(path: &Path) -> Result<()> {
@@ -126,6 +143,7 @@ fn main() -> Result<()> {
     match std::env::args().nth(1).unwrap_or_default().as_str() {
         "layers" => layers()?,
         "graph" => graph()?,
+        "samples" => sample_twice()?,
         "windows" => windows()?,
         "compile" => compile(std::env::args().nth(2).unwrap_or_default().as_ref())?,
         "bootstrap" => bootstrap_twice()?,

@@ -71,6 +71,14 @@ fn refused_pc_sampling_is_one_warning_and_kernels_are_still_timed() {
 }
 
 #[test]
+fn lost_pc_samples_are_counted_in_a_warning() {
+    run(&Sandbox::new(), "STAND_IN_LOSES_SAMPLES=1 @PROFILE=1 @PROFILE_MODE=pcsampling workload layers")
+        .expect(0)
+        .says("no samples of 2 of 2 launches")
+        .says("dropped 14 PC samples");
+}
+
+#[test]
 fn the_profiler_and_the_timer_share_cupti() {
     let sandbox = Sandbox::new();
     let line = "fixture-bench spin --shapes len=1,ns=5000 --warmup-iters 1 --bench-iters 3 --proton --format json";

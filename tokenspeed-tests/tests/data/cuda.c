@@ -137,7 +137,7 @@ int cuMemFree_v2(void* address) { return free(address), 0; }
 int cuMemsetD8Async(void* to, uint8_t byte, size_t bytes) { return memset(to, byte, bytes), 0; }
 int cuMemcpyHtoDAsync_v2(void* to, void* from, size_t bytes) { return memcpy(to, from, bytes), 0; }
 int cuMemcpyDtoHAsync_v2(void* to, void* from, size_t bytes) { return memcpy(to, from, bytes), 0; }
-OK(cuInit) OK(cuCtxSetCurrent) OK(cuCtxPushCurrent_v2) OK(cuCtxPopCurrent_v2) OK(cuCtxWaitEvent)
+OK(cuInit) OK(cuCtxGetDevice) OK(cuCtxSetCurrent) OK(cuCtxPushCurrent_v2) OK(cuCtxPopCurrent_v2) OK(cuCtxWaitEvent)
 OK(cuDevicePrimaryCtxRelease_v2) OK(cuStreamDestroy_v2) OK(cuEventDestroy_v2) OK(cuEventSynchronize) OK(cuMemFreeHost)
 OK(cuModuleLoadData) OK(cuFuncGetAttribute) OK(cuFuncSetAttribute) OK(cuThreadExchangeStreamCaptureMode)
 OK(cuGraphDestroy) OK(cuGraphExecDestroy)
@@ -155,7 +155,14 @@ int cuptiActivityGetNextRecord(char* records, size_t size, char** record) {
     *record = *record ? *record + RECORD_BYTES : records;
     return *record >= records + size;
 }
-int cuptiPCSamplingEnable() { return 35; }
+// Sampling is refused, unless it is to lose its samples: each launch then drops 7 and names none.
+static uint64_t* sampling_data;
+int cuptiPCSamplingEnable() { return getenv("STAND_IN_LOSES_SAMPLES") ? 0 : 35; }
+int cuptiPCSamplingSetConfigurationAttribute(uint64_t* params) {
+    for (uint64_t *setting = (uint64_t*)params[4], i = 0; i < params[3]; ++i, setting += 4)
+        if ((uint32_t)setting[0] == 8) sampling_data = (uint64_t*)setting[1];
+    return 0;
+}
+int cuptiPCSamplingStop() { return sampling_data[3] = 7, 0; }
 OK(cuptiGetResultString) OK(cuptiActivityGetNumDroppedRecords) OK(cuptiPCSamplingDisable) OK(cuptiPCSamplingGetData)
-OK(cuptiPCSamplingGetNumStallReasons) OK(cuptiPCSamplingGetStallReasons) OK(cuptiPCSamplingSetConfigurationAttribute)
-OK(cuptiPCSamplingStart) OK(cuptiPCSamplingStop)
+OK(cuptiPCSamplingGetNumStallReasons) OK(cuptiPCSamplingGetStallReasons) OK(cuptiPCSamplingStart)

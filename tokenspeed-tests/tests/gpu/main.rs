@@ -14,8 +14,8 @@ use support::{
 };
 use tokenspeed_bench::Workbench;
 use tokenspeed_kernel::{
-    DType, Data, Device, Graph, Mode, ProfilingConfig, Result, Tensor, View, ViewMut,
-    cuda::cudarc::driver::CudaContext, ops::gemm::Mm, profiling, registry, scope, shape, shape_capture,
+    DType, Data, Device, Graph, ProfilingConfig, Result, Tensor, View, ViewMut, cuda::cudarc::driver::CudaContext,
+    ops::gemm::Mm, profiling, registry, scope, shape, shape_capture,
 };
 
 fn gpu() -> Device {
@@ -284,12 +284,15 @@ fn a_trace_has_each_kernel_after_its_launch() {
     );
 }
 
+/// In a process of its own, because what CUPTI can sample depends on the profiles before.
 #[test]
 #[ignore = "needs a GPU"]
-fn pc_sampling_gives_stall_reasons() {
-    let mut matrices = Matrices::new(2048, 2048);
-    let tree =
-        profiled(|config| config.mode(Mode::PcSampling), || (0..3).for_each(|_| matrices.multiply("mma_mm").unwrap()));
+fn pc_sampling_gives_stall_reasons_or_says_why_not() {
+    let sandbox = Sandbox::new();
+    let run = sandbox.run("workload samples").expect(0);
+    let was_sampled_later = total(&sandbox.json("fp16.hatchet")[0], "num_samples") > 0;
+    assert_eq!(run.err.matches("no samples of 3 of 3").count(), usize::from(!was_sampled_later), "{}", run.err);
+    let tree = sandbox.json("bf16.hatchet");
     let metrics = &frame(&tree, &["gemm.mm[mma_mm]", "<bf16: K=2048, M=2048, N=2048>", "mma_mm_bf16_128"])["metrics"];
     println!("{metrics}");
     let stalls = metrics

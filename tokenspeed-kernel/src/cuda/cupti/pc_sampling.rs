@@ -59,8 +59,14 @@ struct Data {
     hardware_buffer_full: u64,
 }
 
-/// Samples by kernel and metric.
-pub type Samples = BTreeMap<String, BTreeMap<String, u64>>;
+/// What one stretch of sampling gave.
+#[derive(Default)]
+pub struct Samples {
+    /// By kernel and metric. CUPTI leaves out a kernel that was loaded after one subscription and before the next.
+    pub by_kernel: BTreeMap<String, BTreeMap<String, u64>>,
+    /// By the hardware.
+    pub dropped: u64,
+}
 
 /// Sampling of one context. Kernels between `start` and `stop` run one at a time.
 pub struct Sampler {
@@ -161,7 +167,7 @@ impl Sampler {
     /// Waits for the kernels launched since `start`, and returns their samples.
     pub fn stop(&mut self) -> Result<Samples> {
         call(self.api, "cuptiPCSamplingStop", self.api.cuptiPCSamplingStop, self.context, ())?;
-        let mut samples = Samples::new();
+        let mut samples = Samples::default();
         // Stopping fills the buffer once; the rest must be asked for.
         self.drain(&mut samples);
         loop {
@@ -176,8 +182,9 @@ impl Sampler {
         // SAFETY: CUPTI filled `pc_count` entries, each with `reason_count` reasons and a name.
         unsafe {
             let count = std::mem::take(&mut (*self.data).pc_count);
+            samples.dropped += std::mem::take(&mut (*self.data).dropped_samples);
             for pc in std::slice::from_raw_parts((*self.data).pcs, count) {
-                let kernel = samples.entry(c_text(pc.function)).or_default();
+                let kernel = samples.by_kernel.entry(c_text(pc.function)).or_default();
                 for &[index, count] in std::slice::from_raw_parts(pc.reasons, pc.reason_count) {
                     let Some(metric) = self.metrics.get(&index) else { continue };
                     let mut add = |metric: &str| *kernel.entry(metric.into()).or_default() += u64::from(count);

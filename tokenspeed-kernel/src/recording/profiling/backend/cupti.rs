@@ -17,7 +17,10 @@ use crate::{
     Backend, Result,
     cuda::{
         check,
-        cupti::{Activity, ApiCall, ApiKind, GraphEvent, Listener, Subscription, pc_sampling::Sampler},
+        cupti::{
+            Activity, ApiCall, ApiKind, GraphEvent, Listener, Subscription,
+            pc_sampling::{Sampler, Samples},
+        },
     },
     recording::{
         profiling::recording::{GraphOrigin, Recording},
@@ -67,6 +70,24 @@ struct Sampling {
     samplers: FxHashMap<usize, Sampler>,
     is_busy: bool,
     is_over: bool,
+    launches: u64,
+    launches_without_samples: u64,
+    dropped_samples: u64,
+}
+
+impl Sampling {
+    fn warn_of_losses(&self) {
+        if self.launches_without_samples > 0 {
+            warn(format_args!(
+                "PC sampling has no samples of {} of {} launches: they were too short, or CUPTI does not know their \
+                 kernels, which were first used between two profiles",
+                self.launches_without_samples, self.launches
+            ));
+        }
+        if self.dropped_samples > 0 {
+            warn(format_args!("the GPU dropped {} PC samples", self.dropped_samples));
+        }
+    }
 }
 
 impl Cupti {
@@ -108,7 +129,7 @@ impl Tracer for Cupti {
     fn stop(&self) -> Result<()> {
         let waited = self.wait_for_devices();
         if let Some(sampling) = &self.attribution.sampling {
-            *lock(sampling) = Sampling { is_over: true, ..Sampling::default() };
+            std::mem::replace(&mut *lock(sampling), Sampling { is_over: true, ..Sampling::default() }).warn_of_losses();
         }
         lock(&self.subscription).take().map_or(Ok(()), |subscription| subscription.flush(true)).and(waited)
     }
@@ -132,7 +153,11 @@ impl Attribution {
             let (node, mut device) = (self.recording.launch().node, 0);
             // SAFETY: the launch's context is current, and the pointer is to a live integer.
             unsafe { sys::cuCtxGetDevice(&mut device) };
-            for (kernel, samples) in sampler.stop()? {
+            let Samples { by_kernel, dropped } = sampler.stop()?;
+            sampling.launches += 1;
+            sampling.launches_without_samples += u64::from(by_kernel.is_empty());
+            sampling.dropped_samples += dropped;
+            for (kernel, samples) in by_kernel {
                 self.recording.add_samples(node, &kernel, device as u32, samples);
             }
         }
