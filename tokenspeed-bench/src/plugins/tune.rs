@@ -10,8 +10,8 @@ use tokenspeed_kernel::{
 use super::{Results, TUNE, plan, positive, replay, shard};
 use crate::{App, Error, Outcome, Result, Stage, Task, World, terminal};
 
-/// A candidate that beats selection's own choice by less than this may only have been lucky.
-const LEAST_GAIN: f64 = 1.02;
+/// A candidate that beats selection's own choice by less than this and their samples' noise may only have been lucky.
+const LEAST_GAIN: f64 = 0.02;
 
 #[derive(clap::Args)]
 #[group(id = "tuning")]
@@ -68,18 +68,23 @@ fn plan_sweep(world: &mut World) -> Result<()> {
 fn winner(task: &Task, results: &[crate::CaseResult], device: &DeviceInfo) -> Option<(Tuned, f64)> {
     let timed = task.cases.iter().filter_map(|case| {
         let result = results.iter().find(|result| result.kernel == case.label())?;
-        Some((case, result.median_us().filter(|_| result.outcome == Outcome::Passed && !result.is_above_limit())?))
+        let median = result.median_us().filter(|_| result.outcome == Outcome::Passed && !result.is_above_limit())?;
+        Some((case, median, result.noise()?))
     });
-    let (best, best_us) = timed.clone().min_by(|a, b| a.1.total_cmp(&b.1))?;
+    let (best, best_us, best_noise) = timed.clone().min_by(|a, b| a.1.total_cmp(&b.1))?;
     let ranking =
         selection::explain(task.op, device, &task.problem).map(|ranking| ranking.candidates).unwrap_or_default();
     let own =
-        ranking.iter().find_map(|candidate| timed.clone().find(|(case, _)| case.label() == candidate.kernel.name()));
+        ranking.iter().find_map(|candidate| timed.clone().find(|(case, ..)| case.label() == candidate.kernel.name()));
     let (case, gain) = match own {
-        Some((own, own_us)) if own_us < LEAST_GAIN * best_us => (own, 1.0),
-        own => (best, own.map_or(1.0, |(_, own_us)| own_us / best_us)),
+        Some((own, own_us, noise)) if may_be_luck(own_us / best_us, [noise, best_noise]) => (own, 1.0),
+        own => (best, own.map_or(1.0, |(_, own_us, _)| own_us / best_us)),
     };
     Some((Tuned::new(device, task.op, &task.problem, case.kernel, case.config), gain))
+}
+
+fn may_be_luck(speedup: f64, [first_noise, second_noise]: [f64; 2]) -> bool {
+    speedup < 1.0 + LEAST_GAIN.hypot(first_noise.hypot(second_noise))
 }
 
 fn write(world: &mut World) -> Result<()> {
@@ -108,4 +113,15 @@ fn write(world: &mut World) -> Result<()> {
         ),
     );
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::may_be_luck;
+
+    #[test]
+    fn a_winner_must_beat_the_least_gain_and_the_noise() {
+        assert!(may_be_luck(1.015, [0.0, 0.0]) && !may_be_luck(1.03, [0.005, 0.005]));
+        assert!(may_be_luck(1.08, [0.01, 0.1]) && may_be_luck(1.08, [0.1, 0.01]) && !may_be_luck(1.2, [0.1, 0.1]));
+    }
 }
