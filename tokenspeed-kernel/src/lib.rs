@@ -28,6 +28,7 @@ pub mod cuda;
 mod device;
 mod dtype;
 mod error;
+mod fork;
 mod intern;
 mod op;
 pub mod ops;

@@ -60,9 +60,8 @@ enum Destination {
 impl Destination {
     fn open(path: &Path) -> io::Result<Self> {
         let existing = fs::metadata(path).ok();
-        let names_folder = path.file_name().is_none() || path.as_os_str().as_encoded_bytes().ends_with(b"/");
         match &existing {
-            _ if names_folder => return Err(io::ErrorKind::IsADirectory.into()),
+            _ if names_folder(path) => return Err(io::ErrorKind::IsADirectory.into()),
             Some(metadata) if metadata.is_dir() => return Err(io::ErrorKind::IsADirectory.into()),
             Some(metadata) if !metadata.is_file() => return Ok(Self::Stream),
             _ => {}
@@ -99,6 +98,11 @@ fn personalize(path: &Path, rank: Option<usize>, is_forked: bool) -> PathBuf {
     if is_forked && !has_pid {
         suffix += &format!("-pid{pid}");
     }
+    before_extension(path, &suffix)
+}
+
+/// `path` with `suffix` before its extension, unless it is a pipe or a device.
+pub(crate) fn before_extension(path: PathBuf, suffix: &str) -> PathBuf {
     let is_stream = fs::metadata(&path).is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir());
     let Some(stem) = path.file_stem().filter(|_| !suffix.is_empty() && !is_stream) else { return path };
     let mut name = stem.to_owned();
@@ -108,6 +112,17 @@ fn personalize(path: &Path, rank: Option<usize>, is_forked: bool) -> PathBuf {
         name.push(extension);
     }
     path.with_file_name(name)
+}
+
+/// Whether only a folder can have this path, such as `out/` or `.`.
+fn names_folder(path: &Path) -> bool {
+    let text = path.as_os_str().as_encoded_bytes();
+    path.file_name().is_none() || text.ends_with(b"/") || text.ends_with(b"/.")
+}
+
+/// `path`, or the file `name` in it if it names a folder.
+pub(crate) fn or_file_in_it(path: &Path, name: &str) -> PathBuf {
+    if names_folder(path) { path.join(name) } else { path.to_owned() }
 }
 
 /// `path` with `suffix` added to its last part.

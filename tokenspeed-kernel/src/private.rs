@@ -1,4 +1,4 @@
-//! What the attributes expand to. Not for users: it changes with the macro crate.
+//! What the attributes expand to, and what the bench needs. Not for users: it changes with those crates.
 
 use std::marker::PhantomData;
 
@@ -13,7 +13,7 @@ pub use crate::registry::{
 use crate::{Device, Error, KeyKind, Op, OpTable, Result, Shape, call::CostFn};
 pub use crate::{
     call::{Call, Site},
-    recording::{enter, is_recording, unlikely},
+    recording::{capture_file_from_env, enter, is_recording, unlikely},
 };
 
 /// A macro cannot see whether `T` is an op. Inherent items, which exist only when it is, take

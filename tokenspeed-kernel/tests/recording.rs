@@ -12,7 +12,7 @@ use std::{
 
 use serde_json::{Value, json};
 use tokenspeed_kernel::{
-    Backend, DType, Data, Device, Error, Mode, ProfilingConfig, ProfilingState, ShapeCapture, Tensor,
+    Backend, CaptureMode, DType, Data, Device, Error, Mode, ProfilingConfig, ProfilingState, ShapeCapture, Tensor,
     bootstrap_profiling_from_env, flush_profile, kernel, ops::gemm::Mm, profiling, registry, scope, scope_with_metrics,
     shape, shape_capture, start_profiling, start_shape_capture, stop_profiling, stop_shape_capture,
     write_unsaved_profiles,
@@ -158,6 +158,43 @@ fn a_failed_write_keeps_the_data_and_profiling_can_start_again() {
         (total(&read(&turn.path("retry.hatchet"))[0], "count"), list(&read(&turn.path("retry.json"))).len()),
         (5, 5)
     );
+}
+
+#[test]
+fn a_capture_that_failed_stays_apart_from_other_files_and_goes_on_in_its_own() {
+    let turn = Turn::take();
+    let (blocked, other) = (turn.path("blocked.json"), turn.path("other.json"));
+    let capture = |path, mode, calls| {
+        let guard = ShapeCapture::get().start_in_mode(path, mode);
+        (0..calls).for_each(|_| call(1));
+        guard.finish()
+    };
+    std::fs::create_dir(&blocked).unwrap();
+    assert!(capture(&blocked, CaptureMode::Calls, 2).is_err());
+    capture(&other, CaptureMode::Counts, 5).unwrap();
+    assert_eq!(Vec::from_iter(list(&read(&other)).iter().map(|record| &record["count"])), [5]);
+
+    std::fs::remove_dir(&blocked).unwrap();
+    capture(&blocked, CaptureMode::Calls, 1).unwrap();
+    stop_shape_capture(turn.path("rest.json")).unwrap();
+    assert!(list(&read(&blocked)).len() == 3 && !turn.path("rest.json").exists());
+}
+
+#[test]
+fn arguments_and_metrics_of_one_name_lose_no_value() {
+    #[kernel(family = "test", mode = "namesakes")]
+    fn namesakes(n: i64, _n: i64, _k: i64) {
+        std::hint::black_box(n);
+    }
+    let turn = Turn::take();
+    let work = || {
+        let _step = scope_with_metrics("step", &[("x", 1.0), ("x", 2.0)]);
+        namesakes(1, 2, 3);
+    };
+    assert_eq!(total(&turn.profile(Data::Tree, work)[0], "x"), 3);
+    let trace = turn.profile(Data::Trace, work);
+    let args = |key| list(&trace["traceEvents"]).iter().find_map(|event| event["args"].get(key));
+    assert_eq!([args("metrics"), args("shape")], [Some(&json!({"x": 3})), Some(&json!({"n": 1, "_n": 2, "k": 3}))]);
 }
 
 #[test]

@@ -196,7 +196,13 @@ fn guard(options: &Options, function: &ItemFn) -> TokenStream {
                     name
                 })
                 .collect();
-            let keys = arguments.iter().map(|name| name.unraw().to_string().trim_start_matches('_').to_owned());
+            let names: Vec<_> = arguments.iter().map(|name| name.unraw().to_string()).collect();
+            // A name keeps its underscores if it needs them to differ from another.
+            let keys = names.iter().map(|name| {
+                let bare = name.trim_start_matches('_');
+                let namesakes = names.iter().filter(|other| other.trim_start_matches('_') == bare).count();
+                if namesakes > 1 { name } else { bare }
+            });
             quote! {
                 #[allow(unused_imports)]
                 use #private::{IntegerArgument as _, OpArgument as _, OtherArgument as _};

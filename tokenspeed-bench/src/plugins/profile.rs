@@ -45,13 +45,14 @@ pub fn profile(app: &mut App) {
         if world.flags::<Flags>()?.enable_nvtx {
             set_nvtx_enabled(true);
         }
-        if config(world)?.is_some() || ProfilingState::get().active() || ShapeCapture::get().enabled() {
-            world.insert(InProcess);
-        }
-        Ok(())
+        config(world).map(drop)
     });
     // After every other check, so that a mistyped flag does not replace an earlier profile with an empty one.
     app.add_system(Stage::Plan, |world: &mut World| {
+        refuse_capture_over_own_files(world)?;
+        if config(world)?.is_some() || ProfilingState::get().active() || ShapeCapture::get().enabled() {
+            world.insert(InProcess);
+        }
         let Some(config) = config(world)? else { return Ok(()) };
         if ProfilingState::get().active() {
             return Err(Error::usage("a profile is already running; unset TOKENSPEED_KERNEL_PROFILE to use --proton"));
@@ -68,6 +69,13 @@ pub fn profile(app: &mut App) {
         }
         Ok(())
     });
+}
+
+/// Variables that were exported for a workload reach the bench too.
+fn refuse_capture_over_own_files(world: &mut World) -> Result<()> {
+    let Some(file) = tokenspeed_kernel::__private::capture_file_from_env() else { return Ok(()) };
+    let refusal = |error| Error::usage(format!("{error}; unset TOKENSPEED_KERNEL_CAPTURE_SHAPES"));
+    super::files::claim_output(world, file).map_err(refusal)
 }
 
 fn config(world: &World) -> Result<Option<ProfilingConfig>> {

@@ -12,8 +12,7 @@ use std::{
     time::Duration,
 };
 
-use super::process::PerProcess;
-use crate::sync::lock;
+use crate::{fork::PerProcess, sync::lock};
 
 /// Where the owner is.
 const OUTSIDE: u8 = 0;

@@ -1,9 +1,16 @@
 //! Starting what the environment asks for.
 
-use std::{env, str::FromStr, sync::Once};
+use std::{
+    env,
+    path::{Path, PathBuf},
+    str::FromStr,
+    sync::Once,
+};
 
-use super::{capture, process::PerProcess, profiling, switches, warn};
-use crate::{Error, ProfilingConfig};
+use super::{capture, claim, profiling, switches, warn};
+use crate::{Error, ProfilingConfig, fork::PerProcess, output};
+
+const CAPTURE_SHAPES: &str = "TOKENSPEED_KERNEL_CAPTURE_SHAPES";
 
 /// Reads the `TOKENSPEED_KERNEL_*` variables and `TOKENSPEED_NVTX`, once, and starts what they ask
 /// for. Problems are warnings.
@@ -15,16 +22,39 @@ pub fn bootstrap_profiling_from_env() {
     static DONE: PerProcess<Once> = PerProcess::new(Once::new);
     DONE.get().call_once_force(|_| {
         if switch("TOKENSPEED_KERNEL_PROFILE")
-            && let Err(error) = profiling::start(ProfilingConfig::from_env())
+            && let Err(error) = profiling::start(uncontested_profile())
         {
             warn(format_args!("profiling is off: {error}"));
         }
-        if switch("TOKENSPEED_KERNEL_CAPTURE_SHAPES") {
-            capture::start(None, None);
+        if switch(CAPTURE_SHAPES) {
+            let output = capture::default_output();
+            let suffix = suffix_if_contested(&capture::own_path(&output));
+            capture::start(Some(&output::before_extension(output, &suffix)), None);
         }
         switches::set(switches::NVTX, switch("TOKENSPEED_NVTX"));
         switches::set(switches::UNREAD, false);
     });
+}
+
+/// The file that the variables will have this process capture shapes to. It starts nothing.
+pub fn capture_file_from_env() -> Option<PathBuf> {
+    switch(CAPTURE_SHAPES).then(|| capture::own_path(&capture::default_output()))
+}
+
+fn uncontested_profile() -> ProfilingConfig {
+    let mut config = ProfilingConfig::from_env();
+    let file = output::with_suffix(&profiling::own_output(&config.output), &format!(".{}", config.format().name()));
+    config.output = output::with_suffix(&output::or_file_in_it(&config.output, "profile"), &suffix_if_contested(&file));
+    config
+}
+
+fn suffix_if_contested(file: &Path) -> String {
+    if file.metadata().is_ok_and(|metadata| !metadata.is_file()) || !claim::is_contested(file) {
+        return String::new();
+    }
+    let suffix = format!("-pid{}", std::process::id());
+    warn(format_args!("another process records to {}, so this one adds {suffix} to that name", file.display()));
+    suffix
 }
 
 fn switch(variable: &str) -> bool {
@@ -50,7 +80,7 @@ pub(super) fn setting<T: FromStr<Err: std::fmt::Display>>(variable: &str) -> Opt
     parsed.map_err(|error| warn(format_args!("{variable} is ignored: {error}"))).ok()
 }
 
-pub(super) fn path_setting(variable: &str) -> Option<std::path::PathBuf> {
+pub(super) fn path_setting(variable: &str) -> Option<PathBuf> {
     env::var_os(variable).filter(|path| !path.is_empty()).map(Into::into)
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
-use super::process::PerProcess;
+use crate::fork::PerProcess;
 
 #[derive(Clone, Copy)]
 pub struct Clock {

@@ -4,60 +4,8 @@ use std::ptr;
 
 use cudarc::driver::sys;
 
-use super::{capture, lane, switches};
-use crate::{
-    Device, Error, Result, Value,
-    call::{Call, Site},
-    cuda::check,
-};
-
-pub struct CapturedCall {
-    pub site: &'static Site,
-    pub call: Call,
-}
-
-/// The annotated calls of a graph.
-struct CallList(Vec<CapturedCall>);
-
-impl CallList {
-    /// Runs `work`, and keeps the calls that this thread makes in it out of shape capture.
-    fn collect<R>(work: impl FnOnce() -> R) -> (Self, R) {
-        struct Collecting(Option<Vec<CapturedCall>>);
-        impl Drop for Collecting {
-            fn drop(&mut self) {
-                switches::count_graph(-1);
-                lane::with_own(|lane| lane.graph_calls = self.0.take());
-            }
-        }
-        let _collecting = Collecting(lane::with_own(|lane| lane.graph_calls.replace(Vec::new())));
-        switches::count_graph(1);
-        let outcome = work();
-        (Self(lane::with_own(|lane| lane.graph_calls.take().unwrap_or_default())), outcome)
-    }
-
-    fn set(&mut self, op: &str, key: &'static str, value: Value) -> Result<()> {
-        let has_key = |captured: &&mut CapturedCall| {
-            op.split_once('.') == Some((captured.site.family, captured.site.mode))
-                && captured.call.shape.get(key).is_some()
-        };
-        match self.0.iter_mut().filter(has_key).map(|captured| captured.call.shape.set(key, value)).count() {
-            0 => Err(Error::invalid(format!("the graph has no call of {op} with the key {key:?}"))),
-            _ => Ok(()),
-        }
-    }
-
-    fn record(&self) {
-        if switches::current() & switches::CAPTURE == 0 {
-            return;
-        }
-        lane::with_own(|lane| {
-            for CapturedCall { site, call } in &self.0 {
-                let signature = lane.signatures.of_call(site, call, &mut lane.numbers);
-                capture::record(lane, signature);
-            }
-        });
-    }
-}
+use super::held::HeldCalls;
+use crate::{Device, Result, Value, cuda::check};
 
 /// Work that was captured once, and is launched as a whole.
 ///
@@ -74,7 +22,7 @@ impl CallList {
 /// ```
 pub struct Graph {
     executable: sys::CUgraphExec,
-    calls: CallList,
+    calls: HeldCalls,
     device: Device,
 }
 
@@ -88,7 +36,7 @@ impl Graph {
     /// The graph keeps the addresses that `work` used. That memory must be valid at each replay.
     pub unsafe fn capture(device: &Device, work: impl FnOnce() -> Result<()>) -> Result<Self> {
         let capturing = Capturing::begin(device)?;
-        let (calls, outcome) = CallList::collect(work);
+        let (calls, outcome) = HeldCalls::of_graph(work);
         let graph = capturing.end();
         let executable = graph.and_then(|graph| {
             let mut executable = ptr::null_mut();
@@ -152,31 +100,5 @@ impl Drop for Capturing {
     fn drop(&mut self) {
         // SAFETY: the graph was just made, and nothing else has it.
         let _ = self.take_graph().map(|graph| unsafe { sys::cuGraphDestroy(graph) });
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::{kernel, recording::testing};
-
-    #[kernel(family = "attention", mode = "decode")]
-    fn decode(_seq_len: usize) {}
-
-    #[test]
-    fn calls_count_once_per_replay_with_updated_values() {
-        let folder = testing::exclusive();
-        let (mut calls, ()) = CallList::collect(|| decode(1));
-        let capture = crate::shape_capture(folder.path().join("shapes.json"));
-        let (_never_replayed, ()) = CallList::collect(|| decode(99));
-        calls.record();
-        calls.set("attention.decode", "seq_len", 2.into()).unwrap();
-        calls.record();
-        assert!(calls.set("gemm.mm", "seq_len", 2.into()).unwrap_err().to_string().contains("gemm.mm"));
-        drop(capture);
-        let records = testing::read_json(&folder.path().join("shapes.json"));
-        let lengths: Vec<_> =
-            records.as_array().unwrap().iter().map(|record| &record["shape_params"]["seq_len"]).collect();
-        assert_eq!(lengths, [1, 2]);
     }
 }

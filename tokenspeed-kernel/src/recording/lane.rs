@@ -8,8 +8,8 @@ use std::{
     },
 };
 
-use super::{biased::BiasedLock, capture, graph::CapturedCall, process::PerProcess, profiling, signature};
-use crate::sync::lock;
+use super::{biased::BiasedLock, capture, held::HeldCalls, profiling, signature};
+use crate::{fork::PerProcess, sync::lock};
 
 /// Dropping `profile` or `capture` hands its records in.
 #[derive(Default)]
@@ -21,8 +21,8 @@ pub struct Lane {
     pub numbers: Vec<u64>,
     pub profile: Option<profiling::ThreadProfile>,
     pub capture: Option<capture::ThreadCapture>,
-    /// While the thread captures a graph, the calls that it has made.
-    pub graph_calls: Option<Vec<CapturedCall>>,
+    /// While there is one, calls go here instead of to the capture.
+    pub held: Option<HeldCalls>,
 }
 
 type Slot = BiasedLock<Lane>;

@@ -6,8 +6,10 @@
 mod biased;
 mod bootstrap;
 pub mod capture;
+mod claim;
 mod clock;
 pub mod graph;
+mod held;
 mod lane;
 pub mod megakernel;
 pub mod nvtx;
@@ -18,7 +20,8 @@ mod signature;
 mod spool;
 mod switches;
 
-pub use bootstrap::bootstrap_profiling_from_env;
+pub use bootstrap::{bootstrap_profiling_from_env, capture_file_from_env};
+pub use held::unless_declined;
 pub use scope::{Scope, enter, kernel_scope, scope, scope_with_metrics, unlikely};
 pub use switches::is_recording;
 

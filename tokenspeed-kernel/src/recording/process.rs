@@ -5,67 +5,23 @@ use std::{
     path::Path,
     sync::{
         Once,
-        atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering},
+        atomic::{AtomicBool, Ordering},
     },
     time::Duration,
 };
 
 use super::{capture, lane, profiling, switches, warn};
-use crate::{Error, Result};
+use crate::{
+    Error, Result,
+    fork::{self, PerProcess},
+};
 
 const TICK: Duration = Duration::from_millis(100);
 
-/// How many forks lie between this process and the one that first recorded.
-static FORKS: AtomicU32 = AtomicU32::new(0);
-
-/// A global that starts afresh in a forked child, where its locks may be held by threads that are
-/// gone and its files are the parent's.
-pub struct PerProcess<T: 'static> {
-    value: AtomicPtr<(u32, T)>,
-    make: fn() -> T,
-}
-
-impl<T: Send + Sync> PerProcess<T> {
-    pub const fn new(make: fn() -> T) -> Self {
-        Self { value: AtomicPtr::new(std::ptr::null_mut()), make }
-    }
-
-    pub fn get(&self) -> &'static T {
-        loop {
-            let (seen, forks) = (self.value.load(Ordering::Acquire), FORKS.load(Ordering::Relaxed));
-            // SAFETY: a published value is never freed.
-            if let Some((_, value)) = unsafe { seen.as_ref() }.filter(|(made_at, _)| *made_at == forks) {
-                return value;
-            }
-            let fresh = Box::into_raw(Box::new((forks, (self.make)())));
-            if self.value.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
-                // SAFETY: it was never published.
-                drop(unsafe { Box::from_raw(fresh) });
-            }
-        }
-    }
-}
-
-pub fn is_forked() -> bool {
-    FORKS.load(Ordering::Relaxed) > 0
-}
-
-extern "C" fn in_forked_child() {
-    FORKS.fetch_add(1, Ordering::Relaxed);
+fork::in_each_child!({
     lane::forget_own();
     switches::reset();
-}
-
-/// Runs before `main`: recording starts lazily, so a fork may come before the first call.
-#[used]
-#[unsafe(link_section = ".init_array")]
-static WATCH_FORKS: extern "C" fn() = {
-    extern "C" fn watch_forks() {
-        // SAFETY: the handler only stores to atomics and a plain thread-local.
-        unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
-    }
-    watch_forks
-};
+});
 
 extern "C" fn finish_files() {
     let _ = catch_unwind(profiling::finish_at_exit);

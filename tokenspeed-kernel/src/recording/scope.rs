@@ -3,12 +3,10 @@
 use std::marker::PhantomData;
 
 use super::{
-    capture,
-    graph::CapturedCall,
-    lane,
+    capture, lane,
     nvtx::{self, NvtxRange},
     profiling,
-    switches::{self, CAPTURE, NVTX, ONE_GRAPH, PROFILE},
+    switches::{self, CAPTURE, NVTX, PROFILE},
 };
 use crate::{
     DType, Shape,
@@ -80,9 +78,8 @@ fn record(site: &'static Site, call: &Call, on: u32) -> Scope {
         #[inline(always)]
         |lane| {
             let signature = lane.signatures.of_call(site, call, &mut lane.numbers);
-            match &mut lane.graph_calls {
-                // The call does not run now, but at each replay.
-                Some(calls) if on >= ONE_GRAPH => calls.push(CapturedCall { site, call: call.clone() }),
+            match &mut lane.held {
+                Some(held) if switches::wants_calls(on) => held.push(site, call),
                 _ if on & CAPTURE != 0 => capture::record(lane, signature),
                 _ => {}
             }
@@ -124,6 +121,10 @@ pub fn scope_with_metrics(name: &str, metrics: &[(&'static str, f64)]) -> Scope 
 }
 
 fn open_own(name: &str, metrics: &[(&'static str, f64)]) -> Scope {
+    if let Some((key, value)) = metrics.iter().find(|(_, value)| !value.is_finite()) {
+        static ONCE: std::sync::Once = std::sync::Once::new();
+        ONCE.call_once(|| super::warn(format_args!("{key} is {value} in {name}; a profile leaves out such metrics")));
+    }
     let on = switches::current();
     let open = |lane: &mut lane::Lane| {
         let signature = lane.signatures.of_scope(name, metrics);

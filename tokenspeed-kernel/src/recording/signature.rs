@@ -8,10 +8,10 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::process::PerProcess;
 use crate::{
     Cost, DType, Problem, Shape, Value,
     call::{Call, CostFn, Site},
+    fork::PerProcess,
     sync::lock,
 };
 

@@ -8,7 +8,7 @@ pub const PROFILE: u32 = 2;
 pub const CAPTURE: u32 = 4;
 pub const NVTX: u32 = 8;
 /// The bits from here up count the threads that are capturing a graph.
-pub const ONE_GRAPH: u32 = 16;
+const ONE_GRAPH: u32 = 16;
 
 static SWITCHES: AtomicU32 = AtomicU32::new(UNREAD);
 
@@ -25,6 +25,12 @@ pub fn current() -> u32 {
         super::bootstrap_profiling_from_env();
     }
     SWITCHES.load(Relaxed)
+}
+
+/// Whether a capture or a graph is among the switches `on`.
+#[inline]
+pub fn wants_calls(on: u32) -> bool {
+    on & CAPTURE != 0 || on >= ONE_GRAPH
 }
 
 pub fn set(switch: u32, on: bool) {

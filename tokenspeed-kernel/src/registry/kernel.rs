@@ -4,7 +4,10 @@ use super::{
     entry::{Entry, Input},
     needs::Needs,
 };
-use crate::{Device, DeviceId, DeviceInfo, Error, Op, OpTable, Operands, Problem, Result, call::Site};
+use crate::{
+    Device, DeviceId, DeviceInfo, Error, Op, OpTable, Operands, Problem, Result, call::Site, fork,
+    recording::unless_declined,
+};
 
 /// What `#[kernel]` writes down. Only the macro's own version knows these fields.
 #[doc(hidden)]
@@ -112,17 +115,18 @@ impl Kernel {
                 O::MODE
             )));
         }
-        self.check_call(device, &op.describe())?;
-        Input::pass(op, device, entry)
+        self.prepare_call(device, &op.describe())?;
+        unless_declined(|| Input::pass(op, device, entry))
     }
 
     /// Checks that the kernel takes these operands' problem on `device`, binds them and runs it.
     pub fn run_on(&self, device: &Device, operands: &mut Operands) -> Result<()> {
-        self.check_call(device, operands.problem())?;
-        self.runnable()?.1(device, Input::from_operands(operands))
+        self.prepare_call(device, operands.problem())?;
+        unless_declined(|| self.runnable()?.1(device, Input::from_operands(operands)))
     }
 
-    fn check_call(&self, device: &Device, problem: &Problem) -> Result<()> {
+    fn prepare_call(&self, device: &Device, problem: &Problem) -> Result<()> {
+        fork::keep_rayon_working();
         if let Some(config) = device.config().filter(|config| !self.configs().contains(config)) {
             return Err(Error::invalid(format!(
                 "{} has no configuration {config:?}; it has {:?}",

@@ -93,14 +93,18 @@ impl Tensor {
 
     /// Copies the elements to the host as `f32`, which holds every float dtype exactly.
     pub fn to_f32(&self) -> Result<Vec<f32>> {
-        let dtype = self.dtype();
-        Ok(self.to_bytes()?.par_chunks_exact(dtype.size()).map(|bytes| dtype.decode(bytes) as f32).collect())
+        self.decode(|value| value as f32)
     }
 
     /// Copies the elements to the host as `f64`, which holds every dtype exactly.
     pub fn to_f64(&self) -> Result<Vec<f64>> {
+        self.decode(|value| value)
+    }
+
+    fn decode<T: Send>(&self, narrow: impl Fn(f64) -> T + Sync) -> Result<Vec<T>> {
+        crate::fork::keep_rayon_working();
         let dtype = self.dtype();
-        Ok(self.to_bytes()?.par_chunks_exact(dtype.size()).map(|bytes| dtype.decode(bytes)).collect())
+        Ok(self.to_bytes()?.par_chunks_exact(dtype.size()).map(|bytes| narrow(dtype.decode(bytes))).collect())
     }
 
     /// Copies the elements' bytes to the host.

@@ -129,6 +129,27 @@ fn fork(calls_first: bool) {
     rms(7, 0);
 }
 
+/// Both processes multiply on all cores. Prints the child's wait status.
+fn fork_between_gemms() -> Result<()> {
+    let device = Device::cpu();
+    let (mut multiply, tensor) =
+        (gemm_of(&device, DType::F32, 256, 256)?, Tensor::zeros(&device, DType::F32, &[4096])?);
+    multiply()?;
+    for work in [&mut multiply as &mut dyn FnMut() -> Result<()>, &mut || tensor.to_f32().map(drop)] {
+        let mut status = -1;
+        // SAFETY: the child only computes and exits, by an alarm if it hangs, and the parent waits for it.
+        unsafe {
+            if libc::fork() == 0 {
+                libc::alarm(20);
+                std::process::exit(work().is_err().into());
+            }
+            libc::wait(&mut status);
+        }
+        println!("{status}");
+    }
+    Ok(())
+}
+
 fn ranges() {
     forward(three_calls);
     drop(NvtxRange::new("odd").color("mauve").enter());
@@ -149,6 +170,7 @@ fn main() -> Result<()> {
         "bootstrap" => bootstrap_twice()?,
         "ranges" => ranges(),
         "fork" => fork(true),
+        "fork-gemm" => fork_between_gemms()?,
         "fork-first" => fork(false),
         "exit" => {
             three_calls();

@@ -166,6 +166,58 @@ fn ranks_and_forked_children_have_files_of_their_own() {
 }
 
 #[test]
+fn a_forked_child_can_work_on_all_cores() {
+    assert_eq!(Sandbox::new().run("workload fork-gemm").expect(0).out, "0\n0\n");
+}
+
+#[test]
+fn two_live_processes_keep_their_files_apart_and_a_later_one_takes_the_name() {
+    let (sandbox, both) = (Sandbox::new(), format!("{HOST} @CAPTURE_SHAPES=1 workload"));
+    let mut first = sandbox.command(&format!("{both} hang")).spawn().unwrap();
+    wait_until("a partial capture", || sandbox.path("shapes.json.partial").exists());
+    let second = sandbox.run(&both);
+    let files = sandbox.files();
+    first.kill().and(first.wait()).unwrap();
+    assert_eq!(second.expect(0).says("another process records to").warnings(), 2);
+    let [tree, shapes, partial] = &files[..] else { panic!("{files:?}") };
+    assert!(tree.starts_with("profile-pid") && shapes.starts_with("shapes-pid") && partial == "shapes.json.partial");
+
+    sandbox.run(&both).expect(0);
+    assert_eq!((total(&sandbox.json("profile.hatchet")[0], "count"), list(&sandbox.json("shapes.json")).len()), (3, 3));
+}
+
+#[test]
+fn an_output_that_ends_in_a_slash_is_a_folder() {
+    let sandbox = Sandbox::new();
+    let line = format!("{HOST} @PROFILE_OUTPUT=out/ @CAPTURE_SHAPES=1 @CAPTURE_SHAPES_OUTPUT=out/ workload");
+    assert_eq!(sandbox.run(&line).expect(0).warnings(), 0);
+    assert_eq!(total(&sandbox.json("out/profile.hatchet")[0], "count"), 3);
+    assert_eq!(list(&sandbox.json("out/shapes.json")).len(), 3);
+}
+
+#[test]
+fn parts_go_on_after_those_of_an_earlier_profile() {
+    let (sandbox, line) = (Sandbox::new(), format!("{HOST} @PROFILE_MODE=periodic_flushing workload"));
+    assert_eq!(sandbox.run(&line).expect(0).warnings(), 0);
+    assert_eq!(sandbox.run(&line).expect(0).says("starts at part_1").warnings(), 1);
+    assert_eq!(sandbox.files(), ["profile.part_0.hatchet", "profile.part_1.hatchet"]);
+}
+
+#[test]
+fn variables_left_exported_do_not_make_a_replay_replace_its_input() {
+    let (sandbox, exported) = (Sandbox::new(), format!("{HOST} @CAPTURE_SHAPES=1 CUDA_VISIBLE_DEVICES="));
+    sandbox.run(&format!("{exported} workload layers")).expect(0);
+    let read = || ["shapes.json", "profile.hatchet"].map(|file| sandbox.json(file));
+    let before = read();
+    sandbox
+        .run(&format!("{exported} plain-bench replay shapes.json"))
+        .expect(2)
+        .says("unset TOKENSPEED_KERNEL_CAPTURE_SHAPES");
+    sandbox.run(&format!("{exported} plain-bench summary profile.hatchet")).expect(0);
+    assert_eq!(read(), before);
+}
+
+#[test]
 fn finished_parts_survive_a_kill() {
     let sandbox = Sandbox::new();
     let mut child = sandbox

@@ -18,12 +18,19 @@ pub use store::ThreadCapture;
 use super::{
     bootstrap::{choice, path_setting, setting},
     lane::{self, Lane},
-    process::{self, PerProcess},
+    process,
     signature::Signature,
     switches, warn,
 };
-use crate::{DType, Result, Shape, call::Call, output, sync::lock};
+use crate::{
+    DType, Result, Shape,
+    call::Call,
+    fork::{PerProcess, is_forked},
+    output,
+    sync::lock,
+};
 
+const DEFAULT_NAME: &str = "shapes.json";
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 
 choice! {
@@ -41,6 +48,8 @@ choice! {
 struct Control {
     /// The records since the last successful stop.
     store: Option<Arc<Store>>,
+    /// Captures whose write failed, and after which one with another file started.
+    unsaved: Vec<Arc<Store>>,
     last_save: Option<Instant>,
 }
 
@@ -69,8 +78,12 @@ fn collect() {
     lane::for_each(|lane| lane.capture.iter_mut().for_each(ThreadCapture::hand_in));
 }
 
-fn own_path(path: &Path) -> PathBuf {
-    output::path_for_process(path, process::is_forked())
+pub(super) fn own_path(path: &Path) -> PathBuf {
+    output::path_for_process(&output::or_file_in_it(path, DEFAULT_NAME), is_forked())
+}
+
+pub(super) fn default_output() -> PathBuf {
+    output::or_file_in_it(&path_setting("TOKENSPEED_KERNEL_CAPTURE_SHAPES_OUTPUT").unwrap_or_default(), DEFAULT_NAME)
 }
 
 /// Returns the store if this call turned capture on.
@@ -79,11 +92,16 @@ pub(super) fn start(output: Option<&Path>, mode: Option<CaptureMode>) -> Option<
     if lock(RECORDING.get()).is_some() {
         return None;
     }
-    let store = control.store.get_or_insert_with(|| {
-        let output = output.map(Path::to_owned).or_else(|| path_setting("TOKENSPEED_KERNEL_CAPTURE_SHAPES_OUTPUT"));
+    let earlier = control.store.take();
+    let output = output.map(own_path).or_else(|| Some(earlier.as_ref()?.output().to_owned()));
+    let output = output.unwrap_or_else(|| own_path(&default_output()));
+    control.unsaved.extend(earlier);
+    // What a failed write left goes on in the next capture of its file, so that neither replaces the other.
+    let kept = control.unsaved.extract_if(.., |kept| kept.output() == output).next();
+    let store = control.store.insert(kept.unwrap_or_else(|| {
         let mode = mode.or_else(|| setting("TOKENSPEED_KERNEL_CAPTURE_SHAPES_MODE")).unwrap_or(CaptureMode::Calls);
-        Arc::new(Store::new(own_path(&output.unwrap_or("shapes.json".into())), mode))
-    });
+        Arc::new(Store::new(output, mode))
+    }));
     record_into(Some(store.clone()));
     process::keep_files_safe();
     Some(store.clone())
@@ -91,6 +109,7 @@ pub(super) fn start(output: Option<&Path>, mode: Option<CaptureMode>) -> Option<
 
 fn stop(control: &mut Control, path: &Path) -> Result<()> {
     record_into(None);
+    control.store = control.store.take().or_else(|| control.unsaved.pop());
     if let Some(store) = &control.store {
         store.write(path)?;
         store.clear();
@@ -108,7 +127,8 @@ pub fn start_shape_capture() {
 
 /// Turns shape capture off and writes its records. Does nothing if there is no capture.
 ///
-/// If the write fails the records are kept, and this can be called again with another path.
+/// If the write fails the records are kept, and this can be called again with another path, also after
+/// a [`shape_capture`] of another file has come and gone.
 pub fn stop_shape_capture(path: impl AsRef<Path>) -> Result<()> {
     switches::current();
     stop(&mut lock(CONTROL.get()), &own_path(path.as_ref()))
@@ -227,9 +247,10 @@ pub(super) fn tick() {
 
 pub(super) fn finish_at_exit() {
     let mut control = lock(CONTROL.get());
-    let Some(path) = control.store.as_ref().map(|store| store.output().to_owned()) else { return };
-    if let Err(error) = stop(&mut control, &path) {
-        process::rescue("the shape capture", &path, &error, |path| stop(&mut control, path));
-        control.store = None;
+    while let Some(path) = control.store.as_ref().or(control.unsaved.last()).map(|store| store.output().to_owned()) {
+        if let Err(error) = stop(&mut control, &path) {
+            process::rescue("the shape capture", &path, &error, |path| stop(&mut control, path));
+            control.store = None;
+        }
     }
 }

@@ -14,11 +14,7 @@ use super::{
     Action, Invocation, Lanes, host_time,
     lane::{self, Slot},
 };
-use crate::{
-    DType, Device, DeviceId, Error, Rank, Result, Tensor,
-    recording::{process::PerProcess, scope},
-    sync::lock,
-};
+use crate::{DType, Device, DeviceId, Error, Rank, Result, Tensor, fork::PerProcess, recording::scope, sync::lock};
 
 /// Lets an untraced launch go without the lock.
 static IS_TRACING: AtomicBool = AtomicBool::new(false);

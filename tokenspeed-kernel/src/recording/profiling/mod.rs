@@ -18,15 +18,11 @@ use std::{
 pub use config::{Backend, Data, Hook, Mode, OutputFormat, ProfilingConfig};
 use format::Finished;
 use session::Session;
+pub(super) use session::own_output;
 pub use thread::ThreadProfile;
 
-use super::{
-    lane::Lane,
-    process::{self, PerProcess},
-    signature::Signature,
-    switches, warn,
-};
-use crate::{Error, Result, output, sync::lock};
+use super::{lane::Lane, process, signature::Signature, switches, warn};
+use crate::{Error, Result, fork::PerProcess, output, sync::lock};
 
 /// Serialises starting, flushing and stopping.
 #[derive(Default)]
@@ -127,7 +123,7 @@ pub fn flush_profile() -> Result<PathBuf> {
 pub fn write_unsaved_profiles(output: Option<&Path>) -> Result<Vec<PathBuf>> {
     let (mut control, mut written) = (lock(CONTROL.get()), Vec::new());
     while let Some(profile) = control.unsaved.first() {
-        let output = output.map_or_else(|| profile.output.clone(), session::own_output);
+        let output = output.map_or_else(|| profile.output.clone(), own_output);
         let mut path = output::with_suffix(&output, &profile.suffix);
         if written.contains(&path) {
             path = output::with_suffix(&output, &format!("-{}{}", written.len(), profile.suffix));

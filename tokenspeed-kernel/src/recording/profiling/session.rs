@@ -7,14 +7,16 @@ use std::{
 };
 
 use super::{
-    Mode, ProfilingConfig,
+    Mode, OutputFormat, ProfilingConfig,
     backend::{Start, Tracer},
     format::Finished,
     recording::Recording,
 };
 use crate::{
-    Result, output,
-    recording::{lane, process, warn},
+    Result,
+    fork::is_forked,
+    output,
+    recording::{lane, warn},
     sync::lock,
 };
 
@@ -31,7 +33,19 @@ pub struct Session {
 
 /// Adds the rank to a path that has no extension yet, so that a dot in it stays part of the name.
 pub fn own_output(output: &Path) -> PathBuf {
-    output::path_for_process(&output::with_suffix(output, ".extension"), process::is_forked()).with_extension("")
+    let output = output::or_file_in_it(output, "profile");
+    output::path_for_process(&output::with_suffix(&output, ".extension"), is_forked()).with_extension("")
+}
+
+/// The number after that of the last part which an earlier profile left, so that none is replaced.
+fn first_free_part(output: &Path, format: OutputFormat) -> usize {
+    let number_of = |entry: std::fs::DirEntry| {
+        let name = entry.file_name().into_string().ok()?;
+        let rest = name.strip_prefix(output.file_name()?.to_str()?)?.strip_prefix(".part_")?;
+        rest.strip_suffix(format.name())?.strip_suffix('.')?.parse::<u32>().ok()
+    };
+    let entries = output.parent().and_then(|folder| folder.read_dir().ok()).into_iter().flatten().flatten();
+    entries.filter_map(number_of).max().map_or(0, |last| last as usize + 1)
 }
 
 impl Session {
@@ -39,7 +53,15 @@ impl Session {
         let output = own_output(&config.output);
         let recording = Arc::new(Recording::new(&config, output.parent().unwrap_or(&output).to_owned()));
         let tracer = start_backend(&config, recording.clone())?;
-        Ok(Self { id, config, recording, tracer, output, parts: 0, last_cut: Instant::now() })
+        let parts =
+            if config.mode == Some(Mode::PeriodicFlushing) { first_free_part(&output, config.format()) } else { 0 };
+        if parts > 0 {
+            warn(format_args!(
+                "{} has parts of an earlier profile, so this one starts at part_{parts}",
+                output.display()
+            ));
+        }
+        Ok(Self { id, config, recording, tracer, output, parts, last_cut: Instant::now() })
     }
 
     pub fn is_periodic(&self) -> bool {

@@ -125,7 +125,10 @@ impl Writer<'_> {
             }
             let cost = signature.cost(numbers).filter(|_| self.profile.wants_costs && category == "scope");
             let costs = cost.into_iter().flat_map(|(name, cost)| [(name, cost.flops), ("bytes", cost.bytes)]);
-            signature.metrics(numbers).chain(costs).for_each(|(name, value)| args["metrics"][name] = number(value));
+            for (name, value) in signature.metrics(numbers).chain(costs) {
+                let total = &mut args["metrics"][name];
+                *total = number(total.as_f64().unwrap_or(0.0) + value);
+            }
         }
         let mut text = format!(
             ",\n{{\"name\":{},\"cat\":\"{category}\",\"ph\":\"X\",\"pid\":0,\"args\":{args}",
