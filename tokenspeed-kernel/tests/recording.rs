@@ -182,6 +182,7 @@ fn a_capture_that_failed_stays_apart_from_other_files_and_goes_on_in_its_own() {
 
 #[test]
 fn arguments_and_metrics_of_one_name_lose_no_value() {
+    #[allow(clippy::duplicate_underscore_argument)]
     #[kernel(family = "test", mode = "namesakes")]
     fn namesakes(n: i64, _n: i64, _k: i64) {
         std::hint::black_box(n);

@@ -42,14 +42,18 @@ extern "C" __global__ void __launch_bounds__(192) swapped_mm_fp8(
     if (warp >= 4) {
         if (!elect_one()) return;
         // B passes through without pushing the small tensors of the kernels around this one out of L2.
+        // Every block reads A, which any policy slows, even the normal one.
         const bool is_b = warp == 4;
-        const u64 policy = is_b ? evict_first() : evict_normal();
+        const u64 policy = evict_first();
 #pragma unroll 1
         for (int k = 0; k < p.k; k += SLICES * ROW_BYTES, cursor.advance(staging.stages)) {
             drained(cursor.stage).wait(cursor.parity ^ 1);
             filled(cursor.stage).arrive_expecting(SLICES * ROW_BYTES * (is_b ? staging.rows : p.m));
-            UNROLL for (int i = 0; i < SLICES; ++i)
-                load_box(slice_of(cursor.stage, i) + (is_b ? 0 : b_bytes), is_b ? b : a, {k + i * ROW_BYTES, is_b ? column0 : 0, 0}, filled(cursor.stage), policy);
+            UNROLL for (int i = 0; i < SLICES; ++i) {
+                const u32 slice = slice_of(cursor.stage, i);
+                if (is_b) load_box(slice, b, {k + i * ROW_BYTES, column0, 0}, filled(cursor.stage), policy);
+                else load_box(slice + b_bytes, a, {k + i * ROW_BYTES, 0, 0}, filled(cursor.stage));
+            }
         }
         return;
     }

@@ -38,6 +38,14 @@ impl Tiling {
         exists && jobs < 1 << 31 && (self.splits == 1 || splits_fit)
     }
 
+    /// The stages of the ring in a block's shared memory.
+    pub fn stages(&self, dtype: DType, params: &Params, shared_bytes: usize) -> usize {
+        // What is left after the alignment and the store buffers holds stages, each with two barriers.
+        let room = (shared_bytes - 1024 - 2 * self.rows * ROW_BYTES) / ((self.rows + self.columns) * ROW_BYTES + 16);
+        // With much of a short job in flight, its slices arrive together and their products are left for the end.
+        if slices(dtype, params).div_ceil(self.splits) <= 64 { room.min(10) } else { room }
+    }
+
     /// The nanoseconds that it takes, by a model with the rates of an H100.
     fn time(&self, dtype: DType, params: &Params, processors: usize) -> f64 {
         let ([batch, m, n, k], area) = (params.sizes(), (self.rows * self.columns) as f64);

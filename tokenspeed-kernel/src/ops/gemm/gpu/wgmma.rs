@@ -98,14 +98,12 @@ fn run(device: &Device, dtype: DType, params: Params) -> Result<()> {
         (tiling.tiles(&params) * splits, n.is_multiple_of(8) && params.out.is_multiple_of(16));
     let scratch = (splits > 1).then(|| device.cuda_scratch(jobs * rows * columns * size_of::<f32>())).transpose()?;
     let (partials, counters) = scratch.as_ref().map_or((0, 0), |scratch| (scratch.address(), scratch.counters()));
-    // What is left after the alignment and the store buffers holds stages, each with two barriers.
-    let stages = (info.shared_bytes - 1024 - 2 * rows * ROW_BYTES) / ((rows + columns) * ROW_BYTES + 16);
     let schedule = Schedule {
         partials,
         counters,
         pair: pair as i32,
         splits: splits as i32,
-        stages: stages as i32,
+        stages: tiling.stages(dtype, &params, info.shared_bytes) as i32,
         a_rows: rows.min(m) as i32,
         store_by_copy_engine: store_by_copy_engine.into(),
     };
