@@ -45,6 +45,7 @@ pub struct Cupti {
 
 struct Attribution {
     recording: Arc<Recording>,
+    launches: Launches,
     state: Mutex<State>,
     offset: Mutex<ClockOffset>,
     graphs: Mutex<Graphs>,
@@ -53,7 +54,6 @@ struct Attribution {
 
 #[derive(Default)]
 struct State {
-    launches: Launches,
     contexts: FxHashSet<usize>,
     /// Streams in capture mode. Waiting for the device would break their capture.
     captures: usize,
@@ -94,6 +94,7 @@ impl Cupti {
     pub fn start(recording: Arc<Recording>, samples: bool) -> Result<Self> {
         let attribution = Arc::new(Attribution {
             recording,
+            launches: Launches::default(),
             state: Mutex::default(),
             offset: Mutex::default(),
             graphs: Mutex::default(),
@@ -168,12 +169,7 @@ impl Attribution {
 impl Listener for Attribution {
     fn activities(&self, activities: &[Activity], dropped: u64) {
         let offset = lock(&self.offset).update(|| self.recording.clock.now_ns(), Subscription::now_ns);
-        // In small batches, so that a launching thread never waits long for the lock.
-        let answer = |batch: &[Activity]| {
-            let mut state = lock(&self.state);
-            batch.iter().map(|activity| state.launches.answer(activity.correlation)).collect::<Vec<_>>()
-        };
-        let launches: Vec<_> = activities.chunks(64).flat_map(answer).collect();
+        let launches = self.launches.answer(activities.iter().map(|activity| activity.correlation));
         let graphs = lock(&self.graphs);
         let work = activities
             .iter()
@@ -199,10 +195,8 @@ impl Listener for Attribution {
                 state.captures = state.captures.saturating_sub(1);
             }
             ApiKind::KernelLaunch | ApiKind::OtherWork if call.is_entry => {
-                let launch = self.recording.launch();
-                let mut state = lock(&self.state);
-                state.launches.insert(call.correlation, launch);
-                state.contexts.extend(Some(call.context).filter(|&context| context != 0));
+                self.launches.insert(call.correlation, self.recording.launch());
+                lock(&self.state).contexts.extend(Some(call.context).filter(|&context| context != 0));
             }
             _ => {}
         }
@@ -222,7 +216,7 @@ impl Listener for Attribution {
             // Nodes are also created outside any launch, when a graph is built or instantiated.
             GraphEvent::Created(node) => {
                 if let (correlation, 1..) = IN_CALL.get() {
-                    lock(&self.state).launches.forget(correlation);
+                    self.launches.forget(correlation);
                     let origin = self.recording.graph_origin();
                     lock(&self.graphs).origins.insert(node, origin);
                 }

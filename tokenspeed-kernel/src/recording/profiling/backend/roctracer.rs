@@ -89,7 +89,8 @@ functions! {
 struct Attribution {
     api: Api,
     recording: Arc<Recording>,
-    state: Mutex<(Launches, ClockOffset)>,
+    launches: Launches,
+    offset: Mutex<ClockOffset>,
 }
 
 /// Callbacks find the running backend here, so that a late one finds nothing.
@@ -113,8 +114,12 @@ impl Api {
 
 impl Roctracer {
     pub fn start(recording: Arc<Recording>) -> Result<Self> {
-        let attribution =
-            Arc::new(Attribution { api: Api::load(&Library::find(&LIBRARY)?)?, recording, state: Mutex::default() });
+        let attribution = Arc::new(Attribution {
+            api: Api::load(&Library::find(&LIBRARY)?)?,
+            recording,
+            launches: Launches::default(),
+            offset: Mutex::default(),
+        });
         let (api, mut pool) = (&attribution.api, 0);
         let properties = Properties { mode: 0, buffer_bytes: 1 << 20, allocator: [0; 2], on_records, argument: 0 };
         // SAFETY: the pointers are to live values, and the callbacks have the declared signatures.
@@ -184,18 +189,17 @@ fn with_running(work: impl FnOnce(&Attribution)) {
 }
 
 unsafe extern "C" fn on_api_call(domain: u32, function: u32, data: *const ApiData, _: *mut c_void) {
-    with_running(|Attribution { api, recording, state }| {
+    with_running(|Attribution { api, recording, launches, .. }| {
         // SAFETY: the HIP domain passes a `hip_api_data_t`, and names are C strings or null.
         let (data, name) = unsafe { (&*data, c_text((api.roctracer_op_string)(domain, function, 0))) };
         if data.is_exit == 0 && ["Launch", "Memcpy", "Memset"].iter().any(|verb| name.contains(verb)) {
-            let launch = recording.launch();
-            lock(state).0.insert(data.correlation, launch);
+            launches.insert(data.correlation, recording.launch());
         }
     });
 }
 
 unsafe extern "C" fn on_records(mut next: *const Record, end: *const Record, _: *mut c_void) {
-    with_running(|Attribution { api, recording, state }| {
+    with_running(|Attribution { api, recording, launches, offset }| {
         let mut activities = Vec::new();
         while next < end {
             // SAFETY: the buffer holds whole records up to `end`; a dispatch has a name or null.
@@ -215,9 +219,9 @@ unsafe extern "C" fn on_records(mut next: *const Record, end: *const Record, _: 
             unsafe { (api.roctracer_get_timestamp)(&mut now) };
             now
         };
-        let (launches, offset) = &mut *lock(state);
-        let work = activities.iter().map(|activity| (activity, launches.answer(activity.correlation), None));
-        recording.add_work(work, offset.update(|| recording.clock.now_ns(), their_time));
+        let launches = launches.answer(activities.iter().map(|activity| activity.correlation));
+        let work = activities.iter().zip(launches).map(|(activity, launch)| (activity, launch, None));
+        recording.add_work(work, lock(offset).update(|| recording.clock.now_ns(), their_time));
     });
 }
 
