@@ -9,15 +9,27 @@ use tokenspeed_kernel::{
     ops::activation::SiluAndMul,
 };
 
-static MODULE: Module = Module::from_file(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/own_cuda.cu"));
+static MODULE: Module =
+    Module::from_file(concat!(env!("CARGO_MANIFEST_DIR"), "/examples/own_cuda.cu"));
 
-#[kernel(family = "activation", mode = "silu_and_mul", device = "cuda", dtypes(bf16))]
+#[kernel(
+    family = "activation",
+    mode = "silu_and_mul",
+    device = "cuda",
+    dtypes(bf16)
+)]
 fn my_silu_and_mul(device: &Device, op: SiluAndMul<'_>) -> Result<()> {
     let (stream, len, n) = (device.stream()?, op.out().len(), op.out().dims()[1]);
     let (x, out) = (op.x().cuda_address(device)?, op.out().cuda_address(device)?);
     let function = MODULE.function(stream, "my_silu_and_mul")?;
     // SAFETY: the arguments match own_cuda.cu, and the op has checked the tensors' sizes.
-    unsafe { function.launch(stream, Launch::new(len.div_ceil(256), 256), &[&x, &out, &len, &n]) }
+    unsafe {
+        function.launch(
+            stream,
+            Launch::new(len.div_ceil(256), 256),
+            &[&x, &out, &len, &n],
+        )
+    }
 }
 
 fn main() -> std::process::ExitCode {

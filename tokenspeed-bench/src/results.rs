@@ -54,7 +54,11 @@ pub struct Environment {
 
 impl Environment {
     pub(crate) fn of(device: &DeviceInfo, driver: Option<String>) -> Self {
-        Self { device: Some(device.name.clone()), platform: device.platform(), driver }
+        Self {
+            device: Some(device.name.clone()),
+            platform: device.platform(),
+            driver,
+        }
     }
 }
 
@@ -83,8 +87,15 @@ pub struct Roofline {
 impl Roofline {
     /// The microseconds that `cost` takes at the ceilings, and which of them sets that.
     pub fn limit(&self, cost: Cost) -> (f64, Bound) {
-        let (memory, arithmetic) = (cost.bytes / self.peak_gb_s / 1e3, cost.flops / self.peak_tflops / 1e6);
-        if memory >= arithmetic { (memory, Bound::Memory) } else { (arithmetic, Bound::Arithmetic) }
+        let (memory, arithmetic) = (
+            cost.bytes / self.peak_gb_s / 1e3,
+            cost.flops / self.peak_tflops / 1e6,
+        );
+        if memory >= arithmetic {
+            (memory, Bound::Memory)
+        } else {
+            (arithmetic, Bound::Arithmetic)
+        }
     }
 }
 
@@ -142,15 +153,22 @@ impl CaseResult {
     ///
     /// The baseline is the ranked kernel with the tag `baseline`, or else that of lowest priority.
     pub fn of_task(task: &Task, device: &DeviceInfo) -> Vec<Self> {
-        let mut results: Vec<_> = task.cases.iter().map(|case| Self::of_case(task, case, device)).collect();
+        let mut results: Vec<_> = task
+            .cases
+            .iter()
+            .map(|case| Self::of_case(task, case, device))
+            .collect();
         let ranked = task
             .cases
             .iter()
             .zip(&mut results)
             .filter(|(case, result)| case.config.is_none() && result.median_us().is_some());
-        if let Some((_, baseline)) =
-            ranked.min_by_key(|(case, _)| (!case.kernel.tags().contains(&"baseline"), case.kernel.priority()))
-        {
+        if let Some((_, baseline)) = ranked.min_by_key(|(case, _)| {
+            (
+                !case.kernel.tags().contains(&"baseline"),
+                case.kernel.priority(),
+            )
+        }) {
             baseline.is_baseline = true;
         }
         let time = |result: &Self| result.median_us().unwrap_or(f64::INFINITY);
@@ -163,13 +181,31 @@ impl CaseResult {
         let (outcome, reason) = match (&case.status, &verdict) {
             (Status::Skipped(reason), _) => (Outcome::Skipped, Some(reason.clone())),
             (Status::Failed(reason), _) => (Outcome::Error, Some(reason.clone())),
-            (_, Some(verdict)) => (if verdict.passed() { Outcome::Passed } else { Outcome::Wrong }, None),
+            (_, Some(verdict)) => (
+                if verdict.passed() {
+                    Outcome::Passed
+                } else {
+                    Outcome::Wrong
+                },
+                None,
+            ),
             (_, None) => (Outcome::Unverified, None),
         };
-        let timing = case.components.get::<Timing>().filter(|timing| reason.is_none() && !timing.samples_us.is_empty());
+        let timing = case
+            .components
+            .get::<Timing>()
+            .filter(|timing| reason.is_none() && !timing.samples_us.is_empty());
         let latency = timing.as_ref().map(|timing| {
-            let [p50, p90, p99, min, max] = [50.0, 90.0, 99.0, 0.0, 100.0].map(|p| timing.percentile(p));
-            Latency { p50, p90, p99, min, max, count: timing.samples_us.len() }
+            let [p50, p90, p99, min, max] =
+                [50.0, 90.0, 99.0, 0.0, 100.0].map(|p| timing.percentile(p));
+            Latency {
+                p50,
+                p90,
+                p99,
+                min,
+                max,
+                count: timing.samples_us.len(),
+            }
         });
         Self {
             kernel: case.label(),
@@ -181,11 +217,18 @@ impl CaseResult {
             outcome,
             reason,
             is_baseline: false,
-            environment: task.components.get().unwrap_or_else(|| Environment::of(device, None)),
+            environment: task
+                .components
+                .get()
+                .unwrap_or_else(|| Environment::of(device, None)),
             timestamp: humantime::format_rfc3339_micros(std::time::SystemTime::now())
                 .to_string()
                 .replace('Z', "+00:00"),
-            cost: task.op.cost(&task.problem).ok().filter(|cost| (cost.flops + cost.bytes).is_finite()),
+            cost: task
+                .op
+                .cost(&task.problem)
+                .ok()
+                .filter(|cost| (cost.flops + cost.bytes).is_finite()),
             roofline: task.components.get(),
             verdict,
             latency,
@@ -200,12 +243,15 @@ impl CaseResult {
 
     /// The short name of the dtype, where it has one.
     pub(crate) fn short_dtype(&self) -> &str {
-        self.dtype.parse().map_or(&self.dtype, |dtype: tokenspeed_kernel::DType| dtype.name())
+        self.dtype
+            .parse()
+            .map_or(&self.dtype, |dtype: tokenspeed_kernel::DType| dtype.name())
     }
 
     /// `None` unless the case may be ranked.
     pub(crate) fn ranked_latency(&self) -> Option<Latency> {
-        self.latency.filter(|_| matches!(self.outcome, Outcome::Passed | Outcome::Unverified))
+        self.latency
+            .filter(|_| matches!(self.outcome, Outcome::Passed | Outcome::Unverified))
     }
 
     /// The median in microseconds. A wrong kernel has none: it is not ranked.
@@ -215,12 +261,14 @@ impl CaseResult {
 
     /// 10¹² FLOP/s at the median.
     pub fn tflops(&self) -> Option<f64> {
-        Some(self.cost?.flops / self.median_us()? / 1e6).filter(|rate| rate.is_finite() && *rate > 0.0)
+        Some(self.cost?.flops / self.median_us()? / 1e6)
+            .filter(|rate| rate.is_finite() && *rate > 0.0)
     }
 
     /// 10⁹ bytes per second at the median.
     pub fn gb_per_s(&self) -> Option<f64> {
-        Some(self.cost?.bytes / self.median_us()? / 1e3).filter(|rate| rate.is_finite() && *rate > 0.0)
+        Some(self.cost?.bytes / self.median_us()? / 1e3)
+            .filter(|rate| rate.is_finite() && *rate > 0.0)
     }
 
     /// The share of the device's limit that it reaches, and which limit that is.
@@ -231,15 +279,29 @@ impl CaseResult {
 
     /// Whether it ran on a cold cache faster than the hardware allows.
     pub fn is_above_limit(&self) -> bool {
-        let is_cold = self.timing.as_ref().is_some_and(|timing| timing.cache == crate::Cache::Cold);
+        let is_cold = self
+            .timing
+            .as_ref()
+            .is_some_and(|timing| timing.cache == crate::Cache::Cold);
         is_cold
-            && self.median_us().zip(self.roofline).is_some_and(|(time, roofline)| time < roofline.impossible_below_us)
+            && self
+                .median_us()
+                .zip(self.roofline)
+                .is_some_and(|(time, roofline)| time < roofline.impossible_below_us)
     }
 
     /// As [`Timing::noise`]. For an export the spread is taken from its 90th percentile.
     pub(crate) fn noise(&self) -> Option<f64> {
-        let Latency { p50, p90, count, .. } = self.ranked_latency()?;
-        let timing = self.timing.as_ref().filter(|timing| !timing.samples_us.is_empty());
-        Some(timing.map_or_else(|| stats::median_noise(p50, (p90 - p50).max(0.0) / 1.282, count), Timing::noise))
+        let Latency {
+            p50, p90, count, ..
+        } = self.ranked_latency()?;
+        let timing = self
+            .timing
+            .as_ref()
+            .filter(|timing| !timing.samples_us.is_empty());
+        Some(timing.map_or_else(
+            || stats::median_noise(p50, (p90 - p50).max(0.0) / 1.282, count),
+            Timing::noise,
+        ))
     }
 }

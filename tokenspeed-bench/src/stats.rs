@@ -4,7 +4,9 @@
 pub fn percentile(samples: &[f64], p: f64) -> f64 {
     let mut sorted = samples.to_vec();
     sorted.sort_by(f64::total_cmp);
-    let Some(last) = sorted.len().checked_sub(1) else { return f64::NAN };
+    let Some(last) = sorted.len().checked_sub(1) else {
+        return f64::NAN;
+    };
     let rank = last as f64 * p.clamp(0.0, 100.0) / 100.0;
     let (below, above) = (sorted[rank.floor() as usize], sorted[rank.ceil() as usize]);
     below + (above - below) * rank.fract()
@@ -35,7 +37,10 @@ mod tests {
     #[test]
     fn percentiles_interpolate_like_numpy() {
         let samples = [4.0, 1.0, 3.0, 2.0];
-        assert_eq!([0.0, 50.0, 90.0, 100.0].map(|p| percentile(&samples, p)), [1.0, 2.5, 3.7, 4.0]);
+        assert_eq!(
+            [0.0, 50.0, 90.0, 100.0].map(|p| percentile(&samples, p)),
+            [1.0, 2.5, 3.7, 4.0]
+        );
         assert_eq!(percentile(&[7.0], 99.0), 7.0);
     }
 }

@@ -38,23 +38,37 @@ pub fn escape_markdown(text: &str) -> String {
     let is_word = |at: Option<char>| at.is_some_and(char::is_alphanumeric);
     let escape = |(at, c): (usize, char)| match c {
         // Inside a word it is no emphasis, and most kernels have one there.
-        '_' if is_word(text[..at].chars().next_back()) && is_word(text[at + 1..].chars().next()) => c.into(),
+        '_' if is_word(text[..at].chars().next_back())
+            && is_word(text[at + 1..].chars().next()) =>
+        {
+            c.into()
+        }
         '<' => "&lt;".into(),
         '>' => "&gt;".into(),
         '&' => "&amp;".into(),
         '\\' | '`' | '*' | '_' | '[' | ']' | '|' | '~' | '#' | '!' | '$' => format!("\\{c}"),
         _ => c.into(),
     };
-    text.char_indices().map(escape).collect::<Vec<String>>().concat()
+    text.char_indices()
+        .map(escape)
+        .collect::<Vec<String>>()
+        .concat()
 }
 
 fn is_figure(cell: &str) -> bool {
-    cell == "-" || cell.trim_end_matches(['%', 'x']).parse::<f64>().is_ok_and(f64::is_finite)
+    cell == "-"
+        || cell
+            .trim_end_matches(['%', 'x'])
+            .parse::<f64>()
+            .is_ok_and(f64::is_finite)
 }
 
 impl Table {
     pub fn new(header: &[&str]) -> Self {
-        Self { header: header.iter().map(ToString::to_string).collect(), rows: Vec::new() }
+        Self {
+            header: header.iter().map(ToString::to_string).collect(),
+            rows: Vec::new(),
+        }
     }
 
     pub fn push(&mut self, row: impl IntoIterator<Item = String>) {
@@ -66,17 +80,26 @@ impl Table {
     }
 
     fn is_numeric(&self, column: usize) -> bool {
-        self.rows.iter().all(|row| row.get(column).is_none_or(|cell| is_figure(cell)))
+        self.rows
+            .iter()
+            .all(|row| row.get(column).is_none_or(|cell| is_figure(cell)))
     }
 
     /// As Markdown if that is the format, and otherwise as a box of text.
     pub fn for_people(&self, format: Format) -> String {
-        if format == Format::Markdown { self.markdown() } else { self.text() }
+        if format == Format::Markdown {
+            self.markdown()
+        } else {
+            self.text()
+        }
     }
 
     pub fn text(&self) -> String {
         use comfy_table::{ContentLineStyle, LineStyle, TableStyle};
-        let (rule, bars) = (LineStyle::new('+', '-', '+', '+'), ContentLineStyle::new('|', '|', '|'));
+        let (rule, bars) = (
+            LineStyle::new('+', '-', '+', '+'),
+            ContentLineStyle::new('|', '|', '|'),
+        );
         let style = TableStyle::new()
             .top_border(rule)
             .header_lines(bars)
@@ -85,8 +108,16 @@ impl Table {
             .bottom_border(rule);
         let mut table = comfy_table::Table::new();
         table.load_style(style).set_header(&self.header);
-        table.add_rows(self.rows.iter().map(|row| row.iter().map(|cell| plain(cell)).collect::<Vec<_>>()));
-        for (_, column) in table.column_iter_mut().enumerate().filter(|(index, _)| self.is_numeric(*index)) {
+        table.add_rows(
+            self.rows
+                .iter()
+                .map(|row| row.iter().map(|cell| plain(cell)).collect::<Vec<_>>()),
+        );
+        for (_, column) in table
+            .column_iter_mut()
+            .enumerate()
+            .filter(|(index, _)| self.is_numeric(*index))
+        {
             column.set_cell_alignment(CellAlignment::Right);
         }
         format!("{table}\n")
@@ -94,22 +125,44 @@ impl Table {
 
     fn markdown(&self) -> String {
         let line = |cells: &Vec<String>| {
-            format!("| {} |\n", cells.iter().map(|cell| escape_markdown(cell)).collect::<Vec<_>>().join(" | "))
+            format!(
+                "| {} |\n",
+                cells
+                    .iter()
+                    .map(|cell| escape_markdown(cell))
+                    .collect::<Vec<_>>()
+                    .join(" | ")
+            )
         };
         let rule = (0..self.header.len())
-            .map(|column| if self.is_numeric(column) { "---:" } else { "---" }.to_owned())
+            .map(|column| {
+                if self.is_numeric(column) {
+                    "---:"
+                } else {
+                    "---"
+                }
+                .to_owned()
+            })
             .collect();
-        [&self.header, &rule].into_iter().chain(&self.rows).map(line).collect()
+        [&self.header, &rule]
+            .into_iter()
+            .chain(&self.rows)
+            .map(line)
+            .collect()
     }
 
     /// A cell that a spreadsheet would run as a formula gets a leading apostrophe.
     pub fn csv(&self) -> String {
         let cell = |cell: &String| match cell.as_str() {
             "-" => String::new(),
-            _ if cell.trim_start().starts_with(['=', '+', '-', '@']) && !is_figure(cell) => format!("'{}", plain(cell)),
+            _ if cell.trim_start().starts_with(['=', '+', '-', '@']) && !is_figure(cell) => {
+                format!("'{}", plain(cell))
+            }
             _ => plain(cell),
         };
-        let mut writer = csv::WriterBuilder::new().flexible(true).from_writer(Vec::new());
+        let mut writer = csv::WriterBuilder::new()
+            .flexible(true)
+            .from_writer(Vec::new());
         for row in [&self.header].into_iter().chain(&self.rows) {
             // Writing to memory cannot fail.
             let _ = writer.write_record(row.iter().map(cell));
@@ -119,11 +172,19 @@ impl Table {
 
     pub fn html(&self) -> String {
         let classes: Vec<_> = (0..self.header.len())
-            .map(|column| if self.is_numeric(column) { " class=\"figure\"" } else { "" })
+            .map(|column| {
+                if self.is_numeric(column) {
+                    " class=\"figure\""
+                } else {
+                    ""
+                }
+            })
             .collect();
         let line = |tag: &str, cells: &[String]| {
-            let cells =
-                cells.iter().zip(&classes).map(|(cell, class)| format!("<{tag}{class}>{}</{tag}>", escape_html(cell)));
+            let cells = cells
+                .iter()
+                .zip(&classes)
+                .map(|(cell, class)| format!("<{tag}{class}>{}</{tag}>", escape_html(cell)));
             format!("<tr>{}</tr>\n", cells.collect::<String>())
         };
         let body: String = self.rows.iter().map(|row| line("td", row)).collect();
@@ -139,9 +200,23 @@ mod tests {
     fn a_hostile_name_stays_text_in_every_format() {
         let mut table = Table::new(&["Kernel", "Change"]);
         table.push(["=1+1|<b>\x1b[2J\n,my_mm".into(), "-2.5".into()]);
-        assert_eq!(table.csv(), "Kernel,Change\n\"'=1+1|<b>\\u{1b}[2J\\n,my_mm\",-2.5\n");
-        assert!(table.markdown().ends_with("| =1+1\\|&lt;b&gt;\\\\u{1b}\\[2J\\\\n,my_mm | -2.5 |\n"));
-        assert!(table.html().contains("<td>=1+1|&lt;b&gt;\\u{1b}[2J\\n,my_mm</td>"));
-        assert_eq!(table.text().lines().nth(3), Some("| =1+1|<b>\\u{1b}[2J\\n,my_mm |   -2.5 |"));
+        assert_eq!(
+            table.csv(),
+            "Kernel,Change\n\"'=1+1|<b>\\u{1b}[2J\\n,my_mm\",-2.5\n"
+        );
+        assert!(
+            table
+                .markdown()
+                .ends_with("| =1+1\\|&lt;b&gt;\\\\u{1b}\\[2J\\\\n,my_mm | -2.5 |\n")
+        );
+        assert!(
+            table
+                .html()
+                .contains("<td>=1+1|&lt;b&gt;\\u{1b}[2J\\n,my_mm</td>")
+        );
+        assert_eq!(
+            table.text().lines().nth(3),
+            Some("| =1+1|<b>\\u{1b}[2J\\n,my_mm |   -2.5 |")
+        );
     }
 }

@@ -11,12 +11,24 @@ const ERASE_LINE: &str = "\r\x1b[K";
 
 /// Escapes what would move the cursor, reorder the text or start an escape sequence.
 pub fn plain(text: &str) -> String {
-    let is_active = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    text.chars().map(|c| if is_active(c) { c.escape_default().to_string() } else { c.into() }).collect()
+    let is_active =
+        |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars()
+        .map(|c| {
+            if is_active(c) {
+                c.escape_default().to_string()
+            } else {
+                c.into()
+            }
+        })
+        .collect()
 }
 
 fn plain_lines(text: impl Display) -> String {
-    text.to_string().lines().map(|line| plain(line) + "\n").collect()
+    text.to_string()
+        .lines()
+        .map(|line| plain(line) + "\n")
+        .collect()
 }
 
 /// Prints whole lines of text that may hold names from a file.

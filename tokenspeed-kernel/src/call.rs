@@ -53,14 +53,30 @@ pub struct Site {
 
 impl Site {
     /// The site of the kernel `name`, which may be empty.
-    pub const fn new(family: &'static str, mode: &'static str, name: &'static str, cost: Option<CostFn>) -> Self {
-        Self { family, mode, name, cost }
+    pub const fn new(
+        family: &'static str,
+        mode: &'static str,
+        name: &'static str,
+        cost: Option<CostFn>,
+    ) -> Self {
+        Self {
+            family,
+            mode,
+            name,
+            cost,
+        }
     }
 
     /// `family.mode[name]`, or `family.mode`.
     pub(crate) fn scope_name(&self) -> String {
-        let Self { family, mode, name, .. } = self;
-        if name.is_empty() { format!("{family}.{mode}") } else { format!("{family}.{mode}[{name}]") }
+        let Self {
+            family, mode, name, ..
+        } = self;
+        if name.is_empty() {
+            format!("{family}.{mode}")
+        } else {
+            format!("{family}.{mode}[{name}]")
+        }
     }
 }
 

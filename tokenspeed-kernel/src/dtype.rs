@@ -89,7 +89,12 @@ impl DType {
     /// Rounds `value` and writes as much of its encoding as fits in `bytes`.
     #[inline]
     pub fn encode(self, value: f64, bytes: &mut [u8]) {
-        let mut put = |encoded: &[u8]| bytes.iter_mut().zip(encoded).for_each(|(to, from)| *to = *from);
+        let mut put = |encoded: &[u8]| {
+            bytes
+                .iter_mut()
+                .zip(encoded)
+                .for_each(|(to, from)| *to = *from)
+        };
         match self {
             Self::F32 => put(&(value as f32).to_ne_bytes()),
             Self::I32 => put(&(value as i32).to_ne_bytes()),
@@ -110,13 +115,22 @@ impl FromStr for DType {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let spelled = |dtype: &&DType| dtype.spellings().iter().any(|name| name.eq_ignore_ascii_case(text.trim()));
+        let spelled = |dtype: &&DType| {
+            dtype
+                .spellings()
+                .iter()
+                .any(|name| name.eq_ignore_ascii_case(text.trim()))
+        };
         Self::FLOATS
             .iter()
             .chain(&[Self::I32])
             .find(spelled)
             .copied()
-            .ok_or_else(|| Error::invalid(format!("unknown dtype {text:?}; expected fp32, fp16, bf16 or fp8")))
+            .ok_or_else(|| {
+                Error::invalid(format!(
+                    "unknown dtype {text:?}; expected fp32, fp16, bf16 or fp8"
+                ))
+            })
     }
 }
 
@@ -172,37 +186,73 @@ macro_rules! element {
 
 element!(f32, F32, std::convert::identity, std::convert::identity);
 element!(i32, I32, |x| x as f32, |x: f32| x.round_ties_even() as i32);
-element!(bf16, BF16, |x: bf16| f32::from_bits(u32::from(x.to_bits()) << 16), bf16::from_f32);
-element!(f16, F16, |x: f16| widen_small_float::<5, 10>(x.to_bits().into(), 0x7c00), |x| f16::from_bits(
-    narrow_small_float::<5, 10>(x, 0x7c00, 0x7e00) as u16
-));
-element!(F8E4M3, F8E4M3, |x: F8E4M3| widen_small_float::<4, 3>(x.to_bits().into(), 0x7f), |x| F8E4M3::from_bits(
-    narrow_small_float::<4, 3>(x, 0x7e, 0x7f) as u8
-));
+element!(
+    bf16,
+    BF16,
+    |x: bf16| f32::from_bits(u32::from(x.to_bits()) << 16),
+    bf16::from_f32
+);
+element!(
+    f16,
+    F16,
+    |x: f16| widen_small_float::<5, 10>(x.to_bits().into(), 0x7c00),
+    |x| f16::from_bits(narrow_small_float::<5, 10>(x, 0x7c00, 0x7e00) as u16)
+);
+element!(
+    F8E4M3,
+    F8E4M3,
+    |x: F8E4M3| widen_small_float::<4, 3>(x.to_bits().into(), 0x7f),
+    |x| F8E4M3::from_bits(narrow_small_float::<4, 3>(x, 0x7e, 0x7f) as u8)
+);
 
 /// `first_special` is the smallest magnitude code that is not a finite number.
 #[inline(always)]
-fn widen_small_float<const EXPONENT: u32, const MANTISSA: u32>(bits: u32, first_special: u32) -> f32 {
+fn widen_small_float<const EXPONENT: u32, const MANTISSA: u32>(
+    bits: u32,
+    first_special: u32,
+) -> f32 {
     let bias = (1 << (EXPONENT - 1)) - 1;
     let code = bits & ((1 << (EXPONENT + MANTISSA)) - 1);
     let shifted = code << (23 - MANTISSA);
     let normal = shifted + ((127 - bias) << 23);
     let subnormal = code as i32 as f32 * f32::from_bits((128 - bias - MANTISSA) << 23);
-    let finite = if code >> MANTISSA == 0 { subnormal.to_bits() } else { normal };
-    let magnitude = if code >= first_special { shifted | 0x7f80_0000 } else { finite };
+    let finite = if code >> MANTISSA == 0 {
+        subnormal.to_bits()
+    } else {
+        normal
+    };
+    let magnitude = if code >= first_special {
+        shifted | 0x7f80_0000
+    } else {
+        finite
+    };
     f32::from_bits(magnitude | (bits >> (EXPONENT + MANTISSA)) << 31)
 }
 
 /// Rounds to nearest even. `overflow` and `nan` are the magnitude codes of those results.
 #[inline(always)]
-fn narrow_small_float<const EXPONENT: u32, const MANTISSA: u32>(value: f32, overflow: u32, nan: u32) -> u32 {
-    let (bias, dropped, magnitude) = ((1 << (EXPONENT - 1)) - 1, 23 - MANTISSA, value.abs().to_bits());
+fn narrow_small_float<const EXPONENT: u32, const MANTISSA: u32>(
+    value: f32,
+    overflow: u32,
+    nan: u32,
+) -> u32 {
+    let (bias, dropped, magnitude) = (
+        (1 << (EXPONENT - 1)) - 1,
+        23 - MANTISSA,
+        value.abs().to_bits(),
+    );
     let rounded = magnitude + (1 << (dropped - 1)) - 1 + (magnitude >> dropped & 1);
     let normal = rounded.wrapping_sub((127 - bias) << 23) >> dropped;
     // Beside this number, fp32's last place is one subnormal step.
     let anchor = f32::from_bits((128 - bias + dropped) << 23);
-    let subnormal = (value.abs() + anchor).to_bits().wrapping_sub(anchor.to_bits());
-    let code = if magnitude < (128 - bias) << 23 { subnormal } else { normal.min(overflow) };
+    let subnormal = (value.abs() + anchor)
+        .to_bits()
+        .wrapping_sub(anchor.to_bits());
+    let code = if magnitude < (128 - bias) << 23 {
+        subnormal
+    } else {
+        normal.min(overflow)
+    };
     (if value.is_nan() { nan } else { code }) | (value.to_bits() >> 31) << (EXPONENT + MANTISSA)
 }
 
@@ -217,8 +267,17 @@ mod tests {
     #[test]
     fn widening_matches_the_float_crates_on_every_bit_pattern() {
         for bits in 0..=u16::MAX {
-            assert!(same(f16::from_bits(bits).widen(), f16::from_bits(bits).to_f32()), "{bits:#x}");
-            assert!(same(bf16::from_bits(bits).widen(), bf16::from_bits(bits).to_f32()), "{bits:#x}");
+            assert!(
+                same(f16::from_bits(bits).widen(), f16::from_bits(bits).to_f32()),
+                "{bits:#x}"
+            );
+            assert!(
+                same(
+                    bf16::from_bits(bits).widen(),
+                    bf16::from_bits(bits).to_f32()
+                ),
+                "{bits:#x}"
+            );
         }
         for bits in 0..=u8::MAX {
             let value = F8E4M3::from_bits(bits);
@@ -228,9 +287,20 @@ mod tests {
 
     #[test]
     fn narrowing_matches_the_float_crates_at_and_around_every_tie() {
-        for value in (0..1 << 20).flat_map(|high| [0, 1, 0xfff].map(|low| f32::from_bits(high << 12 | low))) {
-            assert!(same(f16::narrow(value).widen(), f16::from_f32(value).to_f32()), "{value:e}");
-            assert!(same(F8E4M3::narrow(value).widen(), F8E4M3::from_f32(value).to_f32()), "{value:e}");
+        for value in
+            (0..1 << 20).flat_map(|high| [0, 1, 0xfff].map(|low| f32::from_bits(high << 12 | low)))
+        {
+            assert!(
+                same(f16::narrow(value).widen(), f16::from_f32(value).to_f32()),
+                "{value:e}"
+            );
+            assert!(
+                same(
+                    F8E4M3::narrow(value).widen(),
+                    F8E4M3::from_f32(value).to_f32()
+                ),
+                "{value:e}"
+            );
         }
     }
 
@@ -246,8 +316,17 @@ mod tests {
     fn names_parse_in_both_spellings() {
         for &dtype in DType::FLOATS {
             assert_eq!(dtype.name().parse::<DType>().unwrap(), dtype);
-            assert_eq!(dtype.torch_name().to_uppercase().parse::<DType>().unwrap(), dtype);
+            assert_eq!(
+                dtype.torch_name().to_uppercase().parse::<DType>().unwrap(),
+                dtype
+            );
         }
-        assert!("fp64".parse::<DType>().unwrap_err().to_string().contains("fp64"));
+        assert!(
+            "fp64"
+                .parse::<DType>()
+                .unwrap_err()
+                .to_string()
+                .contains("fp64")
+        );
     }
 }

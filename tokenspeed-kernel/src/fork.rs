@@ -36,18 +36,30 @@ pub struct PerProcess<T: 'static> {
 
 impl<T: Send + Sync> PerProcess<T> {
     pub const fn new(make: fn() -> T) -> Self {
-        Self { value: AtomicPtr::new(std::ptr::null_mut()), make }
+        Self {
+            value: AtomicPtr::new(std::ptr::null_mut()),
+            make,
+        }
     }
 
     pub fn get(&self) -> &'static T {
         loop {
-            let (seen, forks) = (self.value.load(Ordering::Acquire), FORKS.load(Ordering::Relaxed));
+            let (seen, forks) = (
+                self.value.load(Ordering::Acquire),
+                FORKS.load(Ordering::Relaxed),
+            );
             // SAFETY: a published value is never freed.
-            if let Some((_, value)) = unsafe { seen.as_ref() }.filter(|(made_at, _)| *made_at == forks) {
+            if let Some((_, value)) =
+                unsafe { seen.as_ref() }.filter(|(made_at, _)| *made_at == forks)
+            {
                 return value;
             }
             let fresh = Box::into_raw(Box::new((forks, (self.make)())));
-            if self.value.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
+            if self
+                .value
+                .compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire)
+                .is_err()
+            {
                 // SAFETY: it was never published.
                 drop(unsafe { Box::from_raw(fresh) });
             }

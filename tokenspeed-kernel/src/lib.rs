@@ -52,15 +52,15 @@ pub use rank::Rank;
 pub use recording::{
     Scope, bootstrap_profiling_from_env,
     capture::{
-        CaptureMode, CapturedShape, ShapeCapture, ShapeCaptureGuard, read_partial_capture, shape_capture,
-        start_shape_capture, stop_shape_capture,
+        CaptureMode, CapturedShape, ShapeCapture, ShapeCaptureGuard, read_partial_capture,
+        shape_capture, start_shape_capture, stop_shape_capture,
     },
     graph::Graph,
     kernel_scope, megakernel,
     nvtx::{NvtxGuard, NvtxRange, nvtx_enabled, nvtx_range, set_nvtx_enabled},
     profiling::{
-        Backend, Data, Hook, Mode, OutputFormat, ProfilingConfig, ProfilingGuard, ProfilingState, flush_profile,
-        profiling, start_profiling, stop_profiling, write_unsaved_profiles,
+        Backend, Data, Hook, Mode, OutputFormat, ProfilingConfig, ProfilingGuard, ProfilingState,
+        flush_profile, profiling, start_profiling, stop_profiling, write_unsaved_profiles,
     },
     scope, scope_with_metrics,
 };

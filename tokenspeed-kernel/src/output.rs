@@ -10,14 +10,20 @@ use std::{
 use crate::{Error, Rank, Result};
 
 /// Writes a file whole or not at all, creating its folders. A pipe or a device is written directly.
-pub fn write_whole(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+pub fn write_whole(
+    path: &Path,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> Result<()> {
     let fill = |file: &File| {
         let mut buffered = BufWriter::with_capacity(1 << 16, file);
         write(&mut buffered)?;
         buffered.flush()
     };
     let written = match Destination::open(path) {
-        Ok(Destination::Stream) => File::options().write(true).open(path).and_then(|file| fill(&file)),
+        Ok(Destination::Stream) => File::options()
+            .write(true)
+            .open(path)
+            .and_then(|file| fill(&file)),
         Ok(Destination::Replace(draft, target)) => {
             fill(draft.as_file()).and_then(|()| Ok(draft.persist(target).map(drop)?))
         }
@@ -28,13 +34,17 @@ pub fn write_whole(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result
 
 /// Finds out, without touching the file, whether [`write_whole`] could start. Creates its folders.
 pub fn check_writable(path: &Path) -> Result<()> {
-    Destination::open(path).map(drop).map_err(|error| Error::io(path, error))
+    Destination::open(path)
+        .map(drop)
+        .map_err(|error| Error::io(path, error))
 }
 
 /// Text as editors and PowerShell save it: UTF-8 or UTF-16, with or without a byte order mark.
 pub(crate) fn decode_text(bytes: &[u8]) -> String {
     let wide = |unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&Vec::from_iter(bytes.as_chunks().0.iter().copied().map(unit)))
+        String::from_utf16_lossy(&Vec::from_iter(
+            bytes.as_chunks().0.iter().copied().map(unit),
+        ))
     };
     let text = match bytes {
         [0xff, 0xfe, ..] | [1..128, 0, ..] => wide(u16::from_le_bytes),
@@ -46,9 +56,14 @@ pub(crate) fn decode_text(bytes: &[u8]) -> String {
 
 /// Where what can be made again is kept: `TOKENSPEED_KERNEL_CACHE_DIR`, or else `tokenspeed` in the user's cache.
 pub fn cache_folder() -> PathBuf {
-    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let variable = |name| {
+        std::env::var_os(name)
+            .filter(|value| !value.is_empty())
+            .map(PathBuf::from)
+    };
     let users = variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache")));
-    variable("TOKENSPEED_KERNEL_CACHE_DIR").unwrap_or_else(|| users.unwrap_or(".cache".into()).join("tokenspeed"))
+    variable("TOKENSPEED_KERNEL_CACHE_DIR")
+        .unwrap_or_else(|| users.unwrap_or(".cache".into()).join("tokenspeed"))
 }
 
 enum Destination {
@@ -70,8 +85,13 @@ impl Destination {
         let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
         let folder = target.parent().unwrap_or(Path::new("/"));
         fs::create_dir_all(folder)?;
-        let permissions = existing.map_or(Permissions::from_mode(0o666), |metadata| metadata.permissions());
-        let draft = tempfile::Builder::new().prefix(".tokenspeed-").permissions(permissions).tempfile_in(folder)?;
+        let permissions = existing.map_or(Permissions::from_mode(0o666), |metadata| {
+            metadata.permissions()
+        });
+        let draft = tempfile::Builder::new()
+            .prefix(".tokenspeed-")
+            .permissions(permissions)
+            .tempfile_in(folder)?;
         Ok(Self::Replace(draft, target))
     }
 }
@@ -92,9 +112,19 @@ pub(crate) fn path_for_process(path: &Path, is_forked: bool) -> PathBuf {
 fn personalize(path: &Path, rank: Option<usize>, is_forked: bool) -> PathBuf {
     let (text, pid) = (path.to_str().unwrap_or_default(), std::process::id());
     let (has_rank, has_pid) = (text.contains("{rank}"), text.contains("{pid}"));
-    let filled = || text.replace("{rank}", &rank.unwrap_or(0).to_string()).replace("{pid}", &pid.to_string());
-    let path = if has_rank || has_pid { PathBuf::from(filled()) } else { path.to_owned() };
-    let mut suffix = rank.filter(|_| !has_rank && !has_pid).map(|rank| format!("-rank{rank}")).unwrap_or_default();
+    let filled = || {
+        text.replace("{rank}", &rank.unwrap_or(0).to_string())
+            .replace("{pid}", &pid.to_string())
+    };
+    let path = if has_rank || has_pid {
+        PathBuf::from(filled())
+    } else {
+        path.to_owned()
+    };
+    let mut suffix = rank
+        .filter(|_| !has_rank && !has_pid)
+        .map(|rank| format!("-rank{rank}"))
+        .unwrap_or_default();
     if is_forked && !has_pid {
         suffix += &format!("-pid{pid}");
     }
@@ -103,8 +133,14 @@ fn personalize(path: &Path, rank: Option<usize>, is_forked: bool) -> PathBuf {
 
 /// `path` with `suffix` before its extension, unless it is a pipe or a device.
 pub(crate) fn before_extension(path: PathBuf, suffix: &str) -> PathBuf {
-    let is_stream = fs::metadata(&path).is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir());
-    let Some(stem) = path.file_stem().filter(|_| !suffix.is_empty() && !is_stream) else { return path };
+    let is_stream =
+        fs::metadata(&path).is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir());
+    let Some(stem) = path
+        .file_stem()
+        .filter(|_| !suffix.is_empty() && !is_stream)
+    else {
+        return path;
+    };
     let mut name = stem.to_owned();
     name.push(suffix);
     if let Some(extension) = path.extension() {
@@ -122,7 +158,11 @@ fn names_folder(path: &Path) -> bool {
 
 /// `path`, or the file `name` in it if it names a folder.
 pub(crate) fn or_file_in_it(path: &Path, name: &str) -> PathBuf {
-    if names_folder(path) { path.join(name) } else { path.to_owned() }
+    if names_folder(path) {
+        path.join(name)
+    } else {
+        path.to_owned()
+    }
 }
 
 /// `path` with `suffix` added to its last part.
@@ -139,11 +179,18 @@ mod tests {
     #[test]
     fn names_keep_processes_apart() {
         let pid = std::process::id();
-        let name = |path: &str, rank, is_forked| personalize(path.as_ref(), rank, is_forked).display().to_string();
+        let name = |path: &str, rank, is_forked| {
+            personalize(path.as_ref(), rank, is_forked)
+                .display()
+                .to_string()
+        };
         assert_eq!(name("a/shapes.json", None, false), "a/shapes.json");
         assert_eq!(name("a/shapes.json", Some(3), false), "a/shapes-rank3.json");
         assert_eq!(name("{rank}/shapes", Some(3), false), "3/shapes");
-        assert_eq!(name("{rank}.json", Some(3), true), format!("3-pid{pid}.json"));
+        assert_eq!(
+            name("{rank}.json", Some(3), true),
+            format!("3-pid{pid}.json")
+        );
         assert_eq!(name("p{pid}.json", Some(3), true), format!("p{pid}.json"));
         assert_eq!(name("/dev/null", Some(3), true), "/dev/null");
     }
@@ -153,7 +200,10 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("new/file");
         write_whole(&path, |out| out.write_all(b"old")).unwrap();
-        let failed = write_whole(&path, |out| out.write_all(&[0; 1 << 20]).and(Err(io::ErrorKind::StorageFull.into())));
+        let failed = write_whole(&path, |out| {
+            out.write_all(&[0; 1 << 20])
+                .and(Err(io::ErrorKind::StorageFull.into()))
+        });
         assert!(failed.unwrap_err().to_string().contains("new/file"));
         assert_eq!(fs::read(&path).unwrap(), b"old");
         assert_eq!(fs::read_dir(folder.path().join("new")).unwrap().count(), 1);

@@ -130,7 +130,11 @@ impl<'a, O: Op<'a>> OpArgument for &Argument<'_, O> {
     #[inline]
     fn describe(&self, _: &'static str, call: &mut Call) {
         let problem = self.0.describe();
-        *call = Call { dtype: Some(problem.dtype), shape: problem.shape, is_op: true };
+        *call = Call {
+            dtype: Some(problem.dtype),
+            shape: problem.shape,
+            is_op: true,
+        };
     }
 }
 

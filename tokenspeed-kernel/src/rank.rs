@@ -4,7 +4,11 @@
 /// `torchrun` under `srun` inherits Slurm's.
 const LAUNCHERS: [[&str; 3]; 4] = [
     ["RANK", "WORLD_SIZE", "LOCAL_RANK"],
-    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"],
+    [
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+    ],
     ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"],
     ["SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"],
 ];
@@ -26,8 +30,15 @@ impl Rank {
     pub fn from_env() -> Option<Self> {
         let number = |name| std::env::var(name).ok()?.trim().parse().ok();
         let rank = |[index, size, local]: [_; 3]| {
-            Some(Self { index: number(index)?, size: number(size)?, local: number(local) })
+            Some(Self {
+                index: number(index)?,
+                size: number(size)?,
+                local: number(local),
+            })
         };
-        LAUNCHERS.into_iter().filter_map(rank).find(|rank| rank.index < rank.size)
+        LAUNCHERS
+            .into_iter()
+            .filter_map(rank)
+            .find(|rank| rank.index < rank.size)
     }
 }

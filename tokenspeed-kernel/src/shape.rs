@@ -63,7 +63,10 @@ impl fmt::Display for Value {
 impl<'de> Deserialize<'de> for Value {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         #[derive(Deserialize)]
-        #[serde(untagged, expecting = "a shape value must be an integer, a boolean or text")]
+        #[serde(
+            untagged,
+            expecting = "a shape value must be an integer, a boolean or text"
+        )]
         enum Stored {
             Size(u64),
             Negative(i64),
@@ -75,9 +78,13 @@ impl<'de> Deserialize<'de> for Value {
             Stored::Size(value) => value.into(),
             Stored::Negative(value) => value.into(),
             // Tools that hold every number as a float write 4096.0.
-            Stored::Float(value) if value.fract() == 0.0 && value.abs() <= 2f64.powi(53) => (value as i64).into(),
+            Stored::Float(value) if value.fract() == 0.0 && value.abs() <= 2f64.powi(53) => {
+                (value as i64).into()
+            }
             Stored::Float(value) => {
-                return Err(serde::de::Error::custom(format!("the shape value {value} is not an integer")));
+                return Err(serde::de::Error::custom(format!(
+                    "the shape value {value} is not an integer"
+                )));
             }
             Stored::Flag(value) => value.into(),
             Stored::Text(value) => intern(&value).into(),
@@ -136,14 +143,17 @@ impl Shape {
 
     /// The value of `key`.
     pub fn get(&self, key: &str) -> Option<Value> {
-        self.iter().find_map(|(known, value)| (known == key).then_some(value))
+        self.iter()
+            .find_map(|(known, value)| (known == key).then_some(value))
     }
 
     /// The value of `key`, which must be a positive integer.
     pub fn size(&self, key: &str) -> Result<usize> {
         match self.get(key) {
             Some(Value::Size(size @ 1..)) => Ok(size as usize),
-            Some(other) => Err(Error::invalid(format!("{key} must be a positive integer, not {other}"))),
+            Some(other) => Err(Error::invalid(format!(
+                "{key} must be a positive integer, not {other}"
+            ))),
             None => Err(Error::invalid(format!("{key} is missing"))),
         }
     }
@@ -209,7 +219,12 @@ impl Serialize for Shape {
 impl<'de> Deserialize<'de> for Shape {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let entries = BTreeMap::<String, Value>::deserialize(deserializer)?;
-        Ok(Self(entries.into_iter().map(|(key, value)| (intern(&key), value)).collect()))
+        Ok(Self(
+            entries
+                .into_iter()
+                .map(|(key, value)| (intern(&key), value))
+                .collect(),
+        ))
     }
 }
 
@@ -221,9 +236,15 @@ mod tests {
     fn order_does_not_matter_and_json_round_trips() {
         let shape = shape!(N = u64::MAX, M = -3, bias = true, scales = "channel");
         let json = serde_json::to_string(&shape).unwrap();
-        assert_eq!(json, r#"{"M":-3,"N":18446744073709551615,"bias":true,"scales":"channel"}"#);
+        assert_eq!(
+            json,
+            r#"{"M":-3,"N":18446744073709551615,"bias":true,"scales":"channel"}"#
+        );
         assert_eq!(serde_json::from_str::<Shape>(&json).unwrap(), shape);
-        assert_eq!(serde_json::from_str::<Shape>(r#"{"M":4096.0}"#).unwrap(), shape!(M = 4096));
+        assert_eq!(
+            serde_json::from_str::<Shape>(r#"{"M":4096.0}"#).unwrap(),
+            shape!(M = 4096)
+        );
         assert!(serde_json::from_str::<Shape>(r#"{"M":0.5}"#).is_err());
     }
 

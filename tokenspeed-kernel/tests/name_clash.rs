@@ -11,5 +11,10 @@ fn other(_: &Device, _: Mm<'_>) {}
 #[test]
 fn the_error_names_both_places() {
     let error = registry().unwrap_err().to_string();
-    assert!(["\"twin\"", "name_clash.rs:5", "name_clash.rs:8"].iter().all(|part| error.contains(part)), "{error}");
+    assert!(
+        ["\"twin\"", "name_clash.rs:5", "name_clash.rs:8"]
+            .iter()
+            .all(|part| error.contains(part)),
+        "{error}"
+    );
 }

@@ -34,9 +34,17 @@ fn vendor_mm(_: &Device, _: Mm<'_>) {
 
 /// Twice, so that the second choice comes from the cache.
 fn chosen(dtype: DType, m: usize) -> Result<&'static str> {
-    let (device, tensor) = (Device::cpu(), || Tensor::zeros(&Device::cpu(), dtype, &[m, m]));
+    let (device, tensor) = (Device::cpu(), || {
+        Tensor::zeros(&Device::cpu(), dtype, &[m, m])
+    });
     let (input, mut out) = (tensor()?, tensor()?);
-    let mut call = || mm(&device, Mm::new(input.view(), input.view(), out.view_mut())?).map(|()| LAST.take());
+    let mut call = || {
+        mm(
+            &device,
+            Mm::new(input.view(), input.view(), out.view_mut())?,
+        )
+        .map(|()| LAST.take())
+    };
     let first = call()?;
     assert_eq!(call()?, first);
     Ok(first)
@@ -45,7 +53,11 @@ fn chosen(dtype: DType, m: usize) -> Result<&'static str> {
 #[test]
 fn each_rule_beats_the_one_before() -> Result<()> {
     assert_eq!(
-        [chosen(DType::F32, 1)?, chosen(DType::BF16, 1)?, chosen(DType::BF16, 3)?],
+        [
+            chosen(DType::F32, 1)?,
+            chosen(DType::BF16, 1)?,
+            chosen(DType::BF16, 3)?
+        ],
         ["only_fp32", "few_rows", "steady"]
     );
     {
@@ -53,7 +65,13 @@ fn each_rule_beats_the_one_before() -> Result<()> {
         assert_eq!(chosen(DType::F32, 1)?, "steady");
         set_oracle(
             "gemm",
-            Some(|kernel, _, _| if ["few_rows", "vendor_mm"].contains(&kernel.name()) { 19 } else { 10 }),
+            Some(|kernel, _, _| {
+                if ["few_rows", "vendor_mm"].contains(&kernel.name()) {
+                    19
+                } else {
+                    10
+                }
+            }),
         );
         assert_eq!(chosen(DType::F32, 1)?, "few_rows");
 
@@ -62,16 +80,26 @@ fn each_rule_beats_the_one_before() -> Result<()> {
         let _inner = force("gemm.mm", "only_fp32")?;
         drop(outer);
         assert_eq!(chosen(DType::F32, 1)?, "only_fp32");
-        assert_eq!(std::thread::spawn(|| chosen(DType::F32, 1)).join().unwrap()?, "few_rows");
+        assert_eq!(
+            std::thread::spawn(|| chosen(DType::F32, 1))
+                .join()
+                .unwrap()?,
+            "few_rows"
+        );
         set_oracle("gemm", None);
     }
     assert_eq!(chosen(DType::BF16, 1)?, "few_rows");
 
-    for (name, cause) in
-        [("few_rows", "needs M <= 2"), ("mine", "only_fp32: needs fp32"), ("typo", "names no kernel or solution")]
-    {
+    for (name, cause) in [
+        ("few_rows", "needs M <= 2"),
+        ("mine", "only_fp32: needs fp32"),
+        ("typo", "names no kernel or solution"),
+    ] {
         let _forced = force("gemm.mm", name)?;
-        assert!(matches!(chosen(DType::BF16, 3), Err(Error::Invalid(message)) if message.contains(cause)), "{name}");
+        assert!(
+            matches!(chosen(DType::BF16, 3), Err(Error::Invalid(message)) if message.contains(cause)),
+            "{name}"
+        );
     }
     assert!(force("gemm.mmm", "steady").is_err());
     Ok(())
@@ -80,8 +108,15 @@ fn each_rule_beats_the_one_before() -> Result<()> {
 #[test]
 fn an_override_takes_any_name_of_its_op() -> Result<()> {
     let op = registry()?.op("attention.decode")?;
-    let problem = op.problem(DType::BF16, &shape!(batch = 1, seq_len = 1, num_q_heads = 1, head_dim = 64))?;
+    let problem = op.problem(
+        DType::BF16,
+        &shape!(batch = 1, seq_len = 1, num_q_heads = 1, head_dim = 64),
+    )?;
     let _forced = force("attention.mha_decode_with_kvcache", "cpu_decode")?;
-    assert!(explain(op, Device::cpu().info(), &problem)?.overridden_by.is_some());
+    assert!(
+        explain(op, Device::cpu().info(), &problem)?
+            .overridden_by
+            .is_some()
+    );
     Ok(())
 }

@@ -3,7 +3,8 @@
 use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::{
-    Block, Expr, FnArg, Ident, ItemFn, Result, Type, ext::IdentExt, parse_quote, spanned::Spanned, visit_mut::VisitMut,
+    Block, Expr, FnArg, Ident, ItemFn, Result, Type, ext::IdentExt, parse_quote, spanned::Spanned,
+    visit_mut::VisitMut,
 };
 
 use crate::{options::Options, signature};
@@ -22,9 +23,14 @@ pub fn expand(options: &Options, mut function: ItemFn) -> Result<ItemFn> {
     inner.sig.ident = format_ident!("__tokenspeed_body");
     inner.vis = syn::Visibility::Inherited;
     let is_inner = |attribute: &syn::Attribute| matches!(attribute.style, syn::AttrStyle::Inner(_));
-    inner.attrs.retain(|attribute| is_inner(attribute) || attribute.path().is_ident("track_caller"));
+    inner
+        .attrs
+        .retain(|attribute| is_inner(attribute) || attribute.path().is_ident("track_caller"));
     function.attrs.retain(|attribute| !is_inner(attribute));
-    let arguments = [Ident::new("device", Span::mixed_site()), Ident::new("op", Span::mixed_site())];
+    let arguments = [
+        Ident::new("device", Span::mixed_site()),
+        Ident::new("op", Span::mixed_site()),
+    ];
     if let Some(FnArg::Typed(unnamed)) = inner.sig.inputs.last_mut()
         && matches!(*unnamed.pat, syn::Pat::Wild(_))
     {
@@ -69,7 +75,10 @@ fn prepend(block: &mut Block, statements: TokenStream) {
 }
 
 fn optional(value: Option<impl ToTokens>) -> TokenStream {
-    value.map_or(quote!(::core::option::Option::None), |value| quote!(::core::option::Option::Some(#value)))
+    value.map_or(
+        quote!(::core::option::Option::None),
+        |value| quote!(::core::option::Option::Some(#value)),
+    )
 }
 
 fn table(op: Option<&Type>) -> TokenStream {
@@ -82,15 +91,37 @@ fn table(op: Option<&Type>) -> TokenStream {
     })
 }
 
-fn record(Options { family, mode, rest }: &Options, function: &ItemFn, op: Option<&Type>) -> TokenStream {
+fn record(
+    Options { family, mode, rest }: &Options,
+    function: &ItemFn,
+    op: Option<&Type>,
+) -> TokenStream {
     let private = quote!(::tokenspeed_kernel::__private);
-    let name = rest.name.as_ref().map_or_else(|| function.sig.ident.unraw().to_string(), |name| name.value());
-    let (tags, configs, supports, priority) = (&rest.tags, &rest.configs, &rest.supports, rest.priority.unwrap_or(10));
-    let (solution, available) = (optional(rest.solution.as_ref()), optional(rest.available.as_ref()));
-    let (cuda, min_arch, max_arch) = (optional(rest.cuda), optional(rest.min_arch), optional(rest.max_arch));
+    let name = rest.name.as_ref().map_or_else(
+        || function.sig.ident.unraw().to_string(),
+        |name| name.value(),
+    );
+    let (tags, configs, supports, priority) = (
+        &rest.tags,
+        &rest.configs,
+        &rest.supports,
+        rest.priority.unwrap_or(10),
+    );
+    let (solution, available) = (
+        optional(rest.solution.as_ref()),
+        optional(rest.available.as_ref()),
+    );
+    let (cuda, min_arch, max_arch) = (
+        optional(rest.cuda),
+        optional(rest.min_arch),
+        optional(rest.max_arch),
+    );
     let (table, entry) = (table(op), optional(op.map(|_| quote!(__tokenspeed_entry))));
     let dtypes = rest.dtypes.iter().map(|(role, dtypes)| {
-        let role = role.as_ref().map(|role| role.unraw().to_string()).unwrap_or_default();
+        let role = role
+            .as_ref()
+            .map(|role| role.unraw().to_string())
+            .unwrap_or_default();
         quote!((#role, &[#(::tokenspeed_kernel::DType::#dtypes),*]))
     });
     let constraints = rest.constraints.iter().map(|condition| {
@@ -130,11 +161,18 @@ fn keys_in(condition: &Expr) -> Vec<Ident> {
     struct Keys(Vec<Ident>);
     impl VisitMut for Keys {
         fn visit_expr_call_mut(&mut self, call: &mut syn::ExprCall) {
-            call.args.iter_mut().for_each(|argument| self.visit_expr_mut(argument));
+            call.args
+                .iter_mut()
+                .for_each(|argument| self.visit_expr_mut(argument));
         }
 
         fn visit_expr_path_mut(&mut self, path: &mut syn::ExprPath) {
-            self.0.extend(path.path.get_ident().filter(|key| !self.0.contains(key)).cloned());
+            self.0.extend(
+                path.path
+                    .get_ident()
+                    .filter(|key| !self.0.contains(key))
+                    .cloned(),
+            );
         }
     }
     let mut keys = Keys(Vec::new());
@@ -148,17 +186,31 @@ fn claims(Options { family, mode, rest }: &Options, op: &Type) -> TokenStream {
     let assert = |span, condition, message: String| quote_spanned!(span=> const _: () = ::core::assert!(#condition, "{}", #message););
     let claim = |kind: &str, name: String, span, complaint: &str| {
         let kind = format_ident!("{kind}");
-        let holds =
-            quote!(::tokenspeed_kernel::__private::holds(#table, ::tokenspeed_kernel::__private::Claim::#kind, #name));
+        let holds = quote!(::tokenspeed_kernel::__private::holds(#table, ::tokenspeed_kernel::__private::Claim::#kind, #name));
         assert(span, holds, format!("`{name}` is not {complaint}"))
     };
     let mut claims = vec![
-        claim("Family", family.value(), family.span(), "the family of the op that this function takes"),
-        claim("Mode", mode.value(), mode.span(), "the mode of the op that this function takes"),
+        claim(
+            "Family",
+            family.value(),
+            family.span(),
+            "the family of the op that this function takes",
+        ),
+        claim(
+            "Mode",
+            mode.value(),
+            mode.span(),
+            "the mode of the op that this function takes",
+        ),
     ];
-    claims.extend(
-        rest.supports.iter().map(|option| claim("Option", option.value(), option.span(), "an option of the op")),
-    );
+    claims.extend(rest.supports.iter().map(|option| {
+        claim(
+            "Option",
+            option.value(),
+            option.span(),
+            "an option of the op",
+        )
+    }));
     for key in rest.constraints.iter().flat_map(keys_in) {
         claims.push(claim(
             "Size",
@@ -168,11 +220,21 @@ fn claims(Options { family, mode, rest }: &Options, op: &Type) -> TokenStream {
         ));
     }
     for role in rest.dtypes.iter().filter_map(|(role, _)| role.as_ref()) {
-        claims.push(claim("Role", role.unraw().to_string(), role.span(), "an operand of the op"));
+        claims.push(claim(
+            "Role",
+            role.unraw().to_string(),
+            role.span(),
+            "an operand of the op",
+        ));
     }
     claims.extend(rest.span_of(&["dtype", "shape"]).map(|span| {
-        let message = "an op describes its own dtype and shape: remove this option, or add `profile_only`";
-        assert(span, quote!(::core::option::Option::is_none(&#table)), message.into())
+        let message =
+            "an op describes its own dtype and shape: remove this option, or add `profile_only`";
+        assert(
+            span,
+            quote!(::core::option::Option::is_none(&#table)),
+            message.into(),
+        )
     }));
     quote!(#(#claims)*)
 }
@@ -180,11 +242,16 @@ fn claims(Options { family, mode, rest }: &Options, op: &Type) -> TokenStream {
 /// While nothing records, this is one load and one branch, and evaluates none of the user's code.
 fn guard(options: &Options, function: &ItemFn) -> TokenStream {
     let private = quote!(::tokenspeed_kernel::__private);
-    let (scope, call) = (Ident::new("_scope", Span::mixed_site()), Ident::new("_call", Span::mixed_site()));
+    let (scope, call) = (
+        Ident::new("_scope", Span::mixed_site()),
+        Ident::new("_call", Span::mixed_site()),
+    );
     let shape = match &options.rest.shape {
         Some(entries) => {
-            let (keys, values): (Vec<_>, Vec<_>) =
-                entries.iter().map(|(key, value)| (key.unraw().to_string(), value)).unzip();
+            let (keys, values): (Vec<_>, Vec<_>) = entries
+                .iter()
+                .map(|(key, value)| (key.unraw().to_string(), value))
+                .unzip();
             quote!(#(#call.shape.set(#keys, #values);)*)
         }
         None => {
@@ -196,11 +263,17 @@ fn guard(options: &Options, function: &ItemFn) -> TokenStream {
                     name
                 })
                 .collect();
-            let names: Vec<_> = arguments.iter().map(|name| name.unraw().to_string()).collect();
+            let names: Vec<_> = arguments
+                .iter()
+                .map(|name| name.unraw().to_string())
+                .collect();
             // A name keeps its underscores if it needs them to differ from another.
             let keys = names.iter().map(|name| {
                 let bare = name.trim_start_matches('_');
-                let namesakes = names.iter().filter(|other| other.trim_start_matches('_') == bare).count();
+                let namesakes = names
+                    .iter()
+                    .filter(|other| other.trim_start_matches('_') == bare)
+                    .count();
                 if namesakes > 1 { name } else { bare }
             });
             quote! {

@@ -33,7 +33,9 @@ use syn::ItemFn;
 /// | `profile_only` | Never treat the function as a kernel of an op. |
 #[proc_macro_attribute]
 pub fn kernel(options: TokenStream, item: TokenStream) -> TokenStream {
-    expand("kernel", item, |function| kernel::expand(&syn::parse(options)?, function))
+    expand("kernel", item, |function| {
+        kernel::expand(&syn::parse(options)?, function)
+    })
 }
 
 /// Wraps each call of a function in an NVTX range, while NVTX is on.
@@ -42,11 +44,17 @@ pub fn kernel(options: TokenStream, item: TokenStream) -> TokenStream {
 /// function's, and an unknown colour is blue.
 #[proc_macro_attribute]
 pub fn nvtx_range(options: TokenStream, item: TokenStream) -> TokenStream {
-    expand("nvtx_range", item, |function| Ok(nvtx::expand(syn::parse(options)?, function)))
+    expand("nvtx_range", item, |function| {
+        Ok(nvtx::expand(syn::parse(options)?, function))
+    })
 }
 
 /// On an error the item is passed on unchanged, so that its users get no errors of their own.
-fn expand(attribute: &str, item: TokenStream, rewrite: impl FnOnce(ItemFn) -> syn::Result<ItemFn>) -> TokenStream {
+fn expand(
+    attribute: &str,
+    item: TokenStream,
+    rewrite: impl FnOnce(ItemFn) -> syn::Result<ItemFn>,
+) -> TokenStream {
     let mut item = proc_macro2::TokenStream::from(item);
     match signature::parse_function(attribute, &item).and_then(rewrite) {
         Ok(function) => function.into_token_stream().into(),

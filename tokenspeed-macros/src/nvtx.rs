@@ -18,7 +18,10 @@ pub struct Options {
 
 impl Parse for Options {
     fn parse(input: ParseStream) -> Result<Self> {
-        let mut options = Self { name: input.parse()?, settings: Vec::new() };
+        let mut options = Self {
+            name: input.parse()?,
+            settings: Vec::new(),
+        };
         while !input.is_empty() {
             if options.name.is_some() || !options.settings.is_empty() {
                 input.parse::<Token![,]>()?;
@@ -41,8 +44,14 @@ impl Parse for Options {
 }
 
 pub fn expand(options: Options, mut function: ItemFn) -> ItemFn {
-    let name = options.name.map_or_else(|| function.sig.ident.unraw().to_string(), |name| name.value());
-    let settings = options.settings.iter().map(|(option, value)| quote!(.#option(#value)));
+    let name = options.name.map_or_else(
+        || function.sig.ident.unraw().to_string(),
+        |name| name.value(),
+    );
+    let settings = options
+        .settings
+        .iter()
+        .map(|(option, value)| quote!(.#option(#value)));
     let guard = Ident::new("_range", proc_macro2::Span::mixed_site());
     function
         .block

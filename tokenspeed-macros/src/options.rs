@@ -23,8 +23,13 @@ const FEATURES: &[(&str, u32)] = &[
     ("tensor_core:f4", 100),
 ];
 
-const DTYPES: &[(&str, &str)] =
-    &[("fp32", "F32"), ("fp16", "F16"), ("bf16", "BF16"), ("fp8", "F8E4M3"), ("int32", "I32")];
+const DTYPES: &[(&str, &str)] = &[
+    ("fp32", "F32"),
+    ("fp16", "F16"),
+    ("bf16", "BF16"),
+    ("fp8", "F8E4M3"),
+    ("int32", "I32"),
+];
 
 pub struct Options {
     pub family: LitStr,
@@ -56,14 +61,19 @@ pub struct Optional {
 
 impl Optional {
     pub fn span_of(&self, names: &[&str]) -> Option<Span> {
-        self.given.iter().find(|given| names.iter().any(|name| given == name)).map(Ident::span)
+        self.given
+            .iter()
+            .find(|given| names.iter().any(|name| given == name))
+            .map(Ident::span)
     }
 
     fn parse_one(&mut self, option: &Ident, input: ParseStream) -> Result<()> {
         match option.to_string().as_str() {
             "name" => self.name = Some(word(input, "")?),
             "solution" => self.solution = Some(word(input, "")?),
-            "priority" => self.priority = Some(integer(input, 0..=19, "a priority from 0 to 19")? as u8),
+            "priority" => {
+                self.priority = Some(integer(input, 0..=19, "a priority from 0 to 19")? as u8)
+            }
             "tags" => self.tags = strings(input)?,
             "supports" => self.supports = strings(input)?,
             "configs" => self.configs = strings(input)?,
@@ -76,16 +86,27 @@ impl Optional {
             "dtypes" => self.dtypes = dtypes(option, input)?,
             "device" => {
                 let device: LitStr = assigned(input)?;
-                self.cuda = Some(choose(&device.value(), device.span(), "device", &[("cpu", false), ("cuda", true)])?);
+                self.cuda = Some(choose(
+                    &device.value(),
+                    device.span(),
+                    "device",
+                    &[("cpu", false), ("cuda", true)],
+                )?);
             }
             "requires" => {
                 for feature in strings(input)? {
-                    self.min_arch =
-                        self.min_arch.max(Some(choose(&feature.value(), feature.span(), "feature", FEATURES)?));
+                    self.min_arch = self.min_arch.max(Some(choose(
+                        &feature.value(),
+                        feature.span(),
+                        "feature",
+                        FEATURES,
+                    )?));
                 }
             }
             "shape" => {
-                let entries = list(input, |input| Ok((Ident::parse_any(input)?, assigned(input)?)))?;
+                let entries = list(input, |input| {
+                    Ok((Ident::parse_any(input)?, assigned(input)?))
+                })?;
                 refuse_repeats(entries.iter().map(|(key, _)| key), "shape key")?;
                 self.shape = Some(entries);
             }
@@ -100,14 +121,20 @@ impl Optional {
     }
 
     fn settle_device(&mut self) -> Result<()> {
-        let Some(span) = self.span_of(&["min_arch", "max_arch", "requires"]) else { return Ok(()) };
+        let Some(span) = self.span_of(&["min_arch", "max_arch", "requires"]) else {
+            return Ok(());
+        };
         if self.cuda.replace(true) == Some(false) {
-            return Err(Error::new(span, "this is a need of a CUDA device, but `device` is \"cpu\""));
+            return Err(Error::new(
+                span,
+                "this is a need of a CUDA device, but `device` is \"cpu\"",
+            ));
         }
         match self.min_arch.zip(self.max_arch) {
-            Some((min, max)) if min > max => {
-                Err(Error::new(span, format!("no device is both sm_{min} or later and sm_{max} or earlier")))
-            }
+            Some((min, max)) if min > max => Err(Error::new(
+                span,
+                format!("no device is both sm_{min} or later and sm_{max} or earlier"),
+            )),
             _ => Ok(()),
         }
     }
@@ -136,7 +163,11 @@ impl Parse for Options {
                 format!("missing `{name}`, as in #[kernel(family = \"gemm\", mode = \"mm\")]"),
             )
         };
-        Ok(Self { family: family.ok_or_else(|| missing("family"))?, mode: mode.ok_or_else(|| missing("mode"))?, rest })
+        Ok(Self {
+            family: family.ok_or_else(|| missing("family"))?,
+            mode: mode.ok_or_else(|| missing("mode"))?,
+            rest,
+        })
     }
 }
 
@@ -149,7 +180,10 @@ pub fn refuse_repeats<'a>(names: impl IntoIterator<Item = &'a Ident>, what: &str
     let mut seen = Vec::new();
     for name in names {
         if seen.contains(&name) {
-            return Err(Error::new(name.span(), format!("the {what} `{name}` is given twice")));
+            return Err(Error::new(
+                name.span(),
+                format!("the {what} `{name}` is given twice"),
+            ));
         }
         seen.push(name);
     }
@@ -160,19 +194,32 @@ pub fn refuse_repeats<'a>(names: impl IntoIterator<Item = &'a Ident>, what: &str
 fn word(input: ParseStream, also_forbidden: &str) -> Result<LitStr> {
     let literal: LitStr = assigned(input)?;
     let text = literal.value();
-    match text.chars().find(|&c| c.is_whitespace() || c.is_control() || "[]".contains(c) || also_forbidden.contains(c))
-    {
-        Some(c) => Err(Error::new(literal.span(), format!("this name cannot contain {c:?}"))),
+    match text.chars().find(|&c| {
+        c.is_whitespace() || c.is_control() || "[]".contains(c) || also_forbidden.contains(c)
+    }) {
+        Some(c) => Err(Error::new(
+            literal.span(),
+            format!("this name cannot contain {c:?}"),
+        )),
         None if text.is_empty() => Err(Error::new(literal.span(), "this name cannot be empty")),
         None => Ok(literal),
     }
 }
 
-fn integer(input: ParseStream, range: std::ops::RangeInclusive<u32>, expected: &str) -> Result<u32> {
+fn integer(
+    input: ParseStream,
+    range: std::ops::RangeInclusive<u32>,
+    expected: &str,
+) -> Result<u32> {
     input.parse::<Token![=]>()?;
     let span = input.span();
-    let value = input.parse::<LitInt>().and_then(|literal| literal.base10_parse()).ok();
-    value.filter(|value| range.contains(value)).ok_or_else(|| Error::new(span, format!("expected {expected}")))
+    let value = input
+        .parse::<LitInt>()
+        .and_then(|literal| literal.base10_parse())
+        .ok();
+    value
+        .filter(|value| range.contains(value))
+        .ok_or_else(|| Error::new(span, format!("expected {expected}")))
 }
 
 fn arch(input: ParseStream) -> Result<u32> {
@@ -188,39 +235,67 @@ fn array<T>(input: ParseStream, item: fn(ParseStream) -> Result<T>) -> Result<Ve
     input.parse::<Token![=]>()?;
     let inside;
     bracketed!(inside in input);
-    Ok(Punctuated::<T, Token![,]>::parse_terminated_with(&inside, item)?.into_iter().collect())
+    Ok(
+        Punctuated::<T, Token![,]>::parse_terminated_with(&inside, item)?
+            .into_iter()
+            .collect(),
+    )
 }
 
 /// `(a, b)`
 fn list<T>(input: ParseStream, item: fn(ParseStream) -> Result<T>) -> Result<Vec<T>> {
     let inside;
     parenthesized!(inside in input);
-    Ok(Punctuated::<T, Token![,]>::parse_terminated_with(&inside, item)?.into_iter().collect())
+    Ok(
+        Punctuated::<T, Token![,]>::parse_terminated_with(&inside, item)?
+            .into_iter()
+            .collect(),
+    )
 }
 
 fn choose<T: Copy>(name: &str, span: Span, what: &str, known: &[(&str, T)]) -> Result<T> {
-    known.iter().find(|(known, _)| *known == name).map(|(_, value)| *value).ok_or_else(|| {
-        let names: Vec<_> = known.iter().map(|(name, _)| *name).collect();
-        Error::new(span, format!("unknown {what} `{name}`; expected one of: {}", names.join(", ")))
-    })
+    known
+        .iter()
+        .find(|(known, _)| *known == name)
+        .map(|(_, value)| *value)
+        .ok_or_else(|| {
+            let names: Vec<_> = known.iter().map(|(name, _)| *name).collect();
+            Error::new(
+                span,
+                format!(
+                    "unknown {what} `{name}`; expected one of: {}",
+                    names.join(", ")
+                ),
+            )
+        })
 }
 
 fn dtypes(option: &Ident, input: ParseStream) -> Result<Vec<(Option<Ident>, Vec<Ident>)>> {
     fn dtype(input: ParseStream) -> Result<Ident> {
         let name: Ident = input.parse()?;
-        Ok(Ident::new(choose(&name.to_string(), name.span(), "dtype", DTYPES)?, name.span()))
+        Ok(Ident::new(
+            choose(&name.to_string(), name.span(), "dtype", DTYPES)?,
+            name.span(),
+        ))
     }
     let entries = list(input, |input| match input.peek2(Token![=]) {
         true => Ok((Some(Ident::parse_any(input)?), array(input, dtype)?)),
         false => Ok((None, vec![dtype(input)?])),
     })?;
     if entries.is_empty() || entries.iter().any(|(_, dtypes)| dtypes.is_empty()) {
-        return Err(Error::new(option.span(), "an empty list of dtypes allows no call"));
+        return Err(Error::new(
+            option.span(),
+            "an empty list of dtypes allows no call",
+        ));
     }
-    let (mut by_role, bare): (Vec<_>, Vec<_>) = entries.into_iter().partition(|(role, _)| role.is_some());
+    let (mut by_role, bare): (Vec<_>, Vec<_>) =
+        entries.into_iter().partition(|(role, _)| role.is_some());
     refuse_repeats(by_role.iter().filter_map(|(role, _)| role.as_ref()), "role")?;
     if !bare.is_empty() {
-        by_role.push((None, bare.into_iter().flat_map(|(_, dtypes)| dtypes).collect()));
+        by_role.push((
+            None,
+            bare.into_iter().flat_map(|(_, dtypes)| dtypes).collect(),
+        ));
     }
     Ok(by_role)
 }

@@ -3,19 +3,29 @@
 use proc_macro2::{TokenStream, TokenTree};
 use quote::ToTokens;
 use syn::{
-    Error, FnArg, GenericArgument, GenericParam, Ident, ItemFn, Lifetime, Pat, PathArguments, Result, Type,
-    visit_mut::VisitMut,
+    Error, FnArg, GenericArgument, GenericParam, Ident, ItemFn, Lifetime, Pat, PathArguments,
+    Result, Type, visit_mut::VisitMut,
 };
 
 pub fn parse_function(attribute: &str, item: &TokenStream) -> Result<ItemFn> {
-    let function: ItemFn = syn::parse2(item.clone())
-        .map_err(|error| Error::new(error.span(), format!("#[{attribute}] needs a function with a body: {error}")))?;
+    let function: ItemFn = syn::parse2(item.clone()).map_err(|error| {
+        Error::new(
+            error.span(),
+            format!("#[{attribute}] needs a function with a body: {error}"),
+        )
+    })?;
     if let Some(token) = function.sig.constness {
-        return Err(Error::new(token.span, format!("#[{attribute}] cannot record a `const fn`")));
+        return Err(Error::new(
+            token.span,
+            format!("#[{attribute}] cannot record a `const fn`"),
+        ));
     }
     if let Some(token) = function.sig.asyncness {
         let why = "its scope belongs to one thread; annotate the function that launches the work";
-        return Err(Error::new(token.span, format!("#[{attribute}] cannot record an `async fn`: {why}")));
+        return Err(Error::new(
+            token.span,
+            format!("#[{attribute}] cannot record an `async fn`: {why}"),
+        ));
     }
     Ok(function)
 }
@@ -25,23 +35,48 @@ pub fn parse_function(attribute: &str, item: &TokenStream) -> Result<ItemFn> {
 /// The body of such a function moves into a nested one, which rules out `Self` and generics.
 pub fn op_candidate(function: &ItemFn) -> Option<Type> {
     let signature = &function.sig;
-    let only_lifetimes = signature.generics.params.iter().all(|param| matches!(param, GenericParam::Lifetime(_)));
-    let has_target_feature = function.attrs.iter().any(|attribute| attribute.path().is_ident("target_feature"));
-    if !only_lifetimes || has_target_feature || signature.unsafety.is_some() || signature.abi.is_some() {
+    let only_lifetimes = signature
+        .generics
+        .params
+        .iter()
+        .all(|param| matches!(param, GenericParam::Lifetime(_)));
+    let has_target_feature = function
+        .attrs
+        .iter()
+        .any(|attribute| attribute.path().is_ident("target_feature"));
+    if !only_lifetimes
+        || has_target_feature
+        || signature.unsafety.is_some()
+        || signature.abi.is_some()
+    {
         return None;
     }
-    let [FnArg::Typed(device), FnArg::Typed(op)] = signature.inputs.iter().collect::<Vec<_>>()[..] else { return None };
-    let Type::Reference(device) = ungrouped(&device.ty) else { return None };
-    let (Type::Path(device_path), Type::Path(op_path)) = (ungrouped(&device.elem), ungrouped(&op.ty)) else {
+    let [FnArg::Typed(device), FnArg::Typed(op)] = signature.inputs.iter().collect::<Vec<_>>()[..]
+    else {
+        return None;
+    };
+    let Type::Reference(device) = ungrouped(&device.ty) else {
+        return None;
+    };
+    let (Type::Path(device_path), Type::Path(op_path)) =
+        (ungrouped(&device.elem), ungrouped(&op.ty))
+    else {
         return None;
     };
     let last = op_path.path.segments.last()?;
     let could_be_op = match &last.arguments {
-        PathArguments::AngleBracketed(list) => list.args.iter().all(|arg| matches!(arg, GenericArgument::Lifetime(_))),
+        PathArguments::AngleBracketed(list) => list
+            .args
+            .iter()
+            .all(|arg| matches!(arg, GenericArgument::Lifetime(_))),
         // Neither a primitive nor the `T` of a surrounding impl.
-        _ => last.ident.to_string().starts_with(char::is_uppercase) && last.ident.to_string().len() > 1,
+        _ => {
+            last.ident.to_string().starts_with(char::is_uppercase)
+                && last.ident.to_string().len() > 1
+        }
     };
-    let takes_device = device.mutability.is_none() && device_path.path.segments.last()?.ident == "Device";
+    let takes_device =
+        device.mutability.is_none() && device_path.path.segments.last()?.ident == "Device";
     if !could_be_op || !takes_device || mentions_self(function.to_token_stream()) {
         return None;
     }
@@ -64,7 +99,9 @@ fn mentions_self(tokens: TokenStream) -> bool {
     struct DropItems;
     impl VisitMut for DropItems {
         fn visit_block_mut(&mut self, block: &mut syn::Block) {
-            block.stmts.retain(|statement| !matches!(statement, syn::Stmt::Item(_)));
+            block
+                .stmts
+                .retain(|statement| !matches!(statement, syn::Stmt::Item(_)));
             syn::visit_mut::visit_block_mut(self, block);
         }
     }
@@ -92,7 +129,12 @@ impl VisitMut for InferLifetimes {
 /// The arguments that are bound to a plain name and exist in every build.
 pub fn named_arguments(function: &ItemFn) -> impl Iterator<Item = &Ident> {
     function.sig.inputs.iter().filter_map(|input| match input {
-        FnArg::Typed(typed) if !typed.attrs.iter().any(|attribute| attribute.path().is_ident("cfg")) => {
+        FnArg::Typed(typed)
+            if !typed
+                .attrs
+                .iter()
+                .any(|attribute| attribute.path().is_ident("cfg")) =>
+        {
             match &*typed.pat {
                 Pat::Ident(pattern) => Some(&pattern.ident),
                 _ => None,

@@ -7,7 +7,10 @@ use crate::{cargo, ptx, run as run_command, toolchain::Toolchain};
 const OUTSIDE: &str = "--manifest-path examples/outside-crate/Cargo.toml";
 
 pub fn run() -> Result<()> {
-    ptx::run(&ptx::Args { check: true, folder: None })?;
+    ptx::run(&ptx::Args {
+        check: true,
+        folder: None,
+    })?;
     for step in [
         "fmt --all --check",
         &format!("fmt --check {OUTSIDE}"),
@@ -23,5 +26,8 @@ pub fn run() -> Result<()> {
     }
     // These need NVRTC, or take long.
     let nvrtc = Toolchain::find()?.library;
-    run_command(cargo("test --workspace --test cpu -- --ignored").env("TOKENSPEED_KERNEL_NVRTC_PATH", nvrtc))
+    run_command(
+        cargo("test --workspace --test cpu -- --ignored")
+            .env("TOKENSPEED_KERNEL_NVRTC_PATH", nvrtc),
+    )
 }

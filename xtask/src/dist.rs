@@ -25,16 +25,24 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let out = args.out.clone().unwrap_or_else(|| root().join("dist"));
-    let built =
-        build_executables(&mut cargo("build --release --workspace --exclude xtask --bins --examples --test gpu"))?;
+    let built = build_executables(&mut cargo(
+        "build --release --workspace --exclude xtask --bins --examples --test gpu",
+    ))?;
     for message in &built {
-        let (target, executable) = (&message["target"], message["executable"].as_str().unwrap_or_default());
-        let folder = match (message["profile"]["test"] == true, target["kind"][0] == "example") {
+        let (target, executable) = (
+            &message["target"],
+            message["executable"].as_str().unwrap_or_default(),
+        );
+        let folder = match (
+            message["profile"]["test"] == true,
+            target["kind"][0] == "example",
+        ) {
             (true, _) => out.join("tests"),
             (_, true) => out.join("examples"),
             _ => out.clone(),
         };
-        fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
+        fs::create_dir_all(&folder)
+            .with_context(|| format!("cannot create {}", folder.display()))?;
         let copy = folder.join(target["name"].as_str().unwrap_or_default());
         fs::copy(executable, &copy).with_context(|| format!("cannot write {}", copy.display()))?;
     }

@@ -58,7 +58,9 @@ fn main() -> ExitCode {
 }
 
 fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .parent()
+        .expect("xtask is inside the workspace")
 }
 
 fn target_dir() -> std::path::PathBuf {
@@ -70,41 +72,65 @@ fn target_dir() -> std::path::PathBuf {
 /// Cargo in the workspace's root, with arguments that hold no spaces.
 fn cargo(args: &str) -> Command {
     let mut command = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
-    command.current_dir(root()).env("CARGO_TARGET_DIR", target_dir()).args(args.split_whitespace());
+    command
+        .current_dir(root())
+        .env("CARGO_TARGET_DIR", target_dir())
+        .args(args.split_whitespace());
     command
 }
 
 fn run(command: &mut Command) -> Result<()> {
-    let status = command.status().with_context(|| format!("cannot start {command:?}"))?;
+    let status = command
+        .status()
+        .with_context(|| format!("cannot start {command:?}"))?;
     ensure!(status.success(), "{} failed ({status})", describe(command));
     Ok(())
 }
 
 /// Runs the command and returns its standard output.
 fn output_of(command: &mut Command) -> Result<String> {
-    let output =
-        command.stderr(std::process::Stdio::inherit()).output().with_context(|| format!("cannot start {command:?}"))?;
-    ensure!(output.status.success(), "{} failed ({})", describe(command), output.status);
+    let output = command
+        .stderr(std::process::Stdio::inherit())
+        .output()
+        .with_context(|| format!("cannot start {command:?}"))?;
+    ensure!(
+        output.status.success(),
+        "{} failed ({})",
+        describe(command),
+        output.status
+    );
     Ok(String::from_utf8(output.stdout)?)
 }
 
 fn describe(command: &Command) -> String {
-    let program = Path::new(command.get_program()).file_name().unwrap_or_default();
-    let words: Vec<_> = [program].into_iter().chain(command.get_args()).map(|word| word.to_string_lossy()).collect();
+    let program = Path::new(command.get_program())
+        .file_name()
+        .unwrap_or_default();
+    let words: Vec<_> = [program]
+        .into_iter()
+        .chain(command.get_args())
+        .map(|word| word.to_string_lossy())
+        .collect();
     format!("`{}`", words.join(" "))
 }
 
 /// Runs a cargo build, and returns cargo's message about each executable.
 fn build_executables(command: &mut Command) -> Result<Vec<serde_json::Value>> {
     let messages = output_of(command.arg("--message-format=json-render-diagnostics"))?;
-    let messages = messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
-    Ok(messages.filter(|message| message["executable"].is_string()).collect())
+    let messages = messages
+        .lines()
+        .filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+    Ok(messages
+        .filter(|message| message["executable"].is_string())
+        .collect())
 }
 
 /// Builds a program and runs it in our place, so that signals and the exit status are its own.
 fn build_and_become(build: &mut Command, args: Vec<OsString>) -> Result<()> {
     let built = build_executables(build)?;
-    let program =
-        built.last().and_then(|message| message["executable"].as_str()).context("cargo built no executable")?;
+    let program = built
+        .last()
+        .and_then(|message| message["executable"].as_str())
+        .context("cargo built no executable")?;
     Err(Command::new(program).args(args).exec()).with_context(|| format!("cannot start {program}"))
 }

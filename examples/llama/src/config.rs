@@ -60,10 +60,16 @@ impl Config {
     }
 
     fn from_json(mut json: Value) -> Result<Self> {
-        ensure!(json["model_type"] == "llama", "model_type is {}, but only \"llama\" runs here", json["model_type"]);
-        for (key, supported) in
-            [("attention_bias", json!(false)), ("mlp_bias", json!(false)), ("hidden_act", json!("silu"))]
-        {
+        ensure!(
+            json["model_type"] == "llama",
+            "model_type is {}, but only \"llama\" runs here",
+            json["model_type"]
+        );
+        for (key, supported) in [
+            ("attention_bias", json!(false)),
+            ("mlp_bias", json!(false)),
+            ("hidden_act", json!("silu")),
+        ] {
             ensure!(
                 json[key].is_null() || json[key] == supported,
                 "{key} is {}, but only {supported} runs here",
@@ -71,7 +77,10 @@ impl Config {
             );
         }
         let heads = json["num_attention_heads"].as_u64();
-        let head_dim = json["hidden_size"].as_u64().zip(heads).and_then(|(hidden, heads)| hidden.checked_div(heads));
+        let head_dim = json["hidden_size"]
+            .as_u64()
+            .zip(heads)
+            .and_then(|(hidden, heads)| hidden.checked_div(heads));
         for (key, default) in [("num_key_value_heads", heads), ("head_dim", head_dim)] {
             if json[key].is_null() {
                 json[key] = default.unwrap_or(0).into();
@@ -87,18 +96,36 @@ impl Config {
             "head_dim",
             "vocab_size",
         ] {
-            ensure!(json[key].as_u64().is_some_and(|size| (1..1 << 24).contains(&size)), "{key} is {}", json[key]);
+            ensure!(
+                json[key]
+                    .as_u64()
+                    .is_some_and(|size| (1..1 << 24).contains(&size)),
+                "{key} is {}",
+                json[key]
+            );
         }
-        let eos = json["eos_token_id"].as_array().map_or(std::slice::from_ref(&json["eos_token_id"]), Vec::as_slice);
-        config.eos_tokens = eos.iter().filter_map(|token| token.as_i64()?.try_into().ok()).collect();
+        let eos = json["eos_token_id"]
+            .as_array()
+            .map_or(std::slice::from_ref(&json["eos_token_id"]), Vec::as_slice);
+        config.eos_tokens = eos
+            .iter()
+            .filter_map(|token| token.as_i64()?.try_into().ok())
+            .collect();
         config.frequencies = frequencies(&json, config.head_dim)?;
         Ok(config)
     }
 }
 
 fn frequencies(json: &Value, head_dim: usize) -> Result<Vec<f64>> {
-    let rope = if json["rope_parameters"].is_object() { &json["rope_parameters"] } else { &json["rope_scaling"] };
-    let theta = rope["rope_theta"].as_f64().or(json["rope_theta"].as_f64()).unwrap_or(1e4);
+    let rope = if json["rope_parameters"].is_object() {
+        &json["rope_parameters"]
+    } else {
+        &json["rope_scaling"]
+    };
+    let theta = rope["rope_theta"]
+        .as_f64()
+        .or(json["rope_theta"].as_f64())
+        .unwrap_or(1e4);
     let plain = (0..head_dim / 2).map(|pair| theta.powf(-2.0 * pair as f64 / head_dim as f64));
     match rope["rope_type"].as_str().or(rope["type"].as_str()) {
         None | Some("default") => Ok(plain.collect()),
@@ -110,9 +137,12 @@ fn frequencies(json: &Value, head_dim: usize) -> Result<Vec<f64>> {
                 original_max_position_embeddings,
             } = Llama3Scaling::deserialize(rope)?;
             let kept = |frequency: f64| {
-                ((original_max_position_embeddings * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0)
+                ((original_max_position_embeddings * frequency / TAU - low) / (high - low))
+                    .clamp(0.0, 1.0)
             };
-            Ok(plain.map(|frequency| frequency * (kept(frequency) + (1.0 - kept(frequency)) / factor)).collect())
+            Ok(plain
+                .map(|frequency| frequency * (kept(frequency) + (1.0 - kept(frequency)) / factor))
+                .collect())
         }
         Some(other) => bail!("the rope scaling {other:?} does not run here"),
     }

@@ -36,13 +36,21 @@ struct Activations {
 
 impl Activations {
     fn new(device: &Device, weights: &Weights, tokens: usize) -> kernel::Result<Self> {
-        let (config, zeros) =
-            (&weights.config, |dims: &[usize]| Tensor::zeros(device, weights.embeddings.dtype(), dims));
-        let (hidden, inner, heads) = (config.hidden_size, config.intermediate_size, config.num_attention_heads);
+        let (config, zeros) = (&weights.config, |dims: &[usize]| {
+            Tensor::zeros(device, weights.embeddings.dtype(), dims)
+        });
+        let (hidden, inner, heads) = (
+            config.hidden_size,
+            config.intermediate_size,
+            config.num_attention_heads,
+        );
         Ok(Self {
             residual: zeros(&[tokens, hidden])?,
             normed: zeros(&[tokens, hidden])?,
-            qkv: zeros(&[tokens * (heads + 2 * config.num_key_value_heads), config.head_dim])?,
+            qkv: zeros(&[
+                tokens * (heads + 2 * config.num_key_value_heads),
+                config.head_dim,
+            ])?,
             attended: zeros(&[tokens, heads, config.head_dim])?,
             gate_up: zeros(&[tokens, 2 * inner])?,
             activated: zeros(&[tokens, inner])?,
@@ -77,19 +85,48 @@ pub struct Decoder<'a> {
 impl<'a> Decoder<'a> {
     /// Has room for `capacity` tokens.
     pub fn new(device: &Device, weights: &'a Weights, capacity: usize) -> Result<Self> {
-        let (config, dtype, pages) = (&weights.config, weights.embeddings.dtype(), capacity.div_ceil(PAGE_SIZE));
+        let (config, dtype, pages) = (
+            &weights.config,
+            weights.embeddings.dtype(),
+            capacity.div_ceil(PAGE_SIZE),
+        );
         let most = config.max_position_embeddings;
-        ensure!(capacity <= most, "{capacity} tokens are more than the model's limit of {most}");
-        let cache = || Tensor::zeros(device, dtype, &[pages, PAGE_SIZE, config.num_key_value_heads, config.head_dim]);
+        ensure!(
+            capacity <= most,
+            "{capacity} tokens are more than the model's limit of {most}"
+        );
+        let cache = || {
+            Tensor::zeros(
+                device,
+                dtype,
+                &[
+                    pages,
+                    PAGE_SIZE,
+                    config.num_key_value_heads,
+                    config.head_dim,
+                ],
+            )
+        };
         let row = |position: usize| {
-            let angles = config.frequencies.iter().map(move |frequency| frequency * position as f64);
-            angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|value| value as f32)
+            let angles = config
+                .frequencies
+                .iter()
+                .map(move |frequency| frequency * position as f64);
+            angles
+                .clone()
+                .map(f64::cos)
+                .chain(angles.map(f64::sin))
+                .map(|value| value as f32)
         };
         let indices = |len| Tensor::zeros(device, DType::I32, &[len]);
         Ok(Self {
             device: device.clone(),
             weights,
-            caches: weights.layers.iter().map(|_| Ok([cache()?, cache()?])).collect::<Result<_>>()?,
+            caches: weights
+                .layers
+                .iter()
+                .map(|_| Ok([cache()?, cache()?]))
+                .collect::<Result<_>>()?,
             page_table: Tensor::from_slice(device, &Vec::from_iter(0..pages as i32), &[1, pages])?,
             cos_sin: Tensor::from_slice(
                 device,
@@ -97,14 +134,22 @@ impl<'a> Decoder<'a> {
                 &[capacity, config.head_dim],
             )?,
             logits: Tensor::zeros(device, dtype, &[1, config.vocab_size])?,
-            progress: Progress { cursor: indices(2)?, next: indices(1)?, tokens: indices(capacity)? },
+            progress: Progress {
+                cursor: indices(2)?,
+                next: indices(1)?,
+                tokens: indices(capacity)?,
+            },
             len: 0,
         })
     }
 
     /// Runs the prompt, which chooses the first new token.
     pub fn prefill(mut self, prompt: &[i32]) -> Result<Generator<'a>> {
-        let (_scope, device, vocabulary) = (scope("prefill"), &self.device.clone(), self.weights.config.vocab_size);
+        let (_scope, device, vocabulary) = (
+            scope("prefill"),
+            &self.device.clone(),
+            self.weights.config.vocab_size,
+        );
         ensure!(
             (1..=self.progress.tokens.len()).contains(&prompt.len()),
             "the prompt is empty, or too long for the cache"
@@ -113,20 +158,36 @@ impl<'a> Decoder<'a> {
             prompt.iter().all(|&token| (token as usize) < vocabulary),
             "a token is not below the model's {vocabulary}"
         );
-        let (mut activations, len) = (Activations::new(device, self.weights, prompt.len())?, prompt.len() as i32);
-        let rows = prompt.iter().map(|&token| embedding(&self.weights.embeddings, token));
-        activations.residual.write_bytes(&rows.collect::<kernel::Result<Vec<_>>>()?.concat())?;
+        let (mut activations, len) = (
+            Activations::new(device, self.weights, prompt.len())?,
+            prompt.len() as i32,
+        );
+        let rows = prompt
+            .iter()
+            .map(|&token| embedding(&self.weights.embeddings, token));
+        activations
+            .residual
+            .write_bytes(&rows.collect::<kernel::Result<Vec<_>>>()?.concat())?;
         let upload = |indices: &[i32]| Tensor::from_slice(device, indices, &[indices.len()]);
         (self.len, self.progress.cursor) = (prompt.len(), upload(&[len - 1, len])?);
-        self.forward(&mut activations, &Pass::Prefill(&upload(&Vec::from_iter(0..len))?, &upload(&[0, len])?))?;
-        Ok(Generator { activations: Activations::new(device, self.weights, 1)?, graph: None, decoder: self })
+        self.forward(
+            &mut activations,
+            &Pass::Prefill(&upload(&Vec::from_iter(0..len))?, &upload(&[0, len])?),
+        )?;
+        Ok(Generator {
+            activations: Activations::new(device, self.weights, 1)?,
+            graph: None,
+            decoder: self,
+        })
     }
 
     /// From the embeddings in `residual` to the next token.
     fn forward(&mut self, x: &mut Activations, pass: &Pass<'_>) -> kernel::Result<()> {
         let (device, weights, tokens) = (&self.device.clone(), self.weights, x.residual.dims()[0]);
         let eps = weights.config.rms_norm_eps;
-        let project = |x: View<'_>, matrix: &Tensor, out: ViewMut<'_>| mm(device, Mm::new(x, matrix.view(), out)?);
+        let project = |x: View<'_>, matrix: &Tensor, out: ViewMut<'_>| {
+            mm(device, Mm::new(x, matrix.view(), out)?)
+        };
         let add_and_normalize = |x: &mut Activations, weight: &Tensor| {
             let op = RmsNorm::new(x.delta.view(), weight.view(), x.normed.view_mut(), eps)?;
             rmsnorm(device, op.with_residual(x.residual.view_mut())?)
@@ -136,56 +197,112 @@ impl<'a> Decoder<'a> {
             match index {
                 0 => rmsnorm(
                     device,
-                    RmsNorm::new(x.residual.view(), layer.attention_norm.view(), x.normed.view_mut(), eps)?,
+                    RmsNorm::new(
+                        x.residual.view(),
+                        layer.attention_norm.view(),
+                        x.normed.view_mut(),
+                        eps,
+                    )?,
                 )?,
                 _ => add_and_normalize(x, &layer.attention_norm)?,
             }
             self.attend(index, x, pass)?;
-            project(x.attended.view().reshape(&[tokens, layer.output.dims()[1]])?, &layer.output, x.delta.view_mut())?;
+            project(
+                x.attended
+                    .view()
+                    .reshape(&[tokens, layer.output.dims()[1]])?,
+                &layer.output,
+                x.delta.view_mut(),
+            )?;
             drop(attention);
 
             let _mlp = scope("mlp");
             add_and_normalize(x, &layer.mlp_norm)?;
             project(x.normed.view(), &layer.gate_up, x.gate_up.view_mut())?;
-            silu_and_mul(device, SiluAndMul::new(x.gate_up.view(), x.activated.view_mut())?)?;
+            silu_and_mul(
+                device,
+                SiluAndMul::new(x.gate_up.view(), x.activated.view_mut())?,
+            )?;
             project(x.activated.view(), &layer.down, x.delta.view_mut())?;
         }
         let _head = scope("head");
         add_and_normalize(x, &weights.final_norm)?;
-        project(x.normed.view().rows(tokens - 1..tokens)?, weights.head(), self.logits.view_mut())?;
-        argmax(device, Argmax::new(self.logits.view(), self.progress.next.view_mut())?)
+        project(
+            x.normed.view().rows(tokens - 1..tokens)?,
+            weights.head(),
+            self.logits.view_mut(),
+        )?;
+        argmax(
+            device,
+            Argmax::new(self.logits.view(), self.progress.next.view_mut())?,
+        )
     }
 
     /// From `normed` to `attended`.
     fn attend(&mut self, layer: usize, x: &mut Activations, pass: &Pass<'_>) -> kernel::Result<()> {
-        let (device, config, matrix) = (&self.device, &self.weights.config, self.weights.layers[layer].qkv.view());
+        let (device, config, matrix) = (
+            &self.device,
+            &self.weights.config,
+            self.weights.layers[layer].qkv.view(),
+        );
         let (tokens, dim) = (x.normed.dims()[0], config.head_dim);
         let (heads, kv_heads) = (config.num_attention_heads, config.num_key_value_heads);
         // Tensors are contiguous, so only a single token can have q, k and v from one product.
         let ends = [0, heads, heads + kv_heads, heads + 2 * kv_heads];
         let ends: &[usize] = if tokens == 1 { &[0, ends[3]] } else { &ends };
         for &[first, end] in ends.array_windows() {
-            let out = x.qkv.view_mut().rows(tokens * first..tokens * end)?.reshape(&[tokens, (end - first) * dim])?;
-            mm(device, Mm::new(x.normed.view(), matrix.rows(first * dim..end * dim)?, out)?)?;
+            let out = x
+                .qkv
+                .view_mut()
+                .rows(tokens * first..tokens * end)?
+                .reshape(&[tokens, (end - first) * dim])?;
+            mm(
+                device,
+                Mm::new(x.normed.view(), matrix.rows(first * dim..end * dim)?, out)?,
+            )?;
         }
         let (q, kv) = x.qkv.view_mut().split_at(tokens * heads)?;
         let ((k, v), kv_dims) = (kv.split_at(tokens * kv_heads)?, [tokens, kv_heads, dim]);
-        let (mut q, mut k, v) =
-            (q.reshape(&[tokens, heads, dim])?, k.reshape(&kv_dims)?, v.reshape(&kv_dims)?.into_view());
+        let (mut q, mut k, v) = (
+            q.reshape(&[tokens, heads, dim])?,
+            k.reshape(&kv_dims)?,
+            v.reshape(&kv_dims)?.into_view(),
+        );
 
         let (cursor, [k_cache, v_cache]) = (self.progress.cursor.view(), &mut self.caches[layer]);
-        let positions = if let Pass::Prefill(positions, _) = pass { positions.view() } else { cursor.rows(0..1)? };
-        let op = Rope::new(q.reborrow(), k.reborrow(), positions.clone(), self.cos_sin.view())?;
-        rope(device, op.with_cache_write(v.clone(), positions, k_cache.view_mut(), v_cache.view_mut())?)?;
+        let positions = if let Pass::Prefill(positions, _) = pass {
+            positions.view()
+        } else {
+            cursor.rows(0..1)?
+        };
+        let op = Rope::new(
+            q.reborrow(),
+            k.reborrow(),
+            positions.clone(),
+            self.cos_sin.view(),
+        )?;
+        rope(
+            device,
+            op.with_cache_write(v.clone(), positions, k_cache.view_mut(), v_cache.view_mut())?,
+        )?;
 
         let (q, out, table) = (q.into_view(), x.attended.view_mut(), self.page_table.view());
         match pass {
-            Pass::Prefill(_, offsets) => {
-                mha_prefill(device, MhaPrefill::new(q, k.into_view(), v, offsets.view(), out, tokens)?)
-            }
+            Pass::Prefill(_, offsets) => mha_prefill(
+                device,
+                MhaPrefill::new(q, k.into_view(), v, offsets.view(), out, tokens)?,
+            ),
             Pass::Decode => decode(
                 device,
-                Decode::new(q, k_cache.view(), v_cache.view(), table, cursor.rows(1..2)?, out, self.len)?,
+                Decode::new(
+                    q,
+                    k_cache.view(),
+                    v_cache.view(),
+                    table,
+                    cursor.rows(1..2)?,
+                    out,
+                    self.len,
+                )?,
             ),
         }
     }
@@ -211,22 +328,36 @@ impl Generator<'_> {
 
     /// Takes `steps` steps, and returns the token that each chose. A GPU replays a graph, and waits only at the end.
     pub fn generate(&mut self, steps: usize) -> Result<Vec<i32>> {
-        let Self { graph, activations, decoder } = self;
+        let Self {
+            graph,
+            activations,
+            decoder,
+        } = self;
         let (_scope, device, first) = (scope("decode"), decoder.device.clone(), decoder.len);
-        ensure!(first + steps <= decoder.progress.tokens.len(), "the cache is full");
+        ensure!(
+            first + steps <= decoder.progress.tokens.len(),
+            "the cache is full"
+        );
         for len in first + 1..=first + steps {
             decoder.len = len;
             let mut step = || {
                 // SAFETY: the cache has room, and argmax chose among the embeddings.
                 unsafe {
-                    begin_step(&device, &decoder.weights.embeddings, &mut decoder.progress, &mut activations.residual)
+                    begin_step(
+                        &device,
+                        &decoder.weights.embeddings,
+                        &mut decoder.progress,
+                        &mut activations.residual,
+                    )
                 }?;
                 decoder.forward(activations, &Pass::Decode)
             };
             let graph = match graph {
                 Some(graph) => graph,
                 // SAFETY: `self` owns or borrows every tensor for as long as it has the graph.
-                None if device.id().is_cuda() => graph.insert(unsafe { Graph::capture(&device, step) }?),
+                None if device.id().is_cuda() => {
+                    graph.insert(unsafe { Graph::capture(&device, step) }?)
+                }
                 None => {
                     step()?;
                     continue;

@@ -7,12 +7,21 @@ fn mistakes_are_refused_with_their_cause() {
     for (arguments, cause) in [
         ("--random-weights huge", "expected llama-3.2-1b or tiny"),
         ("--random-weights tiny --max-tokens 0", "--max-tokens 0"),
-        ("--random-weights tiny --max-tokens 18446744073709551615", "the model's limit of 131072"),
+        (
+            "--random-weights tiny --max-tokens 18446744073709551615",
+            "the model's limit of 131072",
+        ),
         ("--random-weights tiny --dtype fp8", "does not run in fp8"),
         ("--max-tokens 3", "--model"),
     ] {
-        let run = Command::new(env!("CARGO_BIN_EXE_llama")).args(arguments.split(' ')).output().unwrap();
+        let run = Command::new(env!("CARGO_BIN_EXE_llama"))
+            .args(arguments.split(' '))
+            .output()
+            .unwrap();
         let error = String::from_utf8_lossy(&run.stderr);
-        assert!(run.status.code() == Some(2) && run.stdout.is_empty() && error.contains(cause), "{arguments}: {error}");
+        assert!(
+            run.status.code() == Some(2) && run.stdout.is_empty() && error.contains(cause),
+            "{arguments}: {error}"
+        );
     }
 }

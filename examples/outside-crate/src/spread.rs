@@ -11,13 +11,18 @@ struct Flags {
 }
 
 pub fn plugin(app: &mut App) {
-    app.add_flags::<Flags>().add_system(Stage::Report, |world: &mut World| {
-        let is_wanted = world.flags::<Flags>()?.spread;
-        for case in world.task()?.cases.iter().filter(|_| is_wanted) {
-            if let Some(timing) = case.components.get::<Timing>() {
-                println!("spread of {}: {:.2}", case.label(), timing.percentile(100.0) / timing.percentile(0.0));
+    app.add_flags::<Flags>()
+        .add_system(Stage::Report, |world: &mut World| {
+            let is_wanted = world.flags::<Flags>()?.spread;
+            for case in world.task()?.cases.iter().filter(|_| is_wanted) {
+                if let Some(timing) = case.components.get::<Timing>() {
+                    println!(
+                        "spread of {}: {:.2}",
+                        case.label(),
+                        timing.percentile(100.0) / timing.percentile(0.0)
+                    );
+                }
             }
-        }
-        Ok(())
-    });
+            Ok(())
+        });
 }

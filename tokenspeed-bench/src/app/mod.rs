@@ -89,7 +89,11 @@ impl App {
     }
 
     /// Adds a system to a stage. An error in a per-task stage fails that task's cases, and the run goes on.
-    pub fn add_system(&mut self, stage: Stage, system: impl FnMut(&mut World) -> Result<()> + 'static) -> &mut Self {
+    pub fn add_system(
+        &mut self,
+        stage: Stage,
+        system: impl FnMut(&mut World) -> Result<()> + 'static,
+    ) -> &mut Self {
         self.systems.push((stage, Box::new(system)));
         self
     }
@@ -102,7 +106,8 @@ impl App {
 
     /// Adds flags to one command that runs the stages.
     pub fn add_flags_to<F: clap::Args + 'static>(&mut self, command: &str) -> &mut Self {
-        self.flags.push((Some(command.into()), TypeId::of::<F>(), F::augment_args));
+        self.flags
+            .push((Some(command.into()), TypeId::of::<F>(), F::augment_args));
         self
     }
 
@@ -119,9 +124,15 @@ impl App {
         about: &'static str,
         handler: fn(F) -> Result<()>,
     ) -> &mut Self {
-        let handler = move |matches: &ArgMatches| handler(F::from_arg_matches(matches).map_err(crate::Error::usage)?);
-        self.commands
-            .push((F::augment_args(Command::new(name)).about(about).long_about(None), Some(Box::new(handler))));
+        let handler = move |matches: &ArgMatches| {
+            handler(F::from_arg_matches(matches).map_err(crate::Error::usage)?)
+        };
+        self.commands.push((
+            F::augment_args(Command::new(name))
+                .about(about)
+                .long_about(None),
+            Some(Box::new(handler)),
+        ));
         self
     }
 
@@ -143,24 +154,39 @@ impl App {
     }
 
     fn flags_of(&self, command: &str) -> impl Iterator<Item = (TypeId, AddFlags)> {
-        let added = self.flags.iter().filter(move |(only, ..)| only.as_ref().is_none_or(|only| only == command));
-        let own = (TypeId::of::<runner::Flags>(), <runner::Flags as clap::Args>::augment_args as AddFlags);
+        let added = self
+            .flags
+            .iter()
+            .filter(move |(only, ..)| only.as_ref().is_none_or(|only| only == command));
+        let own = (
+            TypeId::of::<runner::Flags>(),
+            <runner::Flags as clap::Args>::augment_args as AddFlags,
+        );
         added.map(|&(_, flags, add)| (flags, add)).chain([own])
     }
 
     fn with_run_flags(&self, name: &str, command: Command) -> Command {
         let about = command.get_about().cloned().unwrap_or_default();
-        let command = self.flags_of(name).fold(command, |command, (_, add)| add(command.next_help_heading(None)));
-        command.about(about).long_about(None).args_override_self(true)
+        let command = self.flags_of(name).fold(command, |command, (_, add)| {
+            add(command.next_help_heading(None))
+        });
+        command
+            .about(about)
+            .long_about(None)
+            .args_override_self(true)
     }
 
     fn dispatch(&mut self, args: Vec<OsString>, may_use_workers: bool) -> u8 {
-        let root =
-            Command::new("tokenspeed-bench").about("Find, verify and time kernels").version(env!("CARGO_PKG_VERSION"));
-        let subcommands = self.commands.iter().map(|(command, handler)| match handler {
-            Some(_) => command.clone(),
-            None => self.with_run_flags(command.get_name(), command.clone()),
-        });
+        let root = Command::new("tokenspeed-bench")
+            .about("Find, verify and time kernels")
+            .version(env!("CARGO_PKG_VERSION"));
+        let subcommands = self
+            .commands
+            .iter()
+            .map(|(command, handler)| match handler {
+                Some(_) => command.clone(),
+                None => self.with_run_flags(command.get_name(), command.clone()),
+            });
         let root = self
             .with_run_flags(Self::DEFAULT_COMMAND, root)
             .subcommands(subcommands)
@@ -172,11 +198,21 @@ impl App {
                 return error.exit_code() as u8;
             }
         };
-        let (name, matches) = matches.subcommand().unwrap_or((Self::DEFAULT_COMMAND, &matches));
-        let outcome = match self.commands.iter().find(|(command, _)| command.get_name() == name) {
+        let (name, matches) = matches
+            .subcommand()
+            .unwrap_or((Self::DEFAULT_COMMAND, &matches));
+        let outcome = match self
+            .commands
+            .iter()
+            .find(|(command, _)| command.get_name() == name)
+        {
             Some((_, Some(handler))) => handler(matches).map(|()| 0),
             _ => {
-                let world = World::new(name, matches.clone(), self.flags_of(name).map(|(flags, _)| flags).collect());
+                let world = World::new(
+                    name,
+                    matches.clone(),
+                    self.flags_of(name).map(|(flags, _)| flags).collect(),
+                );
                 runner::run(&mut self.systems, world, may_use_workers.then_some(&args))
             }
         };

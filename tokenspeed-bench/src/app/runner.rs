@@ -30,16 +30,23 @@ pub struct Flags {
 type Systems = [(Stage, System)];
 
 fn run_stage(systems: &mut Systems, stage: Stage, world: &mut World) -> Result<()> {
-    systems.iter_mut().filter(|(own, _)| *own == stage).try_for_each(|(_, system)| catch(|| system(world)))
+    systems
+        .iter_mut()
+        .filter(|(own, _)| *own == stage)
+        .try_for_each(|(_, system)| catch(|| system(world)))
 }
 
 fn run_task(systems: &mut Systems, world: &mut World) -> Result<()> {
     let stages = [Stage::Prepare, Stage::Verify, Stage::Measure];
-    let outcome = stages.into_iter().try_for_each(|stage| run_stage(systems, stage, world));
+    let outcome = stages
+        .into_iter()
+        .try_for_each(|stage| run_stage(systems, stage, world));
     world.drop_task_resources();
     // Without a worker to replace, the rest of the task was cut short.
-    let cut_short =
-        world.fault.as_ref().map(|_| "not finished: an earlier fault has spoilt the GPU context".to_owned());
+    let cut_short = world
+        .fault
+        .as_ref()
+        .map(|_| "not finished: an earlier fault has spoilt the GPU context".to_owned());
     if let Some(reason) = cut_short.or(outcome.err().map(|error| error.to_string())) {
         world.task_mut()?.fail_active_cases(&reason);
     }
@@ -56,12 +63,17 @@ pub fn run(systems: &mut Systems, mut world: World, args: Option<&[OsString]>) -
     run_stage(systems, Stage::Plan, &mut world)?;
     for signal in [SIGINT, SIGTERM].into_iter().filter(|_| args.is_some()) {
         // The second one ends the process at once.
-        let _ = signal_hook::flag::register_conditional_shutdown(signal, INTERRUPTED.into(), world.interrupted.clone());
+        let _ = signal_hook::flag::register_conditional_shutdown(
+            signal,
+            INTERRUPTED.into(),
+            world.interrupted.clone(),
+        );
         let _ = signal_hook::flag::register(signal, world.interrupted.clone());
     }
     let flags = world.flags::<Flags>()?;
     let args = args.filter(|_| !flags.in_process && world.get::<InProcess>().is_err());
-    let mut supervisor = args.map(|args| Supervisor::new(args, flags.timeout, world.interrupted.clone()));
+    let mut supervisor =
+        args.map(|args| Supervisor::new(args, flags.timeout, world.interrupted.clone()));
 
     let (mut errors, total) = (Vec::new(), world.tasks.len());
     for index in 0..total {
@@ -81,18 +93,33 @@ pub fn run(systems: &mut Systems, mut world: World, args: Option<&[OsString]>) -
         }
         if world.is_interrupted() {
             world.tasks.truncate(index);
-            terminal::remark("interrupted", format_args!("keeping the results of {index} of {total} problems"));
+            terminal::remark(
+                "interrupted",
+                format_args!("keeping the results of {index} of {total} problems"),
+            );
             break;
         }
-        errors.extend(run_stage(systems, Stage::Report, &mut world).err().filter(|_| errors.is_empty()));
+        errors.extend(
+            run_stage(systems, Stage::Report, &mut world)
+                .err()
+                .filter(|_| errors.is_empty()),
+        );
     }
     drop(supervisor);
     world.current = None;
     terminal::progress("");
-    let finishers = systems.iter_mut().filter(|(stage, _)| *stage == Stage::Finish);
+    let finishers = systems
+        .iter_mut()
+        .filter(|(stage, _)| *stage == Stage::Finish);
     errors.extend(finishers.filter_map(|(_, system)| catch(|| system(&mut world)).err()));
-    errors.iter().for_each(|error| terminal::remark("error", error));
-    Ok(if world.is_interrupted() { INTERRUPTED } else { errors.iter().map(Error::exit_status).max().unwrap_or(0) })
+    errors
+        .iter()
+        .for_each(|error| terminal::remark("error", error));
+    Ok(if world.is_interrupted() {
+        INTERRUPTED
+    } else {
+        errors.iter().map(Error::exit_status).max().unwrap_or(0)
+    })
 }
 
 fn serve(systems: &mut Systems, mut world: World) -> Result<()> {

@@ -15,8 +15,9 @@ pub struct Components(BTreeMap<String, Vec<u8>>);
 impl Components {
     /// Stores a copy of `value`, in place of an earlier one of its type.
     pub fn insert<T: Serialize>(&mut self, value: &T) -> Result<()> {
-        let bytes = rmp_serde::to_vec_named(value)
-            .map_err(|error| Error::failure(format!("cannot store a {}: {error}", type_name::<T>())))?;
+        let bytes = rmp_serde::to_vec_named(value).map_err(|error| {
+            Error::failure(format!("cannot store a {}: {error}", type_name::<T>()))
+        })?;
         self.0.insert(type_name::<T>().into(), bytes);
         Ok(())
     }
@@ -56,11 +57,16 @@ pub struct Case {
 impl Case {
     /// The kernel's name, and `@config` if one is asked of it.
     pub fn label(&self) -> String {
-        self.config.map_or(self.kernel.name().into(), |config| format!("{}@{config}", self.kernel.name()))
+        self.config.map_or(self.kernel.name().into(), |config| {
+            format!("{}@{config}", self.kernel.name())
+        })
     }
 
     /// A function that calls the kernel in this configuration.
-    pub fn caller(&self, device: &Device) -> impl Fn(&mut Operands) -> tokenspeed_kernel::Result<()> + use<> {
+    pub fn caller(
+        &self,
+        device: &Device,
+    ) -> impl Fn(&mut Operands) -> tokenspeed_kernel::Result<()> + use<> {
         let (kernel, device) = (self.kernel, device.with_config(self.config));
         move |operands| kernel.run_on(&device, operands)
     }
@@ -92,11 +98,16 @@ impl Task {
     ) -> Self {
         let mut cases = Vec::new();
         for &kernel in kernels {
-            let status = kernel
-                .check(device, &problem)
-                .map_or_else(|reason| Status::Skipped(reason.to_string()), |()| Status::Active);
-            let configs =
-                kernel.configs().iter().filter(|_| sweeps(kernel) && status == Status::Active).copied().map(Some);
+            let status = kernel.check(device, &problem).map_or_else(
+                |reason| Status::Skipped(reason.to_string()),
+                |()| Status::Active,
+            );
+            let configs = kernel
+                .configs()
+                .iter()
+                .filter(|_| sweeps(kernel) && status == Status::Active)
+                .copied()
+                .map(Some);
             cases.extend([None].into_iter().chain(configs).map(|config| Case {
                 kernel,
                 config,
@@ -104,16 +115,25 @@ impl Task {
                 components: Components::default(),
             }));
         }
-        Self { op, problem, cases, components: Components::default() }
+        Self {
+            op,
+            problem,
+            cases,
+            components: Components::default(),
+        }
     }
 
     /// The indices of the cases that are still in the run.
     pub fn active_cases(&self) -> Vec<usize> {
-        (0..self.cases.len()).filter(|&index| self.cases[index].status == Status::Active).collect()
+        (0..self.cases.len())
+            .filter(|&index| self.cases[index].status == Status::Active)
+            .collect()
     }
 
     pub(super) fn fail_active_cases(&mut self, reason: &str) {
-        self.active_cases().into_iter().for_each(|index| self.cases[index].status = Status::Failed(reason.into()));
+        self.active_cases()
+            .into_iter()
+            .for_each(|index| self.cases[index].status = Status::Failed(reason.into()));
     }
 }
 
@@ -129,7 +149,12 @@ pub(super) struct Parcel {
 impl Parcel {
     pub fn pack(task: &Task) -> Self {
         let case = |case: &Case| {
-            (case.kernel.name().into(), case.config.map(Into::into), case.status.clone(), case.components.clone())
+            (
+                case.kernel.name().into(),
+                case.config.map(Into::into),
+                case.status.clone(),
+                case.components.clone(),
+            )
         };
         Self {
             op: task.op.name(),
@@ -143,10 +168,27 @@ impl Parcel {
         let registry = tokenspeed_kernel::registry()?;
         let case = |(name, config, status, components): (String, Option<String>, _, _)| {
             let kernel = registry.kernel(&name)?;
-            let config = kernel.configs().iter().copied().find(|&known| Some(known) == config.as_deref());
-            Ok(Case { kernel, config, status, components })
+            let config = kernel
+                .configs()
+                .iter()
+                .copied()
+                .find(|&known| Some(known) == config.as_deref());
+            Ok(Case {
+                kernel,
+                config,
+                status,
+                components,
+            })
         };
-        let (op, cases) = (registry.op(&self.op)?, self.cases.into_iter().map(case).collect::<Result<_>>()?);
-        Ok(Task { op, problem: self.problem, cases, components: self.components })
+        let (op, cases) = (
+            registry.op(&self.op)?,
+            self.cases.into_iter().map(case).collect::<Result<_>>()?,
+        );
+        Ok(Task {
+            op,
+            problem: self.problem,
+            cases,
+            components: self.components,
+        })
     }
 }

@@ -57,7 +57,10 @@ impl Uplink {
             .ok()
             .filter(|parent| *parent == std::os::unix::process::parent_id().to_string())?;
         let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().ok()?);
-        Some(Self { socket: BufReader::new(socket), last_sent: Instant::now() })
+        Some(Self {
+            socket: BufReader::new(socket),
+            last_sent: Instant::now(),
+        })
     }
 
     pub fn receive(&mut self) -> Option<Parcel> {
@@ -89,9 +92,14 @@ impl Worker {
         let (socket, theirs) = UnixStream::pair()?;
         // This path is the running program even after a rebuild has replaced its file.
         let mut command = Command::new("/proc/self/exe");
-        command.arg0(args.first().cloned().unwrap_or_default()).args(args.iter().skip(1));
+        command
+            .arg0(args.first().cloned().unwrap_or_default())
+            .args(args.iter().skip(1));
         // What a kernel prints must not end up inside a table or JSON.
-        command.env(PARENT_VARIABLE, std::process::id().to_string()).stdin(OwnedFd::from(theirs)).stdout(io::stderr());
+        command
+            .env(PARENT_VARIABLE, std::process::id().to_string())
+            .stdin(OwnedFd::from(theirs))
+            .stdout(io::stderr());
         // SAFETY: both calls are safe between fork and exec.
         unsafe {
             command.pre_exec(|| {
@@ -101,9 +109,14 @@ impl Worker {
             })
         };
         let (mut reader, (sender, events)) = (BufReader::new(socket.try_clone()?), mpsc::channel());
-        std::thread::Builder::new()
-            .spawn(move || while rmp_serde::from_read(&mut reader).is_ok_and(|event| sender.send(event).is_ok()) {})?;
-        Ok(Self { child: command.spawn()?, socket, events })
+        std::thread::Builder::new().spawn(move || {
+            while rmp_serde::from_read(&mut reader).is_ok_and(|event| sender.send(event).is_ok()) {}
+        })?;
+        Ok(Self {
+            child: command.spawn()?,
+            socket,
+            events,
+        })
     }
 
     /// Gives it `patience` to end by itself. Returns how it ended.
@@ -114,7 +127,9 @@ impl Worker {
             std::thread::sleep(Duration::from_millis(1));
         }
         let _ = self.child.kill();
-        self.child.wait().map_or_else(|error| error.to_string(), |status| status.to_string())
+        self.child
+            .wait()
+            .map_or_else(|error| error.to_string(), |status| status.to_string())
     }
 }
 
@@ -135,18 +150,24 @@ enum Ending {
 
 impl Supervisor {
     pub fn new(args: &[OsString], timeout: Duration, interrupted: Arc<AtomicBool>) -> Self {
-        Self { args: args.into(), timeout, interrupted, worker: None }
+        Self {
+            args: args.into(),
+            timeout,
+            interrupted,
+            worker: None,
+        }
     }
 
     /// After a crash the task starts over in a new worker, without the case that caused it.
     pub fn run(&mut self, task: &mut Task) {
         while !task.active_cases().is_empty() {
-            match self
-                .try_once(task)
-                .unwrap_or_else(|error| Ending::Broken(format!("cannot run a worker process: {error}")))
-            {
+            match self.try_once(task).unwrap_or_else(|error| {
+                Ending::Broken(format!("cannot run a worker process: {error}"))
+            }) {
                 Ending::Done(done) => return *task = done,
-                Ending::Blame(case, status) if task.active_cases().contains(&case) => task.cases[case].status = status,
+                Ending::Blame(case, status) if task.active_cases().contains(&case) => {
+                    task.cases[case].status = status
+                }
                 Ending::Blame(..) => task.fail_active_cases("the worker process crashed"),
                 Ending::Broken(reason) => task.fail_active_cases(&reason),
             }
@@ -154,19 +175,26 @@ impl Supervisor {
     }
 
     fn try_once(&mut self, task: &Task) -> io::Result<Ending> {
-        let worker = self.worker.take().map_or_else(|| Worker::start(&self.args), Ok)?;
+        let worker = self
+            .worker
+            .take()
+            .map_or_else(|| Worker::start(&self.args), Ok)?;
         // A worker that has died shows as the end of its events.
         let _ = send(&worker.socket, &Parcel::pack(task));
         let (mut running, mut last_heard) = (None, Instant::now());
         let ending = loop {
             match worker.events.recv_timeout(POLL) {
-                _ if self.interrupted.load(Ordering::Relaxed) => break Ending::Broken("interrupted".into()),
+                _ if self.interrupted.load(Ordering::Relaxed) => {
+                    break Ending::Broken("interrupted".into());
+                }
                 Ok(Event::Entered(case)) => running = Some(case),
                 Ok(Event::Beat) => {}
                 Ok(Event::Left) => running = None,
                 Ok(Event::Faulted(case, status)) => break Ending::Blame(case, status),
                 Ok(Event::Done { parcel, is_spoilt }) => {
-                    let ending = parcel.unpack().map_or_else(|error| Ending::Broken(error.to_string()), Ending::Done);
+                    let ending = parcel
+                        .unpack()
+                        .map_or_else(|error| Ending::Broken(error.to_string()), Ending::Done);
                     if is_spoilt {
                         break ending;
                     }
@@ -174,11 +202,16 @@ impl Supervisor {
                     return Ok(ending);
                 }
                 Err(RecvTimeoutError::Timeout) => {
-                    match running.filter(|_| last_heard.elapsed() > self.timeout.saturating_add(5 * POLL)) {
+                    match running
+                        .filter(|_| last_heard.elapsed() > self.timeout.saturating_add(5 * POLL))
+                    {
                         Some(case) => {
                             break Ending::Blame(
                                 case,
-                                Status::Failed(format!("timed out after {:?} (see --timeout)", self.timeout)),
+                                Status::Failed(format!(
+                                    "timed out after {:?} (see --timeout)",
+                                    self.timeout
+                                )),
                             );
                         }
                         None => continue,
@@ -187,8 +220,13 @@ impl Supervisor {
                 Err(RecvTimeoutError::Disconnected) => {
                     let how = worker.end(Duration::from_secs(5));
                     return Ok(match running {
-                        Some(case) => Ending::Blame(case, Status::Failed(format!("crashed its process ({how})"))),
-                        None => Ending::Broken(format!("the worker process ended outside any kernel ({how})")),
+                        Some(case) => Ending::Blame(
+                            case,
+                            Status::Failed(format!("crashed its process ({how})")),
+                        ),
+                        None => Ending::Broken(format!(
+                            "the worker process ended outside any kernel ({how})"
+                        )),
                     });
                 }
             }
@@ -202,6 +240,8 @@ impl Supervisor {
 impl Drop for Supervisor {
     /// An orderly exit lets tools that are attached to the worker write their reports.
     fn drop(&mut self) {
-        self.worker.take().map(|worker| worker.end(Duration::from_secs(30)));
+        self.worker
+            .take()
+            .map(|worker| worker.end(Duration::from_secs(30)));
     }
 }

@@ -64,7 +64,11 @@ impl World {
     /// The values of some flags. An error if they were not added to this command.
     pub fn flags<F: FromArgMatches + 'static>(&self) -> Result<F> {
         if !self.flag_types.contains(&TypeId::of::<F>()) {
-            return Err(Error::failure(format!("the command {} has no flags {}", self.command, type_name::<F>())));
+            return Err(Error::failure(format!(
+                "the command {} has no flags {}",
+                self.command,
+                type_name::<F>()
+            )));
         }
         F::from_arg_matches(&self.matches).map_err(Error::usage)
     }
@@ -87,18 +91,33 @@ impl World {
 
     /// The resource of type `T`.
     pub fn get<T: Any>(&self) -> Result<&T> {
-        self.resources.get(&TypeId::of::<T>()).and_then(|resource| resource.downcast_ref()).ok_or_else(missing::<T>)
+        self.resources
+            .get(&TypeId::of::<T>())
+            .and_then(|resource| resource.downcast_ref())
+            .ok_or_else(missing::<T>)
     }
 
     /// The resource of type `T`, to change.
     pub fn get_mut<T: Any>(&mut self) -> Result<&mut T> {
-        self.resources.get_mut(&TypeId::of::<T>()).and_then(|resource| resource.downcast_mut()).ok_or_else(missing::<T>)
+        self.resources
+            .get_mut(&TypeId::of::<T>())
+            .and_then(|resource| resource.downcast_mut())
+            .ok_or_else(missing::<T>)
     }
 
     /// Takes a resource out while `work` runs, so that it can have both.
-    pub fn with<T: Any, R>(&mut self, work: impl FnOnce(&mut Self, &mut T) -> Result<R>) -> Result<R> {
-        let mut resource = self.resources.remove(&TypeId::of::<T>()).ok_or_else(missing::<T>)?;
-        let outcome = resource.downcast_mut().ok_or_else(missing::<T>).and_then(|resource| work(self, resource));
+    pub fn with<T: Any, R>(
+        &mut self,
+        work: impl FnOnce(&mut Self, &mut T) -> Result<R>,
+    ) -> Result<R> {
+        let mut resource = self
+            .resources
+            .remove(&TypeId::of::<T>())
+            .ok_or_else(missing::<T>)?;
+        let outcome = resource
+            .downcast_mut()
+            .ok_or_else(missing::<T>)
+            .and_then(|resource| work(self, resource));
         self.resources.insert(TypeId::of::<T>(), resource);
         outcome
     }
@@ -114,32 +133,46 @@ impl World {
 
     /// The task that a per-task stage is working on.
     pub fn task(&self) -> Result<&Task> {
-        self.current.and_then(|index| self.tasks.get(index)).ok_or_else(no_task)
+        self.current
+            .and_then(|index| self.tasks.get(index))
+            .ok_or_else(no_task)
     }
 
     /// The same, to change.
     pub fn task_mut(&mut self) -> Result<&mut Task> {
-        self.current.and_then(|index| self.tasks.get_mut(index)).ok_or_else(no_task)
+        self.current
+            .and_then(|index| self.tasks.get_mut(index))
+            .ok_or_else(no_task)
     }
 
     /// Runs `work`, which calls the kernel of the current task's case number `case`.
     ///
     /// An error, a panic, a crash or a hang in it is that case's alone. Then, and for a case that is
     /// no longer active, the result is `None`.
-    pub fn attempt<T>(&mut self, case: usize, work: impl FnOnce(&mut Self) -> Result<T>) -> Option<T> {
+    pub fn attempt<T>(
+        &mut self,
+        case: usize,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Option<T> {
         if !self.can_attempt(case) {
             return None;
         }
         self.tell(&Event::Entered(case));
         let outcome = catch(|| work(self));
         // A fault shows only when the device is waited for, and then on every later call.
-        self.fault = self.get().ok().and_then(|device| gpu::wait_for_all(device).err()).map(|error| error.to_string());
+        self.fault = self
+            .get()
+            .ok()
+            .and_then(|device| gpu::wait_for_all(device).err())
+            .map(|error| error.to_string());
         let status = match (&self.fault, outcome) {
             (None, Ok(value)) => Ok(value),
             (Some(fault), _) => Err(Status::Failed(format!("faulted the GPU: {fault}"))),
             (None, Err(Error::Kernel(tokenspeed_kernel::Error::Unsupported(reason)))) => {
                 Err(match self.has_run(case) {
-                    true => Status::Failed(format!("refused a problem that it had run before: {reason}")),
+                    true => Status::Failed(format!(
+                        "refused a problem that it had run before: {reason}"
+                    )),
                     false => Status::Skipped(reason),
                 })
             }
@@ -155,13 +188,21 @@ impl World {
 
     /// Whether the case is still active, and the run has met neither a fault nor Ctrl-C.
     pub fn can_attempt(&self, case: usize) -> bool {
-        let is_active =
-            self.task().is_ok_and(|task| task.cases.get(case).is_some_and(|case| case.status == Status::Active));
+        let is_active = self.task().is_ok_and(|task| {
+            task.cases
+                .get(case)
+                .is_some_and(|case| case.status == Status::Active)
+        });
         is_active && self.fault.is_none() && !self.is_interrupted()
     }
 
     fn has_run(&self, case: usize) -> bool {
-        self.task().is_ok_and(|task| task.cases[case].components.get::<crate::Verdict>().is_some())
+        self.task().is_ok_and(|task| {
+            task.cases[case]
+                .components
+                .get::<crate::Verdict>()
+                .is_some()
+        })
     }
 
     /// Inside a long [`attempt`](Self::attempt), says that the kernel has returned, which restarts
@@ -180,20 +221,31 @@ impl World {
     }
 
     pub(super) fn drop_task_resources(&mut self) {
-        self.task_resources.drain(..).for_each(|resource| drop(self.resources.remove(&resource)));
+        self.task_resources
+            .drain(..)
+            .for_each(|resource| drop(self.resources.remove(&resource)));
     }
 }
 
 /// Turns a panic into an error.
 pub(super) fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        Err(Error::failure(format!("panicked: {}", message.unwrap_or("with no message"))))
+        let message = panic
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(panic.downcast_ref::<&str>().copied());
+        Err(Error::failure(format!(
+            "panicked: {}",
+            message.unwrap_or("with no message")
+        )))
     })
 }
 
 fn missing<T>() -> Error {
-    Error::failure(format!("no plugin has inserted the resource {} in this process", type_name::<T>()))
+    Error::failure(format!(
+        "no plugin has inserted the resource {} in this process",
+        type_name::<T>()
+    ))
 }
 
 fn no_task() -> Error {

@@ -57,17 +57,31 @@ impl Verdict {
 
     /// What was wrong, one finding per line.
     pub fn findings(&self) -> Vec<String> {
-        let count = format!("{} of {} elements are wrong", self.mismatches, self.elements);
-        let worst = self.worst.iter().map(|Mismatch { role, coordinates, actual, expected, .. }| {
-            format!("{role}{coordinates:?} is {actual}, expected {expected}")
-        });
-        self.faults.iter().cloned().chain((self.mismatches > 0).then_some(count)).chain(worst).collect()
+        let count = format!(
+            "{} of {} elements are wrong",
+            self.mismatches, self.elements
+        );
+        let worst = self.worst.iter().map(
+            |Mismatch {
+                 role,
+                 coordinates,
+                 actual,
+                 expected,
+                 ..
+             }| { format!("{role}{coordinates:?} is {actual}, expected {expected}") },
+        );
+        self.faults
+            .iter()
+            .cloned()
+            .chain((self.mismatches > 0).then_some(count))
+            .chain(worst)
+            .collect()
     }
 
     pub(super) fn merge(mut self, other: Self) -> Self {
         let elements = self.elements + other.elements;
-        self.mean_abs_diff +=
-            (other.mean_abs_diff - self.mean_abs_diff) * (other.elements as f64 / elements.max(1) as f64);
+        self.mean_abs_diff += (other.mean_abs_diff - self.mean_abs_diff)
+            * (other.elements as f64 / elements.max(1) as f64);
         self.elements = elements;
         self.mismatches += other.mismatches;
         self.max_abs_diff = self.max_abs_diff.max(other.max_abs_diff);
@@ -83,45 +97,59 @@ impl Verdict {
 /// `actual` must hold as many elements as `expected`.
 pub(super) fn compare(spec: &OperandSpec, actual: &[u8], expected: &Expected) -> Verdict {
     let size = spec.dtype.size();
-    let blocks = actual.par_chunks(BLOCK * size).enumerate().map(|(block, bytes)| {
-        let (mut verdict, mut wrong) = (Verdict::default(), Vec::new());
-        for (index, bytes) in (block * BLOCK..).zip(bytes.chunks_exact(size)) {
-            let (actual, exact, arithmetic) =
-                (spec.dtype.decode(bytes), expected.values[index], f64::from(expected.arithmetic_errors[index]));
-            let difference = (actual - exact).abs();
-            let tolerance = arithmetic + spec.dtype.rounding_error(exact.abs() + arithmetic);
-            let used = if difference == 0.0 { 0.0 } else { (difference / tolerance).min(f64::MAX) };
-            if difference.is_finite() {
-                verdict.max_abs_diff = verdict.max_abs_diff.max(difference);
-                verdict.max_rel_diff = verdict.max_rel_diff.max(difference / (exact.abs() + 1e-12));
-                verdict.mean_abs_diff += difference;
-                verdict.tolerance_used = verdict.tolerance_used.max(used);
+    let blocks = actual
+        .par_chunks(BLOCK * size)
+        .enumerate()
+        .map(|(block, bytes)| {
+            let (mut verdict, mut wrong) = (Verdict::default(), Vec::new());
+            for (index, bytes) in (block * BLOCK..).zip(bytes.chunks_exact(size)) {
+                let (actual, exact, arithmetic) = (
+                    spec.dtype.decode(bytes),
+                    expected.values[index],
+                    f64::from(expected.arithmetic_errors[index]),
+                );
+                let difference = (actual - exact).abs();
+                let tolerance = arithmetic + spec.dtype.rounding_error(exact.abs() + arithmetic);
+                let used = if difference == 0.0 {
+                    0.0
+                } else {
+                    (difference / tolerance).min(f64::MAX)
+                };
+                if difference.is_finite() {
+                    verdict.max_abs_diff = verdict.max_abs_diff.max(difference);
+                    verdict.max_rel_diff =
+                        verdict.max_rel_diff.max(difference / (exact.abs() + 1e-12));
+                    verdict.mean_abs_diff += difference;
+                    verdict.tolerance_used = verdict.tolerance_used.max(used);
+                }
+                let is_right = if difference.is_finite() {
+                    difference <= tolerance
+                } else {
+                    is_right_non_finite(spec.dtype, bytes, exact)
+                };
+                if !is_right {
+                    wrong.push((used, index, bytes));
+                }
             }
-            let is_right = if difference.is_finite() {
-                difference <= tolerance
-            } else {
-                is_right_non_finite(spec.dtype, bytes, exact)
-            };
-            if !is_right {
-                wrong.push((used, index, bytes));
-            }
-        }
-        (verdict.elements, verdict.mismatches) = ((bytes.len() / size) as u64, wrong.len() as u64);
-        verdict.mean_abs_diff /= verdict.elements as f64;
-        wrong.sort_by(|a, b| b.0.total_cmp(&a.0));
-        verdict.worst.extend(wrong.into_iter().take(WORST_KEPT).map(|(excess, index, bytes)| Mismatch {
-            role: spec.role.into(),
-            coordinates: coordinates(index, &spec.dims),
-            actual: if is_poison(bytes) && spec.dtype != DType::I32 {
-                "unwritten".into()
-            } else {
-                (spec.dtype.decode(bytes) as f32).to_string()
-            },
-            expected: (expected.values[index] as f32).to_string(),
-            excess,
-        }));
-        verdict
-    });
+            (verdict.elements, verdict.mismatches) =
+                ((bytes.len() / size) as u64, wrong.len() as u64);
+            verdict.mean_abs_diff /= verdict.elements as f64;
+            wrong.sort_by(|a, b| b.0.total_cmp(&a.0));
+            verdict.worst.extend(wrong.into_iter().take(WORST_KEPT).map(
+                |(excess, index, bytes)| Mismatch {
+                    role: spec.role.into(),
+                    coordinates: coordinates(index, &spec.dims),
+                    actual: if is_poison(bytes) && spec.dtype != DType::I32 {
+                        "unwritten".into()
+                    } else {
+                        (spec.dtype.decode(bytes) as f32).to_string()
+                    },
+                    expected: (expected.values[index] as f32).to_string(),
+                    excess,
+                },
+            ));
+            verdict
+        });
     blocks.reduce(Verdict::default, Verdict::merge)
 }
 
@@ -134,7 +162,11 @@ fn is_right_non_finite(dtype: DType, bytes: &[u8], exact: f64) -> bool {
     let mut rounded = [0; 4];
     dtype.encode(exact, &mut rounded);
     let actual = dtype.decode(bytes);
-    if exact.is_nan() { actual.is_nan() && !is_poison(bytes) } else { actual == dtype.decode(&rounded[..bytes.len()]) }
+    if exact.is_nan() {
+        actual.is_nan() && !is_poison(bytes)
+    } else {
+        actual == dtype.decode(&rounded[..bytes.len()])
+    }
 }
 
 pub(super) fn coordinates(mut index: usize, dims: &[usize]) -> Vec<usize> {
@@ -153,23 +185,40 @@ mod tests {
 
     fn judge(actual: f16, exact: f64) -> Verdict {
         let expected = Expected::new("out", vec![0.0, exact], vec![0.0; 2]);
-        compare(&OperandSpec::output("out", DType::F16, &[1, 2]), bytemuck::cast_slice(&[f16::ZERO, actual]), &expected)
+        compare(
+            &OperandSpec::output("out", DType::F16, &[1, 2]),
+            bytemuck::cast_slice(&[f16::ZERO, actual]),
+            &expected,
+        )
     }
 
     #[test]
     fn only_the_nearest_value_passes_when_the_arithmetic_is_exact() {
         assert!(judge(f16::from_f32(1025.0), 1025.4).passed());
         let verdict = judge(f16::from_f32(1026.0), 1025.4);
-        assert_eq!(verdict.findings(), ["1 of 2 elements are wrong", "out[0, 1] is 1026, expected 1025.4"]);
+        assert_eq!(
+            verdict.findings(),
+            [
+                "1 of 2 elements are wrong",
+                "out[0, 1] is 1026, expected 1025.4"
+            ]
+        );
     }
 
     #[test]
     fn values_that_are_not_finite_pass_only_where_the_reference_has_them() {
         assert!(judge(f16::INFINITY, 1e6).passed() && judge(f16::NAN, f64::NAN).passed());
-        for (actual, exact) in [(f16::INFINITY, 1.0), (f16::NAN, 1.0), (f16::ONE, f64::NAN), (f16::ONE, f64::INFINITY)]
-        {
+        for (actual, exact) in [
+            (f16::INFINITY, 1.0),
+            (f16::NAN, 1.0),
+            (f16::ONE, f64::NAN),
+            (f16::ONE, f64::INFINITY),
+        ] {
             assert!(!judge(actual, exact).passed(), "{actual} for {exact}");
         }
-        assert_eq!(judge(f16::from_bits(0xffff), f64::NAN).worst[0].actual, "unwritten");
+        assert_eq!(
+            judge(f16::from_bits(0xffff), f64::NAN).worst[0].actual,
+            "unwritten"
+        );
     }
 }

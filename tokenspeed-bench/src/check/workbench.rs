@@ -55,8 +55,12 @@ impl Workbench {
         guard_bytes: usize,
     ) -> Result<Self> {
         let specs = op.operands(&problem)?;
-        let tensors =
-            specs.iter().map(|spec| Ok((spec.role, Tensor::guarded(device, spec.dtype, &spec.dims, guard_bytes)?)));
+        let tensors = specs.iter().map(|spec| {
+            Ok((
+                spec.role,
+                Tensor::guarded(device, spec.dtype, &spec.dims, guard_bytes)?,
+            ))
+        });
         let operands = Operands::new(problem, tensors.collect::<Result<_>>()?);
         let mut workbench = Self {
             device: device.clone(),
@@ -89,7 +93,8 @@ impl Workbench {
         self.initial.clear();
         (self.seed, self.expected, self.is_suspect) = (seed, None, true);
         for (operand, spec) in (0..).zip(&self.specs) {
-            self.initial.push(generate(spec, self.operands.problem(), seed, operand)?);
+            self.initial
+                .push(generate(spec, self.operands.problem(), seed, operand)?);
         }
         self.reset()
     }
@@ -97,12 +102,19 @@ impl Workbench {
     /// Restores inputs and guard bands, poisons the outputs, and waits until that is done.
     pub fn reset(&mut self) -> Result<()> {
         let _scope = scope("bench.inputs");
-        for (spec, initial) in
-            self.specs.iter().zip(&self.initial).filter(|(spec, _)| spec.is_output || self.is_suspect)
+        for (spec, initial) in self
+            .specs
+            .iter()
+            .zip(&self.initial)
+            .filter(|(spec, _)| spec.is_output || self.is_suspect)
         {
             let tensor = self.operands.get_mut(spec.role)?;
             tensor.restore_guards()?;
-            if spec.fill.is_poison() { tensor.fill_bytes(Tensor::POISON) } else { tensor.write_bytes(initial) }?;
+            if spec.fill.is_poison() {
+                tensor.fill_bytes(Tensor::POISON)
+            } else {
+                tensor.write_bytes(initial)
+            }?;
         }
         self.is_suspect = false;
         gpu::wait_for_all(&self.device)
@@ -110,9 +122,16 @@ impl Workbench {
 
     /// Whether the outputs are as [`reset`](Self::reset) left them.
     pub fn outputs_are_untouched(&self) -> Result<bool> {
-        for (spec, initial) in self.specs.iter().zip(&self.initial).filter(|(spec, _)| spec.is_output) {
+        for (spec, initial) in self
+            .specs
+            .iter()
+            .zip(&self.initial)
+            .filter(|(spec, _)| spec.is_output)
+        {
             let bytes = self.operands.get(spec.role)?.to_bytes()?;
-            if bytes != *initial && (!spec.fill.is_poison() || bytes.iter().any(|&byte| byte != Tensor::POISON)) {
+            if bytes != *initial
+                && (!spec.fill.is_poison() || bytes.iter().any(|&byte| byte != Tensor::POISON))
+            {
                 return Ok(false);
             }
         }
@@ -127,16 +146,26 @@ impl Workbench {
         let _scope = scope("bench.reference");
         let name = self.op.name();
         let complain = |what: String| Error::failure(format!("the reference of {name} {what}"));
-        let mut given =
-            self.op.reference(&self.device, &self.operands).map_err(|error| complain(format!("failed: {error}")))?;
+        let mut given = self
+            .op
+            .reference(&self.device, &self.operands)
+            .map_err(|error| complain(format!("failed: {error}")))?;
         let for_output = |spec: &OperandSpec| {
             let len: usize = spec.dims.iter().product();
             let fits = |expected: &Expected| {
-                expected.role == spec.role && [expected.values.len(), expected.arithmetic_errors.len()] == [len; 2]
+                expected.role == spec.role
+                    && [expected.values.len(), expected.arithmetic_errors.len()] == [len; 2]
             };
-            let expected = given.iter().position(fits).map(|index| given.swap_remove(index));
-            let expected =
-                expected.ok_or_else(|| complain(format!("must give {len} values and errors for {}", spec.role)))?;
+            let expected = given
+                .iter()
+                .position(fits)
+                .map(|index| given.swap_remove(index));
+            let expected = expected.ok_or_else(|| {
+                complain(format!(
+                    "must give {len} values and errors for {}",
+                    spec.role
+                ))
+            })?;
             match expected
                 .values
                 .par_iter()
@@ -147,7 +176,12 @@ impl Workbench {
                 false => Ok(expected),
             }
         };
-        let expected = self.specs.iter().filter(|spec| spec.is_output).map(for_output).collect::<Result<Vec<_>>>()?;
+        let expected = self
+            .specs
+            .iter()
+            .filter(|spec| spec.is_output)
+            .map(for_output)
+            .collect::<Result<Vec<_>>>()?;
         self.expected = Some(
             Some(expected)
                 .filter(|expected| !expected.is_empty())
@@ -158,7 +192,10 @@ impl Workbench {
 
     /// Makes one call on poisoned outputs. Checks every element, the guard bands, and that the
     /// inputs are unchanged.
-    pub fn check(&mut self, call: impl FnOnce(&mut Operands) -> tokenspeed_kernel::Result<()>) -> Result<Verdict> {
+    pub fn check(
+        &mut self,
+        call: impl FnOnce(&mut Operands) -> tokenspeed_kernel::Result<()>,
+    ) -> Result<Verdict> {
         self.prepare_check()?;
         call(self.operands())?;
         self.judge()
@@ -173,25 +210,54 @@ impl Workbench {
     /// The part of [`check`](Self::check) that comes after the call.
     pub fn judge(&mut self) -> Result<Verdict> {
         if self.expected.is_none() {
-            return Err(Error::failure("there is no reference to judge by: call `prepare_check` first"));
+            return Err(Error::failure(
+                "there is no reference to judge by: call `prepare_check` first",
+            ));
         }
         gpu::wait_for_all(&self.device)?;
-        let (_scope, mut verdict) = (scope("bench.verify"), Verdict { seed: self.seed, ..Verdict::default() });
+        let (_scope, mut verdict) = (
+            scope("bench.verify"),
+            Verdict {
+                seed: self.seed,
+                ..Verdict::default()
+            },
+        );
         for (spec, initial) in self.specs.iter().zip(&self.initial) {
             let (tensor, role) = (self.operands.get(spec.role)?, spec.role);
-            verdict.faults.extend(tensor.damaged_guard()?.map(|offset| match usize::try_from(offset) {
-                Ok(offset) => format!("wrote past the end of {role}, {} bytes beyond it", offset - tensor.byte_len()),
-                Err(_) => format!("wrote {} bytes before the start of {role}", -offset),
+            verdict.faults.extend(tensor.damaged_guard()?.map(|offset| {
+                match usize::try_from(offset) {
+                    Ok(offset) => format!(
+                        "wrote past the end of {role}, {} bytes beyond it",
+                        offset - tensor.byte_len()
+                    ),
+                    Err(_) => format!("wrote {} bytes before the start of {role}", -offset),
+                }
             }));
             self.copy.resize(self.copy.len().max(tensor.byte_len()), 0);
             let bytes = &mut self.copy[..tensor.byte_len()];
             tensor.read_bytes(0, bytes)?;
-            if let Some(expected) = self.expected.iter().flatten().find(|expected| expected.role == role) {
+            if let Some(expected) = self
+                .expected
+                .iter()
+                .flatten()
+                .find(|expected| expected.role == role)
+            {
                 verdict = verdict.merge(verdict::compare(spec, bytes, expected));
-            } else if bytes.par_chunks(1 << 20).zip(initial.par_chunks(1 << 20)).any(|(now, before)| now != before) {
-                let first =
-                    bytes.iter().zip(initial).position(|(now, before)| now != before).unwrap_or(0) / spec.dtype.size();
-                verdict.faults.push(format!("changed its input {role}{:?}", verdict::coordinates(first, &spec.dims)));
+            } else if bytes
+                .par_chunks(1 << 20)
+                .zip(initial.par_chunks(1 << 20))
+                .any(|(now, before)| now != before)
+            {
+                let first = bytes
+                    .iter()
+                    .zip(initial)
+                    .position(|(now, before)| now != before)
+                    .unwrap_or(0)
+                    / spec.dtype.size();
+                verdict.faults.push(format!(
+                    "changed its input {role}{:?}",
+                    verdict::coordinates(first, &spec.dims)
+                ));
             }
         }
         self.is_suspect = !verdict.faults.is_empty();

@@ -44,7 +44,8 @@ pub fn of(results: &[CaseResult]) -> Vec<Exported> {
             median_latency_us: latency.p50,
             min_latency_us: latency.min,
             num_iters: latency.count,
-            numerics_passed: (result.outcome != Outcome::Unverified).then_some(result.outcome == Outcome::Passed),
+            numerics_passed: (result.outcome != Outcome::Unverified)
+                .then_some(result.outcome == Outcome::Passed),
             op_family: result.family.clone(),
             op_mode: result.mode.clone(),
             p90_latency_us: latency.p90,
@@ -61,7 +62,8 @@ pub fn of(results: &[CaseResult]) -> Vec<Exported> {
 
 pub fn read(input: &Input) -> Result<Vec<CaseResult>> {
     let text = without_non_finite(&input.bytes(MAX_MIB)?);
-    let exported: Vec<Exported> = serde_json::from_slice(&text).map_err(|error| input.error(error))?;
+    let exported: Vec<Exported> =
+        serde_json::from_slice(&text).map_err(|error| input.error(error))?;
     Ok(exported.into_iter().map(import).collect())
 }
 
@@ -74,14 +76,24 @@ fn import(row: Exported) -> CaseResult {
         mode: row.op_mode,
         dtype: row.dtype,
         shape: row.shape_params,
-        outcome: row
-            .numerics_passed
-            .map_or(Outcome::Unverified, |passed| if passed { Outcome::Passed } else { Outcome::Wrong }),
+        outcome: row.numerics_passed.map_or(Outcome::Unverified, |passed| {
+            if passed {
+                Outcome::Passed
+            } else {
+                Outcome::Wrong
+            }
+        }),
         reason: None,
         is_baseline: false,
-        environment: Environment { platform: row.platform_arch, ..Environment::default() },
+        environment: Environment {
+            platform: row.platform_arch,
+            ..Environment::default()
+        },
         timestamp: row.timestamp,
-        cost: row.tflops.zip(row.bandwidth_gb_s).map(|(tflops, gb_s)| Cost::new(tflops * p50 * 1e6, gb_s * p50 * 1e3)),
+        cost: row
+            .tflops
+            .zip(row.bandwidth_gb_s)
+            .map(|(tflops, gb_s)| Cost::new(tflops * p50 * 1e6, gb_s * p50 * 1e3)),
         roofline: None,
         verdict: None,
         latency: Some(Latency {
@@ -100,10 +112,15 @@ fn import(row: Exported) -> CaseResult {
 fn without_non_finite(mut rest: &[u8]) -> Vec<u8> {
     let (mut clean, mut in_string) = (Vec::with_capacity(rest.len()), false);
     while let Some(&byte) = rest.first() {
-        let word =
-            ["NaN", "Infinity", "-Infinity"].into_iter().find(|word| !in_string && rest.starts_with(word.as_bytes()));
+        let word = ["NaN", "Infinity", "-Infinity"]
+            .into_iter()
+            .find(|word| !in_string && rest.starts_with(word.as_bytes()));
         let len = word.map_or(if byte == b'\\' { rest.len().min(2) } else { 1 }, str::len);
-        clean.extend_from_slice(if word.is_some() { b"null" } else { &rest[..len] });
+        clean.extend_from_slice(if word.is_some() {
+            b"null"
+        } else {
+            &rest[..len]
+        });
         in_string ^= byte == b'"';
         rest = &rest[len..];
     }

@@ -49,18 +49,26 @@ impl Kind {
 
     pub fn of(input: &Input) -> Result<Self> {
         let mut head = Vec::new();
-        input.text()?.take(1 << 16).read_to_end(&mut head).map_err(|error| input.error(error))?;
+        input
+            .text()?
+            .take(1 << 16)
+            .read_to_end(&mut head)
+            .map_err(|error| input.error(error))?;
         if matches!(head[..], [0x91 | 0x92, 0x80..=0x8f, ..]) {
             return Ok(Self::MsgpackTree);
         }
         let head = String::from_utf8_lossy(&head);
-        let found =
-            Self::KEYS.iter().filter_map(|&(key, kind)| Some((head.find(key)?, kind))).min_by_key(|&(at, _)| at);
+        let found = Self::KEYS
+            .iter()
+            .filter_map(|&(key, kind)| Some((head.find(key)?, kind)))
+            .min_by_key(|&(at, _)| at);
         match (found, head.split_whitespace().collect::<String>().as_str()) {
             (Some((_, kind)), _) => Ok(kind),
             (_, "[]") => Ok(Self::EmptyList),
             (_, "") => Err(input.error("the file is empty")),
-            _ => Err(input.error("this is not a save, an export, a shape capture, a profile or a tuning table")),
+            _ => Err(input.error(
+                "this is not a save, an export, a shape capture, a profile or a tuning table",
+            )),
         }
     }
 
@@ -86,7 +94,12 @@ pub fn read_results(input: &Input) -> Result<Vec<CaseResult>> {
     let results = match Kind::of(input)? {
         Kind::Save => save::read(input)?,
         Kind::Export | Kind::EmptyList => export::read(input)?,
-        other => return Err(input.error(format_args!("this is {}, not a save or an export", other.name()))),
+        other => {
+            return Err(input.error(format_args!(
+                "this is {}, not a save or an export",
+                other.name()
+            )));
+        }
     };
     let is_time = |time: &f64| time.is_finite() && *time > 0.0;
     let has_bad_time = |result: &&CaseResult| {
@@ -99,9 +112,10 @@ pub fn read_results(input: &Input) -> Result<Vec<CaseResult>> {
             .all(is_time)
     };
     match results.iter().find(has_bad_time) {
-        Some(bad) => {
-            Err(input.error(format_args!("{} at {} has a time that is not a positive number", bad.kernel, bad.shape)))
-        }
+        Some(bad) => Err(input.error(format_args!(
+            "{} at {} has a time that is not a positive number",
+            bad.kernel, bad.shape
+        ))),
         None => Ok(results),
     }
 }
@@ -109,12 +123,23 @@ pub fn read_results(input: &Input) -> Result<Vec<CaseResult>> {
 /// Refuses an output before any work is done for it: one that cannot be written, or is also an input.
 pub fn check_output(path: &Path, inputs: &[impl AsRef<Path>]) -> Result<()> {
     let resolve = |path: &Path| {
-        path.canonicalize().or_else(|_| std::path::absolute(path)).ok().filter(|path| path.is_file() || !path.exists())
+        path.canonicalize()
+            .or_else(|_| std::path::absolute(path))
+            .ok()
+            .filter(|path| path.is_file() || !path.exists())
     };
-    if resolve(path).is_some() && inputs.iter().any(|input| resolve(input.as_ref()) == resolve(path)) {
-        return Err(Error::in_file(path, "this would overwrite another file of the same command"));
+    if resolve(path).is_some()
+        && inputs
+            .iter()
+            .any(|input| resolve(input.as_ref()) == resolve(path))
+    {
+        return Err(Error::in_file(
+            path,
+            "this would overwrite another file of the same command",
+        ));
     }
-    tokenspeed_kernel::output::check_writable(path).map_err(|error| Error::usage(format!("cannot write {error}")))
+    tokenspeed_kernel::output::check_writable(path)
+        .map_err(|error| Error::usage(format!("cannot write {error}")))
 }
 
 pub fn write_json(path: &Path, value: &impl serde::Serialize) -> Result<()> {
@@ -126,5 +151,7 @@ pub fn write_json(path: &Path, value: &impl serde::Serialize) -> Result<()> {
 
 /// The same text, on stdout.
 pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    crate::terminal::print_exactly(&(serde_json::to_string_pretty(value).map_err(Error::failure)? + "\n"))
+    crate::terminal::print_exactly(
+        &(serde_json::to_string_pretty(value).map_err(Error::failure)? + "\n"),
+    )
 }

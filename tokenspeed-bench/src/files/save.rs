@@ -18,18 +18,27 @@ pub struct Save<Results> {
 
 impl<'a> Save<&'a [CaseResult]> {
     pub fn of(results: &'a [CaseResult]) -> Self {
-        Self { format: FORMAT.into(), version: VERSION, results }
+        Self {
+            format: FORMAT.into(),
+            version: VERSION,
+            results,
+        }
     }
 }
 
 pub fn read(input: &Input) -> Result<Vec<CaseResult>> {
     let bytes = input.bytes(MAX_MIB)?;
-    let Save { format, version, results: serde::de::IgnoredAny } =
-        serde_json::from_slice(&bytes).map_err(|error| input.error(error))?;
+    let Save {
+        format,
+        version,
+        results: serde::de::IgnoredAny,
+    } = serde_json::from_slice(&bytes).map_err(|error| input.error(error))?;
     if (format.as_str(), version) != (FORMAT, VERSION) {
         return Err(input.error(format_args!(
             "this is {format:?} version {version}, but this release reads {FORMAT:?} version {VERSION}"
         )));
     }
-    Ok(serde_json::from_slice::<Save<_>>(&bytes).map_err(|error| input.error(error))?.results)
+    Ok(serde_json::from_slice::<Save<_>>(&bytes)
+        .map_err(|error| input.error(error))?
+        .results)
 }

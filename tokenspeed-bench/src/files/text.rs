@@ -26,8 +26,8 @@ impl Input {
 
     pub fn open(path: &Path) -> Result<Self> {
         let copy = || -> io::Result<_> {
-            let (file, kind) =
-                File::open(path).and_then(|file| file.metadata().map(|metadata| (file, metadata.file_type())))?;
+            let (file, kind) = File::open(path)
+                .and_then(|file| file.metadata().map(|metadata| (file, metadata.file_type())))?;
             if kind.is_file() {
                 return Ok(None);
             }
@@ -37,7 +37,10 @@ impl Input {
                 _ => Ok(Some(copy.into_temp_path())),
             }
         };
-        Ok(Self { name: path.into(), copy: copy().map_err(|error| Error::in_file(path, error))? })
+        Ok(Self {
+            name: path.into(),
+            copy: copy().map_err(|error| Error::in_file(path, error))?,
+        })
     }
 
     /// The path that the user gave.
@@ -56,22 +59,32 @@ impl Input {
 
     /// The content without a byte-order mark, and converted if it is UTF-16. Other bytes pass unchanged.
     pub fn text(&self) -> Result<BufReader<impl Read + use<>>> {
-        let (file, mut head) = (File::open(self.location()).map_err(|error| self.error(error))?, [1; 4]);
-        file.read_at(&mut head, 0).map_err(|error| self.error(error))?;
+        let (file, mut head) = (
+            File::open(self.location()).map_err(|error| self.error(error))?,
+            [1; 4],
+        );
+        file.read_at(&mut head, 0)
+            .map_err(|error| self.error(error))?;
         let unmarked = match head {
             [1..128, 0, 1..128, 0] => Some(UTF_16LE),
             [0, 1..128, 0, 1..128] => Some(UTF_16BE),
             _ => None,
         };
-        let decoded =
-            DecodeReaderBytesBuilder::new().encoding(unmarked).utf8_passthru(true).strip_bom(true).build(file);
+        let decoded = DecodeReaderBytesBuilder::new()
+            .encoding(unmarked)
+            .utf8_passthru(true)
+            .strip_bom(true)
+            .build(file);
         Ok(BufReader::with_capacity(1 << 16, decoded))
     }
 
     /// All of the text, which must not exceed `limit_mib`.
     pub fn bytes(&self, limit_mib: u64) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        self.text()?.take((limit_mib << 20) + 1).read_to_end(&mut bytes).map_err(|error| self.error(error))?;
+        self.text()?
+            .take((limit_mib << 20) + 1)
+            .read_to_end(&mut bytes)
+            .map_err(|error| self.error(error))?;
         if bytes.len() as u64 > limit_mib << 20 {
             Err(self.error(format_args!("larger than the limit of {limit_mib} MiB")))
         } else {

@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use serde::de::{DeserializeSeed, Deserializer, Error as _, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::de::{
+    DeserializeSeed, Deserializer, Error as _, IgnoredAny, MapAccess, SeqAccess, Visitor,
+};
 use serde_json::{Map, Value};
 
 use super::Input;
@@ -17,14 +19,19 @@ pub fn read_header(input: &Input) -> Result<Object> {
 }
 
 /// Passes on each event, and returns the other top-level keys.
-pub fn read_events(input: &Input, mut visit: impl FnMut(Object) -> Result<(), String>) -> Result<Object> {
+pub fn read_events(
+    input: &Input,
+    mut visit: impl FnMut(Object) -> Result<(), String>,
+) -> Result<Object> {
     read(input, Some(&mut visit))
 }
 
 fn read(input: &Input, visit: Option<Visit<'_>>) -> Result<Object> {
     let mut deserializer = serde_json::Deserializer::from_reader(input.text()?);
     let header = deserializer.deserialize_map(Document(visit));
-    header.and_then(|header| deserializer.end().map(|()| header)).map_err(|error| input.error(error))
+    header
+        .and_then(|header| deserializer.end().map(|()| header))
+        .map_err(|error| input.error(error))
 }
 
 struct Document<'a>(Option<Visit<'a>>);
@@ -46,7 +53,11 @@ impl<'de> Visitor<'de> for Document<'_> {
                 _ => drop(header.insert(key, entries.next_value()?)),
             }
         }
-        if has_events { Ok(header) } else { Err(A::Error::missing_field("traceEvents")) }
+        if has_events {
+            Ok(header)
+        } else {
+            Err(A::Error::missing_field("traceEvents"))
+        }
     }
 }
 

@@ -23,12 +23,20 @@ const PATIENCE: Duration = Duration::from_millis(50);
 type ContextEventCall = unsafe extern "C" fn(sys::CUcontext, sys::CUevent) -> sys::CUresult;
 
 /// `cuCtxWaitEvent` and `cuCtxRecordEvent`, if the driver has them (from CUDA 12.5 on) and can time with them.
-fn context_event_calls(stream: &CudaStream, [first, second]: &[CudaEvent; 2]) -> Option<[ContextEventCall; 2]> {
-    let (driver, context) = (Library::open("libcuda.so.1".as_ref()).ok()?, stream.context().cu_ctx());
+fn context_event_calls(
+    stream: &CudaStream,
+    [first, second]: &[CudaEvent; 2],
+) -> Option<[ContextEventCall; 2]> {
+    let (driver, context) = (
+        Library::open("libcuda.so.1".as_ref()).ok()?,
+        stream.context().cu_ctx(),
+    );
     // SAFETY: both have this signature in cuda.h, and the context and the events are live.
     unsafe {
-        let [wait, record]: [ContextEventCall; 2] =
-            [driver.function("cuCtxWaitEvent").ok()?, driver.function("cuCtxRecordEvent").ok()?];
+        let [wait, record]: [ContextEventCall; 2] = [
+            driver.function("cuCtxWaitEvent").ok()?,
+            driver.function("cuCtxRecordEvent").ok()?,
+        ];
         first
             .record(stream)
             .and(wait(context, first.cu_event()).result())
@@ -52,17 +60,30 @@ pub struct Gate {
 impl Gate {
     pub fn new(device: &Device) -> Result<Self> {
         let new_event = || {
-            device.stream()?.context().new_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT)).map_err(crate::Error::from)
+            device
+                .stream()?
+                .context()
+                .new_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT))
+                .map_err(crate::Error::from)
         };
         let events = [new_event()?, new_event()?];
         let context_calls = context_event_calls(device.stream()?, &events);
         let mut flags = ptr::null_mut();
         // SAFETY: creating the event made the context current; the allocation has room for the flags.
         unsafe {
-            check("cuMemHostAlloc", sys::cuMemHostAlloc(&mut flags, 8, sys::CU_MEMHOSTALLOC_DEVICEMAP))?;
+            check(
+                "cuMemHostAlloc",
+                sys::cuMemHostAlloc(&mut flags, 8, sys::CU_MEMHOSTALLOC_DEVICEMAP),
+            )?;
             flags.write_bytes(0, 8);
         }
-        Ok(Self { device: device.clone(), flags: flags.cast(), ticket: 0, events, context_calls })
+        Ok(Self {
+            device: device.clone(),
+            flags: flags.cast(),
+            ticket: 0,
+            events,
+            context_calls,
+        })
     }
 
     /// Whether it holds and times every stream, and not only the device's own.
@@ -85,17 +106,25 @@ impl Gate {
         unsafe {
             if hold {
                 let gate = PROBES.function(stream, "tokenspeed_bench_gate")?;
-                gate.launch(stream, Launch::new(1, 1), &[&self.flags, &self.ticket, &(PATIENCE.as_nanos() as u64)])?;
+                gate.launch(
+                    stream,
+                    Launch::new(1, 1),
+                    &[&self.flags, &self.ticket, &(PATIENCE.as_nanos() as u64)],
+                )?;
             }
             self.events[0].record(stream)?;
             if let Some([wait, _]) = self.context_calls {
-                check("cuCtxWaitEvent", wait(stream.context().cu_ctx(), self.events[0].cu_event()))?;
+                check(
+                    "cuCtxWaitEvent",
+                    wait(stream.context().cu_ctx(), self.events[0].cu_event()),
+                )?;
             }
         }
         let queued = queue().and_then(|()| match self.context_calls {
             Some([_, record]) => {
                 // SAFETY: the context and the event are live.
-                let status = unsafe { record(stream.context().cu_ctx(), self.events[1].cu_event()) };
+                let status =
+                    unsafe { record(stream.context().cu_ctx(), self.events[1].cu_event()) };
                 Ok(check("cuCtxRecordEvent", status)?)
             }
             None => Ok(self.events[1].record(stream)?),

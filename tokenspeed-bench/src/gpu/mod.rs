@@ -19,7 +19,9 @@ pub const PROBE_PREFIX: &str = "tokenspeed_bench_";
 
 /// Waits for every stream of the device, since a kernel may use others than the one it was given.
 pub fn wait_for_all(device: &Device) -> Result<()> {
-    Ok(device.stream().map_or(Ok(()), |stream| stream.context().synchronize())?)
+    Ok(device
+        .stream()
+        .map_or(Ok(()), |stream| stream.context().synchronize())?)
 }
 
 /// Zeros on the device, to read.
@@ -29,7 +31,11 @@ impl Ballast {
     const BYTES_PER_BLOCK: usize = 256 * 64;
 
     pub fn new(device: &Device, bytes: usize) -> Result<Self> {
-        Ok(Self(Tensor::zeros(device, DType::I32, &[bytes.next_multiple_of(Self::BYTES_PER_BLOCK) / 4])?))
+        Ok(Self(Tensor::zeros(
+            device,
+            DType::I32,
+            &[bytes.next_multiple_of(Self::BYTES_PER_BLOCK) / 4],
+        )?))
     }
 
     pub fn bytes(&self) -> usize {
@@ -38,10 +44,17 @@ impl Ballast {
 
     /// Queues a read of all of it.
     pub fn read(&self, device: &Device) -> Result<()> {
-        let (stream, launch) = (device.stream()?, Launch::new(self.bytes() / Self::BYTES_PER_BLOCK, 256));
+        let (stream, launch) = (
+            device.stream()?,
+            Launch::new(self.bytes() / Self::BYTES_PER_BLOCK, 256),
+        );
         // SAFETY: the grid covers exactly the tensor.
         Ok(unsafe {
-            PROBES.function(stream, "tokenspeed_bench_read")?.launch(stream, launch, &[&self.0.cuda_address(device)?])
+            PROBES.function(stream, "tokenspeed_bench_read")?.launch(
+                stream,
+                launch,
+                &[&self.0.cuda_address(device)?],
+            )
         }?)
     }
 }

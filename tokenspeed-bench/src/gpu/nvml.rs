@@ -29,8 +29,10 @@ pub struct Nvml {
 impl Nvml {
     /// `None` for the CPU, and where NVML is missing.
     pub fn open(device: &Device) -> Option<Self> {
-        let (cuda_device, library) =
-            (device.stream().ok()?.context().cu_device(), Library::open("libnvidia-ml.so.1".as_ref()).ok()?);
+        let (cuda_device, library) = (
+            device.stream().ok()?.context().cu_device(),
+            Library::open("libnvidia-ml.so.1".as_ref()).ok()?,
+        );
         let (mut bus_id, mut driver, mut card) = ([0; 32], [0; 96], 0);
         // SAFETY: the signatures are those of nvml.h, and each buffer has the length given.
         unsafe {
@@ -40,14 +42,20 @@ impl Nvml {
             let version: unsafe extern "C" fn(*mut c_char, u32) -> i32 =
                 library.function("nvmlSystemGetDriverVersion").ok()?;
             // CUDA and NVML number cards differently, but agree on the bus address.
-            sys::cuDeviceGetPCIBusId(bus_id.as_mut_ptr(), 31, cuda_device).result().ok()?;
-            (init() == 0 && find(bus_id.as_ptr(), &mut card) == 0 && version(driver.as_mut_ptr(), 95) == 0)
+            sys::cuDeviceGetPCIBusId(bus_id.as_mut_ptr(), 31, cuda_device)
+                .result()
+                .ok()?;
+            (init() == 0
+                && find(bus_id.as_ptr(), &mut card) == 0
+                && version(driver.as_mut_ptr(), 95) == 0)
                 .then_some(())?;
             Some(Self {
                 driver: CStr::from_ptr(driver.as_ptr()).to_string_lossy().into(),
                 card,
                 clock: library.function("nvmlDeviceGetClockInfo").ok()?,
-                reasons: library.function("nvmlDeviceGetCurrentClocksThrottleReasons").ok()?,
+                reasons: library
+                    .function("nvmlDeviceGetCurrentClocksThrottleReasons")
+                    .ok()?,
             })
         }
     }
@@ -62,7 +70,16 @@ impl Nvml {
                 (self.reasons)(self.card, &mut bits),
             ]
         };
-        let throttling = REASONS.iter().filter(|(bit, _)| bits & bit != 0).map(|(_, name)| name.to_string()).collect();
-        (codes == [0; 3]).then_some(Clocks { lowest_sm_mhz: sm_mhz, highest_sm_mhz: sm_mhz, memory_mhz, throttling })
+        let throttling = REASONS
+            .iter()
+            .filter(|(bit, _)| bits & bit != 0)
+            .map(|(_, name)| name.to_string())
+            .collect();
+        (codes == [0; 3]).then_some(Clocks {
+            lowest_sm_mhz: sm_mhz,
+            highest_sm_mhz: sm_mhz,
+            memory_mhz,
+            throttling,
+        })
     }
 }

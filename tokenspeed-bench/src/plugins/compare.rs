@@ -22,7 +22,11 @@ use crate::{
 const DRIFT_ON_DEVICE_CLOCK: f64 = 0.015;
 const DRIFT_ON_HOST_CLOCK: f64 = 0.25;
 /// The device's clock ticks every 32 ns, and an event pair's overhead wanders by more.
-const STEP_US: [(Timer, f64); 3] = [(Timer::Cupti, 0.1), (Timer::Events, 0.3), (Timer::Graph, 0.3)];
+const STEP_US: [(Timer, f64); 3] = [
+    (Timer::Cupti, 0.1),
+    (Timer::Events, 0.3),
+    (Timer::Graph, 0.3),
+];
 
 #[derive(clap::Args)]
 struct Flags {
@@ -39,7 +43,11 @@ struct Flags {
 
 /// Adds the command `compare`.
 pub fn compare(app: &mut App) {
-    app.add_command("compare", "Judge each case of two saves or exports: faster, slower, same or unclear", run);
+    app.add_command(
+        "compare",
+        "Judge each case of two saves or exports: faster, slower, same or unclear",
+        run,
+    );
 }
 
 #[derive(Serialize)]
@@ -61,20 +69,34 @@ const FAILING: [&str; 3] = ["slower", "now wrong", "now fails"];
 fn drift(result: &CaseResult, median_us: f64) -> f64 {
     let is_gpu = !result.environment.platform.starts_with("cpu");
     // An export does not name its timer.
-    let timer = result.timing.as_ref().map_or(if is_gpu { Timer::Events } else { Timer::Wall }, |timing| timing.timer);
+    let timer = result
+        .timing
+        .as_ref()
+        .map_or(if is_gpu { Timer::Events } else { Timer::Wall }, |timing| {
+            timing.timer
+        });
     STEP_US
         .iter()
         .find(|(known, _)| *known == timer)
-        .map_or(DRIFT_ON_HOST_CLOCK, |(_, step)| DRIFT_ON_DEVICE_CLOCK.max(step / median_us))
+        .map_or(DRIFT_ON_HOST_CLOCK, |(_, step)| {
+            DRIFT_ON_DEVICE_CLOCK.max(step / median_us)
+        })
 }
 
 /// The ratio of the medians, and the factor by which it may be off either way.
 fn ratio(old: &CaseResult, new: &CaseResult) -> Option<(f64, f64)> {
     let (before, after) = (old.ranked_latency()?, new.ranked_latency()?);
-    let (ratio, drift) = (after.p50 / before.p50, drift(old, before.p50).max(drift(new, after.p50)));
+    let (ratio, drift) = (
+        after.p50 / before.p50,
+        drift(old, before.p50).max(drift(new, after.p50)),
+    );
     // A host's noise only adds time. If the fastest calls moved as well, it does not explain the change.
     let fastest_moved = (after.min / before.min).ln() * ratio.ln().signum() > drift.ln_1p();
-    let noise = if drift == DRIFT_ON_HOST_CLOCK && fastest_moved { [0.0; 2] } else { [old.noise()?, new.noise()?] };
+    let noise = if drift == DRIFT_ON_HOST_CLOCK && fastest_moved {
+        [0.0; 2]
+    } else {
+        [old.noise()?, new.noise()?]
+    };
     Some((ratio, stats::doubt(&[drift, noise[0], noise[1]])))
 }
 
@@ -132,9 +154,16 @@ fn keyed(results: &[CaseResult]) -> Vec<(Key<'_>, &CaseResult)> {
             .entry((op.clone(), dtype, &result.shape, &result.kernel))
             .and_modify(|count| *count += 1)
             .or_insert(0);
-        ((op, dtype, &result.shape, result.kernel.as_str(), repeat), result)
+        (
+            (op, dtype, &result.shape, result.kernel.as_str(), repeat),
+            result,
+        )
     };
-    results.iter().filter(|result| result.outcome != Outcome::Skipped).map(key).collect()
+    results
+        .iter()
+        .filter(|result| result.outcome != Outcome::Skipped)
+        .map(key)
+        .collect()
 }
 
 fn differences(old: &CaseResult, new: &CaseResult) -> impl Iterator<Item = String> + use<> {
@@ -148,32 +177,57 @@ fn differences(old: &CaseResult, new: &CaseResult) -> impl Iterator<Item = Strin
             timing.map(|it| it.cache.to_string()),
         ]
     };
-    let names = ["card or processor", "platform", "driver", "timer", "cache mode"];
-    names.into_iter().zip(facts(old).into_iter().zip(facts(new))).filter_map(|(name, pair)| match pair {
-        (Some(old), Some(new)) if old != new => Some(format!("the {name} differs: {old} before, {new} now")),
-        _ => None,
-    })
+    let names = [
+        "card or processor",
+        "platform",
+        "driver",
+        "timer",
+        "cache mode",
+    ];
+    names
+        .into_iter()
+        .zip(facts(old).into_iter().zip(facts(new)))
+        .filter_map(|(name, pair)| match pair {
+            (Some(old), Some(new)) if old != new => {
+                Some(format!("the {name} differs: {old} before, {new} now"))
+            }
+            _ => None,
+        })
 }
 
 fn run(flags: Flags) -> Result<()> {
-    let (old, new) = (files::read_results(&Input::open(&flags.old)?)?, files::read_results(&Input::open(&flags.new)?)?);
+    let (old, new) = (
+        files::read_results(&Input::open(&flags.old)?)?,
+        files::read_results(&Input::open(&flags.new)?)?,
+    );
     let (old, new) = (keyed(&old), keyed(&new));
     let (mut unmatched, mut warnings, mut comparisons): (HashMap<_, _>, _, _) =
         (old.iter().cloned().collect(), BTreeSet::new(), Vec::new());
     for (key, result) in &new {
         let before = unmatched.remove(key);
-        warnings.extend(before.into_iter().flat_map(|before| differences(before, result)));
+        warnings.extend(
+            before
+                .into_iter()
+                .flat_map(|before| differences(before, result)),
+        );
         comparisons.push(comparison(result, before, Some(result), flags.threshold));
     }
     let gone = old.iter().filter(|(key, _)| unmatched.contains_key(key));
-    comparisons.extend(gone.map(|(_, result)| comparison(result, Some(result), None, flags.threshold)));
-    warnings.iter().for_each(|warning| terminal::remark("warning", warning));
+    comparisons
+        .extend(gone.map(|(_, result)| comparison(result, Some(result), None, flags.threshold)));
+    warnings
+        .iter()
+        .for_each(|warning| terminal::remark("warning", warning));
     print(&comparisons, &warnings, &flags)?;
 
-    match comparisons.iter().filter(|comparison| FAILING.contains(&comparison.verdict)).count() {
-        0 if unmatched.len() == old.len() => {
-            Err(Error::failure("nothing matches: the two files have no case in common"))
-        }
+    match comparisons
+        .iter()
+        .filter(|comparison| FAILING.contains(&comparison.verdict))
+        .count()
+    {
+        0 if unmatched.len() == old.len() => Err(Error::failure(
+            "nothing matches: the two files have no case in common",
+        )),
         0 => Ok(()),
         failing => Err(Error::failure(format!(
             "{failing} of {} cases are slower, or newly wrong or failing",
@@ -183,10 +237,15 @@ fn run(flags: Flags) -> Result<()> {
 }
 
 fn print(comparisons: &[Comparison<'_>], warnings: &BTreeSet<String>, flags: &Flags) -> Result<()> {
-    let mut table =
-        Table::new(&["Op", "Dtype", "Shape", "Kernel", "Old (us)", "New (us)", "Change", "From", "To", "Verdict"]);
+    let mut table = Table::new(&[
+        "Op", "Dtype", "Shape", "Kernel", "Old (us)", "New (us)", "Change", "From", "To", "Verdict",
+    ]);
     for case in comparisons {
-        let changes = [case.change_pct, case.interval_pct.map(|ends| ends[0]), case.interval_pct.map(|ends| ends[1])];
+        let changes = [
+            case.change_pct,
+            case.interval_pct.map(|ends| ends[0]),
+            case.interval_pct.map(|ends| ends[1]),
+        ];
         let names = [
             case.op.clone(),
             case.dtype.into(),
@@ -198,7 +257,10 @@ fn print(comparisons: &[Comparison<'_>], warnings: &BTreeSet<String>, flags: &Fl
         table.push(
             names
                 .into_iter()
-                .chain(changes.map(|change| change.map_or("-".into(), |change| format!("{change:+.1}%"))))
+                .chain(
+                    changes
+                        .map(|change| change.map_or("-".into(), |change| format!("{change:+.1}%"))),
+                )
                 .chain([case.verdict.into()]),
         );
     }

@@ -17,23 +17,29 @@ impl Flags {
     pub(super) fn query(&self, rank: Option<Rank>) -> Result<DeviceInfo> {
         let id = match self.device.as_str() {
             "auto" => DeviceId::auto(),
-            name => name
-                .parse()
-                .map_err(|_| Error::usage(format!("unknown device {name:?}; expected auto, cpu, cuda or cuda:N")))?,
+            name => name.parse().map_err(|_| {
+                Error::usage(format!(
+                    "unknown device {name:?}; expected auto, cpu, cuda or cuda:N"
+                ))
+            })?,
         };
-        let local =
-            rank.filter(|_| id.is_cuda() && !self.device.contains(':')).map(|rank| rank.local.unwrap_or(rank.index));
+        let local = rank
+            .filter(|_| id.is_cuda() && !self.device.contains(':'))
+            .map(|rank| rank.local.unwrap_or(rank.index));
         // A launcher may show each rank only its own GPU, as number 0.
-        let id = local.map_or(id, |local| DeviceId::Cuda(local % cuda::device_count().unwrap_or(1).max(1)));
+        let id = local.map_or(id, |local| {
+            DeviceId::Cuda(local % cuda::device_count().unwrap_or(1).max(1))
+        });
         DeviceInfo::query(id).map_err(|error| Error::usage(format!("cannot use {id}: {error}")))
     }
 }
 
 /// Inserts the [`DeviceInfo`] of the chosen device.
 pub fn device(app: &mut App) {
-    app.add_flags::<Flags>().add_system(Stage::Startup, |world: &mut World| {
-        let info = world.flags::<Flags>()?.query(None)?;
-        world.insert(info);
-        Ok(())
-    });
+    app.add_flags::<Flags>()
+        .add_system(Stage::Startup, |world: &mut World| {
+            let info = world.flags::<Flags>()?.query(None)?;
+            world.insert(info);
+            Ok(())
+        });
 }

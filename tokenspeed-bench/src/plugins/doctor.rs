@@ -15,11 +15,18 @@ struct Flags {}
 
 /// Adds the command `doctor`.
 pub fn doctor(app: &mut App) {
-    app.add_command("doctor", "Say which devices and libraries were found, and what to install for the rest", run);
+    app.add_command(
+        "doctor",
+        "Say which devices and libraries were found, and what to install for the rest",
+        run,
+    );
 }
 
 fn line(is_fine: bool, subject: &str, details: impl std::fmt::Display) -> Result<()> {
-    terminal::print(format_args!("{:8} {subject:9} {details}", if is_fine { "found" } else { "MISSING" }))
+    terminal::print(format_args!(
+        "{:8} {subject:9} {details}",
+        if is_fine { "found" } else { "MISSING" }
+    ))
 }
 
 fn cpu_features() -> &'static str {
@@ -34,23 +41,57 @@ fn cpu_features() -> &'static str {
 
 fn run(_: Flags) -> Result<()> {
     let cpu = DeviceInfo::query(DeviceId::Cpu)?;
-    line(true, "CPU", format_args!("{}, {} threads, {}", cpu.name, cpu.processors, cpu_features()))?;
+    line(
+        true,
+        "CPU",
+        format_args!(
+            "{}, {} threads, {}",
+            cpu.name,
+            cpu.processors,
+            cpu_features()
+        ),
+    )?;
     match cuda::driver_version() {
         Ok(version @ (major, minor)) => {
             let path = Library::open("libcuda.so.1".as_ref())
-                .map_or("the system".into(), |library| library.path().display().to_string());
-            let remedy =
-                if version < OLDEST_DRIVER { "; the built-in kernels need NVIDIA's driver 550 or later" } else { "" };
-            line(remedy.is_empty(), "driver", format_args!("for CUDA {major}.{minor}, from {path}{remedy}"))?;
+                .map_or("the system".into(), |library| {
+                    library.path().display().to_string()
+                });
+            let remedy = if version < OLDEST_DRIVER {
+                "; the built-in kernels need NVIDIA's driver 550 or later"
+            } else {
+                ""
+            };
+            line(
+                remedy.is_empty(),
+                "driver",
+                format_args!("for CUDA {major}.{minor}, from {path}{remedy}"),
+            )?;
         }
-        Err(error) => line(false, "driver", format_args!("{error}. GPU kernels need NVIDIA's driver 550 or later"))?,
+        Err(error) => line(
+            false,
+            "driver",
+            format_args!("{error}. GPU kernels need NVIDIA's driver 550 or later"),
+        )?,
     }
     for id in (0..cuda::device_count().unwrap_or(0)).map(DeviceId::Cuda) {
         match DeviceInfo::query(id) {
-            Ok(DeviceInfo { name, arch, processors, memory_bytes, .. }) => {
-                let remedy = if arch < 80 { "; the built-in kernels need sm_80 or later" } else { "" };
-                let details =
-                    format_args!("{name}, sm_{arch}, {processors} multiprocessors, {} GiB{remedy}", memory_bytes >> 30);
+            Ok(DeviceInfo {
+                name,
+                arch,
+                processors,
+                memory_bytes,
+                ..
+            }) => {
+                let remedy = if arch < 80 {
+                    "; the built-in kernels need sm_80 or later"
+                } else {
+                    ""
+                };
+                let details = format_args!(
+                    "{name}, sm_{arch}, {processors} multiprocessors, {} GiB{remedy}",
+                    memory_bytes >> 30
+                );
                 line(remedy.is_empty(), &id.to_string(), details)?;
             }
             Err(error) => line(false, &id.to_string(), error)?,
@@ -59,9 +100,18 @@ fn run(_: Flags) -> Result<()> {
     for library in cuda::LIBRARIES {
         match Library::find(library) {
             Ok(found) => line(true, library.name, found.path().display())?,
-            Err(error) => line(false, library.name, format_args!("For {}. {error}", library.purpose))?,
+            Err(error) => line(
+                false,
+                library.name,
+                format_args!("For {}. {error}", library.purpose),
+            )?,
         }
     }
-    let tool = std::env::var_os("NVTX_INJECTION64_PATH").map(|path| format!("ranges go to {}", path.display()));
-    line(true, "NVTX", tool.unwrap_or("built in; ranges go to Nsight when it starts the program".into()))
+    let tool = std::env::var_os("NVTX_INJECTION64_PATH")
+        .map(|path| format!("ranges go to {}", path.display()));
+    line(
+        true,
+        "NVTX",
+        tool.unwrap_or("built in; ranges go to Nsight when it starts the program".into()),
+    )
 }

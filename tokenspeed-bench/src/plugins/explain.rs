@@ -15,7 +15,11 @@ struct Flags {
 
 /// Adds the command `explain`.
 pub fn explain(app: &mut App) {
-    app.add_command("explain", "Show which kernel selection picks for each shape, and why the others lose", run);
+    app.add_command(
+        "explain",
+        "Show which kernel selection picks for each shape, and why the others lose",
+        run,
+    );
 }
 
 fn run(flags: Flags) -> Result<()> {
@@ -28,19 +32,38 @@ fn run(flags: Flags) -> Result<()> {
         let explanation = selection::explain(op, &device, &problem)?;
         let mut table = Table::new(&["Kernel", "Oracle", "Priority", "Outcome"]);
         for (place, candidate) in explanation.candidates.iter().enumerate() {
-            let outcome = if place == 0 { "SELECTED" } else { candidate.loses_by(&explanation.candidates[0]) };
-            let config = candidate.config.map(|config| format!("@{config}")).unwrap_or_default();
+            let outcome = if place == 0 {
+                "SELECTED"
+            } else {
+                candidate.loses_by(&explanation.candidates[0])
+            };
+            let config = candidate
+                .config
+                .map(|config| format!("@{config}"))
+                .unwrap_or_default();
             table.push([
-                format!("{}{config}{}", candidate.kernel.name(), if candidate.is_tuned { " (tuned)" } else { "" }),
+                format!(
+                    "{}{config}{}",
+                    candidate.kernel.name(),
+                    if candidate.is_tuned { " (tuned)" } else { "" }
+                ),
                 candidate.oracle.to_string(),
                 candidate.kernel.priority().to_string(),
                 outcome.into(),
             ]);
         }
         for (kernel, reason) in explanation.rejected {
-            table.push([kernel.name().into(), "-".into(), kernel.priority().to_string(), reason]);
+            table.push([
+                kernel.name().into(),
+                "-".into(),
+                kernel.priority().to_string(),
+                reason,
+            ]);
         }
-        let forced = explanation.overridden_by.map(|source| format!(", with {source}")).unwrap_or_default();
+        let forced = explanation
+            .overridden_by
+            .map(|source| format!(", with {source}"))
+            .unwrap_or_default();
         terminal::print(format_args!(
             "{} in {} at {} on {}{forced}\n{}",
             op.name(),

@@ -29,7 +29,10 @@ pub(super) struct InputFiles(pub Vec<PathBuf>);
 
 /// Refuses an output that cannot be written, or that the run already reads or writes.
 pub(super) fn claim_output(world: &mut World, path: PathBuf) -> Result<()> {
-    let mut taken = world.get::<InputFiles>().map(|inputs| inputs.0.clone()).unwrap_or_default();
+    let mut taken = world
+        .get::<InputFiles>()
+        .map(|inputs| inputs.0.clone())
+        .unwrap_or_default();
     files::check_output(&path, &taken)?;
     taken.push(path);
     world.insert(InputFiles(taken));
@@ -38,15 +41,23 @@ pub(super) fn claim_output(world: &mut World, path: PathBuf) -> Result<()> {
 
 /// Without a launcher, `{rank}` in an output's path is the shard.
 pub(super) fn with_shard(world: &World, path: &Path) -> PathBuf {
-    let shard = world.get::<Shard>().ok().filter(|_| Rank::from_env().is_none());
+    let shard = world
+        .get::<Shard>()
+        .ok()
+        .filter(|_| Rank::from_env().is_none());
     shard
         .zip(path.to_str())
-        .map_or(path.into(), |(shard, text)| text.replace("{rank}", &shard.index.to_string()).into())
+        .map_or(path.into(), |(shard, text)| {
+            text.replace("{rank}", &shard.index.to_string()).into()
+        })
 }
 
 /// Where this process writes an output. Under a launcher each has files of its own.
 pub(super) fn own_path(world: &World, path: &Path) -> PathBuf {
-    path_for_rank(&with_shard(world, path), Rank::from_env().map(|rank| rank.index))
+    path_for_rank(
+        &with_shard(world, path),
+        Rank::from_env().map(|rank| rank.index),
+    )
 }
 
 fn own_paths(world: &World) -> Result<[Option<PathBuf>; 2]> {
@@ -56,12 +67,18 @@ fn own_paths(world: &World) -> Result<[Option<PathBuf>; 2]> {
 
 /// Checks the output paths before the run, and writes them after it.
 pub fn result_files(app: &mut App) {
-    app.add_flags::<Flags>().add_system(Stage::Plan, |world: &mut World| {
-        if world.command() == super::VERIFY && world.flags::<Flags>()?.export.is_some() {
-            return Err(crate::Error::usage("an export needs times, which verify does not take; use --save"));
-        }
-        own_paths(world)?.into_iter().flatten().try_for_each(|path| claim_output(world, path))
-    });
+    app.add_flags::<Flags>()
+        .add_system(Stage::Plan, |world: &mut World| {
+            if world.command() == super::VERIFY && world.flags::<Flags>()?.export.is_some() {
+                return Err(crate::Error::usage(
+                    "an export needs times, which verify does not take; use --save",
+                ));
+            }
+            own_paths(world)?
+                .into_iter()
+                .flatten()
+                .try_for_each(|path| claim_output(world, path))
+        });
     app.add_system(Stage::Finish, |world: &mut World| {
         let (results, [save, export]) = (Results::of(world)?, own_paths(world)?);
         if results.is_empty() && world.is_interrupted() {
@@ -69,7 +86,9 @@ pub fn result_files(app: &mut App) {
             return Ok(());
         }
         let saved = save.map_or(Ok(()), |path| files::write_json(&path, &Save::of(results)));
-        let exported = export.map_or(Ok(()), |path| files::write_json(&path, &export::of(results)));
+        let exported = export.map_or(Ok(()), |path| {
+            files::write_json(&path, &export::of(results))
+        });
         saved.and(exported).inspect_err(|_| rescue(results))
     });
 }
@@ -83,6 +102,9 @@ fn rescue(results: &[crate::CaseResult]) {
         .ok()
         .and_then(|file| file.into_temp_path().keep().ok());
     if let Some(path) = kept.filter(|path| files::write_json(path, &Save::of(results)).is_ok()) {
-        terminal::remark("note", format_args!("the results are saved in {}", path.display()));
+        terminal::remark(
+            "note",
+            format_args!("the results are saved in {}", path.display()),
+        );
     }
 }

@@ -16,11 +16,22 @@ pub(super) struct Flags {
 
 /// Inserts a [`Workbench`] for each task.
 pub fn inputs(app: &mut App) {
-    app.add_flags::<Flags>().add_system(Stage::Prepare, |world: &mut World| {
-        let (flags, device, task) = (world.flags::<Flags>()?, world.device()?, world.task()?);
-        let guard_bytes = if flags.no_guard_bands { 0 } else { Workbench::GUARD_BYTES };
-        let workbench = Workbench::with_guard_bytes(&device, task.op, task.problem.clone(), flags.seed, guard_bytes)?;
-        world.insert_for_task(workbench);
-        Ok(())
-    });
+    app.add_flags::<Flags>()
+        .add_system(Stage::Prepare, |world: &mut World| {
+            let (flags, device, task) = (world.flags::<Flags>()?, world.device()?, world.task()?);
+            let guard_bytes = if flags.no_guard_bands {
+                0
+            } else {
+                Workbench::GUARD_BYTES
+            };
+            let workbench = Workbench::with_guard_bytes(
+                &device,
+                task.op,
+                task.problem.clone(),
+                flags.seed,
+                guard_bytes,
+            )?;
+            world.insert_for_task(workbench);
+            Ok(())
+        });
 }

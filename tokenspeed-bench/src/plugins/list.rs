@@ -21,10 +21,15 @@ pub fn list(app: &mut App) {
 
 fn run(flags: Flags) -> Result<()> {
     let device = flags.device.query(None)?;
-    let kernels = registry()?
-        .kernels()
-        .iter()
-        .map(|kernel| (kernel, kernel.check_device(&device).err().map(|reason| reason.to_string())));
+    let kernels = registry()?.kernels().iter().map(|kernel| {
+        (
+            kernel,
+            kernel
+                .check_device(&device)
+                .err()
+                .map(|reason| reason.to_string()),
+        )
+    });
     if flags.json {
         let describe = |(kernel, reason): (&&tokenspeed_kernel::Kernel, Option<String>)| {
             json!({
@@ -43,13 +48,21 @@ fn run(flags: Flags) -> Result<()> {
         };
         return files::print_json(&kernels.map(describe).collect::<Vec<_>>());
     }
-    let mut table = Table::new(&["Op", "Kernel", "Solution", "Crate", "Priority", &format!("On {}", device.id)]);
+    let mut table = Table::new(&[
+        "Op",
+        "Kernel",
+        "Solution",
+        "Crate",
+        "Priority",
+        &format!("On {}", device.id),
+    ]);
     for (kernel, reason) in kernels {
         let names = [kernel.name(), kernel.solution(), kernel.crate_name()].map(String::from);
         let op = format!("{}.{}", kernel.family(), kernel.mode());
-        table.push(
-            [op].into_iter().chain(names).chain([kernel.priority().to_string(), reason.unwrap_or("runs".into())]),
-        );
+        table.push([op].into_iter().chain(names).chain([
+            kernel.priority().to_string(),
+            reason.unwrap_or("runs".into()),
+        ]));
     }
     terminal::print_exactly(&table.text())
 }

@@ -72,7 +72,10 @@ impl Plugin for DefaultPlugins {
             profile,
             exit_status,
         ];
-        for plugin in running.into_iter().chain([list, explain, compare, summary, report, merge, doctor]) {
+        for plugin in running
+            .into_iter()
+            .chain([list, explain, compare, summary, report, merge, doctor])
+        {
             app.add_plugins(plugin);
         }
     }
@@ -93,7 +96,11 @@ impl Results {
 }
 
 pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text.trim_end_matches('s').parse().ok().filter(|&seconds| seconds > 0.0);
+    let seconds = text
+        .trim_end_matches('s')
+        .parse()
+        .ok()
+        .filter(|&seconds| seconds > 0.0);
     seconds
         .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
         .ok_or("expected a positive number of seconds".into())
@@ -101,11 +108,19 @@ pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
 
 /// A percentage from 0 up, as a share of 1.
 fn percent(text: &str) -> Result<f64, String> {
-    let percent =
-        text.trim_end_matches('%').parse::<f64>().ok().filter(|percent| percent.is_finite() && *percent >= 0.0);
-    percent.map(|percent| percent / 100.0).ok_or("expected a percentage such as 2.5".into())
+    let percent = text
+        .trim_end_matches('%')
+        .parse::<f64>()
+        .ok()
+        .filter(|percent| percent.is_finite() && *percent >= 0.0);
+    percent
+        .map(|percent| percent / 100.0)
+        .ok_or("expected a percentage such as 2.5".into())
 }
 
 fn positive(text: &str) -> Result<usize, String> {
-    text.parse().ok().filter(|&count| count > 0).ok_or("expected a positive integer".into())
+    text.parse()
+        .ok()
+        .filter(|&count| count > 0)
+        .ok_or("expected a positive integer".into())
 }

@@ -2,7 +2,9 @@
 
 use std::collections::HashSet;
 
-use tokenspeed_kernel::{DType, DeviceInfo, Kernel, KeyKind, OpTable, Problem, Purpose, Shape, registry};
+use tokenspeed_kernel::{
+    DType, DeviceInfo, Kernel, KeyKind, OpTable, Problem, Purpose, Shape, registry,
+};
 
 use super::VERIFY;
 use crate::{App, Error, Result, Stage, Task, World, files::shapes};
@@ -59,7 +61,9 @@ impl ConfigFlags {
 
 /// Plans the tasks of a plain run and of `verify`.
 pub fn plan(app: &mut App) {
-    app.add_flags_to::<Flags>(App::DEFAULT_COMMAND).add_flags_to::<Flags>(VERIFY).add_flags::<ConfigFlags>();
+    app.add_flags_to::<Flags>(App::DEFAULT_COMMAND)
+        .add_flags_to::<Flags>(VERIFY)
+        .add_flags::<ConfigFlags>();
     app.add_system(Stage::Plan, |world: &mut World| {
         if ![App::DEFAULT_COMMAND, VERIFY].contains(&world.command()) {
             return Ok(());
@@ -69,15 +73,24 @@ pub fn plan(app: &mut App) {
 }
 
 pub(super) fn add_tasks(world: &mut World, flags: Flags, sweep: Sweep) -> Result<()> {
-    let purpose = if world.command() == VERIFY { Purpose::Verify } else { Purpose::Bench };
-    world.insert(super::files::InputFiles(flags.problems.shapes.iter().map(Into::into).collect()));
+    let purpose = if world.command() == VERIFY {
+        Purpose::Verify
+    } else {
+        Purpose::Bench
+    };
+    world.insert(super::files::InputFiles(
+        flags.problems.shapes.iter().map(Into::into).collect(),
+    ));
     let tasks = Planner::new(flags, world.get()?, purpose)?.tasks(sweep)?;
     world.tasks.extend(tasks);
     Ok(())
 }
 
 /// The problems that these flags would benchmark.
-pub(super) fn problems(flags: Flags, device: &DeviceInfo) -> Result<Vec<(&'static OpTable, Problem)>> {
+pub(super) fn problems(
+    flags: Flags,
+    device: &DeviceInfo,
+) -> Result<Vec<(&'static OpTable, Problem)>> {
     Ok(Planner::new(flags, device, Purpose::Bench)?
         .problems()?
         .into_iter()
@@ -87,7 +100,10 @@ pub(super) fn problems(flags: Flags, device: &DeviceInfo) -> Result<Vec<(&'stati
 
 /// The op's kernels, without those made for another kind of device.
 pub(super) fn rivals(op: &OpTable, device: &DeviceInfo) -> Result<Vec<&'static Kernel>> {
-    Ok(registry()?.kernels_of(op).filter(|kernel| kernel.is_for(device.id)).collect())
+    Ok(registry()?
+        .kernels_of(op)
+        .filter(|kernel| kernel.is_for(device.id))
+        .collect())
 }
 
 /// Refuses a problem whose operands, reference and working copies cannot fit.
@@ -114,18 +130,24 @@ pub(super) fn check_memory(
             };
     }
     let needs = match device.id.is_cuda() {
-        true => vec![(device, operands + reference), (host, host_copies + 2.0 * reference)],
+        true => vec![
+            (device, operands + reference),
+            (host, host_copies + 2.0 * reference),
+        ],
         false => vec![(host, operands + host_copies + reference)],
     };
     let gib = |bytes: f64| bytes / f64::from(1 << 30);
-    needs.into_iter().find(|(place, bytes)| *bytes > place.memory_bytes as f64).map_or(Ok(()), |(place, bytes)| {
-        Err(format!(
-            "too big for memory: it needs {:.1} GiB, and {} has {:.1} GiB",
-            gib(bytes),
-            place.id,
-            gib(place.memory_bytes as f64)
-        ))
-    })
+    needs
+        .into_iter()
+        .find(|(place, bytes)| *bytes > place.memory_bytes as f64)
+        .map_or(Ok(()), |(place, bytes)| {
+            Err(format!(
+                "too big for memory: it needs {:.1} GiB, and {} has {:.1} GiB",
+                gib(bytes),
+                place.id,
+                gib(place.memory_bytes as f64)
+            ))
+        })
 }
 
 struct Planner<'a> {
@@ -137,23 +159,49 @@ struct Planner<'a> {
 }
 
 impl<'a> Planner<'a> {
-    fn new(Flags { kernel_name, problems: flags }: Flags, device: &'a DeviceInfo, purpose: Purpose) -> Result<Self> {
+    fn new(
+        Flags {
+            kernel_name,
+            problems: flags,
+        }: Flags,
+        device: &'a DeviceInfo,
+        purpose: Purpose,
+    ) -> Result<Self> {
         if let Some(op) = flags.op.as_ref().filter(|op| !op.contains('.')) {
-            let hint = registry()?.op(op).err().map(|error| error.to_string()).unwrap_or_default();
-            return Err(Error::usage(format!("--op takes FAMILY.MODE, such as gemm.mm: {hint}")));
+            let hint = registry()?
+                .op(op)
+                .err()
+                .map(|error| error.to_string())
+                .unwrap_or_default();
+            return Err(Error::usage(format!(
+                "--op takes FAMILY.MODE, such as gemm.mm: {hint}"
+            )));
         }
-        let named = kernel_name.as_ref().map(|name| registry()?.kernel(name)).transpose()?;
+        let named = kernel_name
+            .as_ref()
+            .map(|name| registry()?.kernel(name))
+            .transpose()?;
         let ops = match (named, &flags.op) {
             (Some(kernel), _) => {
                 kernel.check_device(device).map_err(|reason| {
-                    Error::failure(format!("{} cannot run on {}: {reason}", kernel.name(), device.id))
+                    Error::failure(format!(
+                        "{} cannot run on {}: {reason}",
+                        kernel.name(),
+                        device.id
+                    ))
                 })?;
                 kernel.op().into_iter().collect()
             }
             (None, Some(op)) => vec![registry()?.op(op)?],
             (None, None) => registry()?.ops(),
         };
-        Ok(Self { flags, device, purpose, named, ops })
+        Ok(Self {
+            flags,
+            device,
+            purpose,
+            named,
+            ops,
+        })
     }
 
     /// Each with where it came from.
@@ -162,7 +210,9 @@ impl<'a> Planner<'a> {
         for argument in &self.flags.shapes {
             for row in shapes::read(argument, &self.ops)? {
                 problems.extend(
-                    self.problems_of_row(&row)?.into_iter().map(|(op, problem)| (row.origin.clone(), op, problem)),
+                    self.problems_of_row(&row)?
+                        .into_iter()
+                        .map(|(op, problem)| (row.origin.clone(), op, problem)),
                 );
             }
         }
@@ -179,27 +229,35 @@ impl<'a> Planner<'a> {
 
     fn tasks(&self, sweep: Sweep) -> Result<Vec<Task>> {
         let problems = self.problems()?;
-        let (host, mut seen, mut tasks) =
-            (DeviceInfo::query(tokenspeed_kernel::DeviceId::Cpu)?, HashSet::new(), Vec::new());
-        for (origin, op, problem) in
-            problems.into_iter().filter(|(_, op, problem)| seen.insert((op.name(), problem.clone())))
+        let (host, mut seen, mut tasks) = (
+            DeviceInfo::query(tokenspeed_kernel::DeviceId::Cpu)?,
+            HashSet::new(),
+            Vec::new(),
+        );
+        for (origin, op, problem) in problems
+            .into_iter()
+            .filter(|(_, op, problem)| seen.insert((op.name(), problem.clone())))
         {
             check_memory(op, &problem, self.device, &host)
                 .map_err(|cause| Error::usage(format!("{origin}: {} is {cause}", problem.shape)))?;
             let mut kernels = rivals(op, self.device)?;
             if let Some(named) = self.named {
-                let is_compared = self.purpose == Purpose::Bench && named.check(self.device, &problem).is_ok();
+                let is_compared =
+                    self.purpose == Purpose::Bench && named.check(self.device, &problem).is_ok();
                 kernels.retain(|kernel| {
-                    kernel.name() == named.name() || (is_compared && kernel.tags().contains(&"baseline"))
+                    kernel.name() == named.name()
+                        || (is_compared && kernel.tags().contains(&"baseline"))
                 });
             }
-            tasks.extend((!kernels.is_empty()).then(|| Task::new(op, problem, &kernels, self.device, sweep)));
+            tasks.extend(
+                (!kernels.is_empty()).then(|| Task::new(op, problem, &kernels, self.device, sweep)),
+            );
         }
         match (tasks.is_empty(), self.flags.dtype) {
             (false, _) => Ok(tasks),
-            (true, _) if self.ops.is_empty() => {
-                Err(Error::failure("no kernel is linked in; link a crate's kernels with `use my_crate as _;`"))
-            }
+            (true, _) if self.ops.is_empty() => Err(Error::failure(
+                "no kernel is linked in; link a crate's kernels with `use my_crate as _;`",
+            )),
             (true, dtype) => Err(Error::failure(format!(
                 "no kernel matches{} on {}",
                 dtype.map(|dtype| format!(" {dtype}")).unwrap_or_default(),
@@ -221,7 +279,9 @@ impl<'a> Planner<'a> {
                         .shapes(Purpose::Bench, dtype, self.device)
                         .first()
                         .and_then(|shape| op.problem(dtype, shape).ok());
-                    self.named.zip(problem).is_none_or(|(kernel, problem)| kernel.check_dtypes(&problem).is_ok())
+                    self.named
+                        .zip(problem)
+                        .is_none_or(|(kernel, problem)| kernel.check_dtypes(&problem).is_ok())
                 };
                 dtypes.sort_by_key(|&dtype| (!is_taken(dtype), dtype != DType::BF16));
                 dtypes.truncate(1);
@@ -234,23 +294,38 @@ impl<'a> Planner<'a> {
     /// Of the ops that know most of its names, a row goes to each that it fits. If it fits none, the simplest says why.
     fn problems_of_row(&self, row: &shapes::Row) -> Result<Vec<(&'static OpTable, Problem)>> {
         let (own_dtype, own_op) = (row.dtype()?, row.op()?);
-        let at_row = |cause: tokenspeed_kernel::Error| Error::usage(format!("{}: {cause}", row.origin));
-        let own_op = own_op.map(|name| registry()?.op(name.trim())).transpose().map_err(at_row)?;
-        let mut ops: Vec<_> =
-            self.ops.iter().copied().filter(|op| own_op.is_none_or(|own| own.name() == op.name())).collect();
+        let at_row =
+            |cause: tokenspeed_kernel::Error| Error::usage(format!("{}: {cause}", row.origin));
+        let own_op = own_op
+            .map(|name| registry()?.op(name.trim()))
+            .transpose()
+            .map_err(at_row)?;
+        let mut ops: Vec<_> = self
+            .ops
+            .iter()
+            .copied()
+            .filter(|op| own_op.is_none_or(|own| own.name() == op.name()))
+            .collect();
         // An empty K under a header of M, N and K is a mistake, and no shape of an op that has only M and N.
         let likest = ops.iter().map(|op| row.likeness(op)).max();
         ops.retain(|op| Some(row.likeness(op)) == likest);
-        ops.sort_by_key(|op| op.keys().iter().filter(|key| key.kind == KeyKind::Size).count());
+        ops.sort_by_key(|op| {
+            op.keys()
+                .iter()
+                .filter(|key| key.kind == KeyKind::Size)
+                .count()
+        });
         let (mut problems, mut first_error) = (Vec::new(), None);
         for op in ops {
             let fit = |shape: &Shape, dtype| op.problem(dtype, shape).map_err(at_row);
             let outcomes = match (row.shape(op), own_dtype) {
                 (Err(error), _) => vec![Err(error)],
                 (Ok(shape), Some(dtype)) => vec![fit(&shape, dtype)],
-                (Ok(shape), None) => {
-                    self.dtypes(op, self.flags.dtype).into_iter().map(|dtype| fit(&shape, dtype)).collect()
-                }
+                (Ok(shape), None) => self
+                    .dtypes(op, self.flags.dtype)
+                    .into_iter()
+                    .map(|dtype| fit(&shape, dtype))
+                    .collect(),
             };
             for outcome in outcomes {
                 match outcome {
@@ -259,18 +334,27 @@ impl<'a> Planner<'a> {
                 }
             }
         }
-        first_error.filter(|_| problems.is_empty()).map_or(Ok(problems), Err)
+        first_error
+            .filter(|_| problems.is_empty())
+            .map_or(Ok(problems), Err)
     }
 
     /// With `--dtype-role`, keeps the problems in which that operand has the dtype.
     fn keep_role(&self, problems: &mut Vec<(String, &'static OpTable, Problem)>) -> Result<()> {
-        let Some(role) = &self.flags.dtype_role else { return Ok(()) };
-        let wanted = self.flags.dtype.or((self.purpose == Purpose::Bench).then_some(DType::BF16));
+        let Some(role) = &self.flags.dtype_role else {
+            return Ok(());
+        };
+        let wanted = self
+            .flags
+            .dtype
+            .or((self.purpose == Purpose::Bench).then_some(DType::BF16));
         let mut roles = std::collections::BTreeSet::new();
         problems.retain(|(_, op, problem)| {
             let specs = op.operands(problem).unwrap_or_default();
             roles.extend(specs.iter().map(|spec| spec.role));
-            specs.iter().any(|spec| spec.role == role && wanted.is_none_or(|wanted| spec.dtype == wanted))
+            specs
+                .iter()
+                .any(|spec| spec.role == role && wanted.is_none_or(|wanted| spec.dtype == wanted))
         });
         if roles.is_empty() || roles.contains(role.as_str()) {
             return Ok(());

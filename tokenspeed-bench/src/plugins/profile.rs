@@ -3,15 +3,17 @@
 use std::path::PathBuf;
 
 use tokenspeed_kernel::{
-    Backend, Data, DeviceInfo, Hook, Mode, OutputFormat, ProfilingConfig, ProfilingState, ShapeCapture,
-    set_nvtx_enabled, start_profiling, stop_profiling,
+    Backend, Data, DeviceInfo, Hook, Mode, OutputFormat, ProfilingConfig, ProfilingState,
+    ShapeCapture, set_nvtx_enabled, start_profiling, stop_profiling,
 };
 
 use crate::{App, Error, InProcess, Result, Stage, World, files, terminal};
 
 #[derive(clap::Args)]
 #[group(id = "profiling")]
-#[command(next_help_heading = "Profiling (any --proton-* flag turns it on, and keeps the run in one process)")]
+#[command(
+    next_help_heading = "Profiling (any --proton-* flag turns it on, and keeps the run in one process)"
+)]
 struct Flags {
     /// Profile the run into bench_<kernel>, bench_<family>_<mode> or bench_all
     #[arg(long)]
@@ -41,12 +43,13 @@ struct Flags {
 
 /// Profiles the run if a flag asks for it. One that the environment asks for also stays in one process.
 pub fn profile(app: &mut App) {
-    app.add_flags::<Flags>().add_system(Stage::Startup, |world: &mut World| {
-        if world.flags::<Flags>()?.enable_nvtx {
-            set_nvtx_enabled(true);
-        }
-        config(world).map(drop)
-    });
+    app.add_flags::<Flags>()
+        .add_system(Stage::Startup, |world: &mut World| {
+            if world.flags::<Flags>()?.enable_nvtx {
+                set_nvtx_enabled(true);
+            }
+            config(world).map(drop)
+        });
     // After every other check, so that a mistyped flag does not replace an earlier profile with an empty one.
     app.add_system(Stage::Plan, |world: &mut World| {
         refuse_capture_over_own_files(world)?;
@@ -56,13 +59,20 @@ pub fn profile(app: &mut App) {
         }
         let Some(config) = config else { return Ok(()) };
         if ProfilingState::get().active() {
-            return Err(Error::usage("a profile is already running; unset TOKENSPEED_KERNEL_PROFILE to use --proton"));
+            return Err(Error::usage(
+                "a profile is already running; unset TOKENSPEED_KERNEL_PROFILE to use --proton",
+            ));
         }
         let mut path = config.output.clone().into_os_string();
         path.push(format!(".{}", config.format().name()));
         let rank = tokenspeed_kernel::Rank::from_env().map(|rank| rank.index);
-        files::check_output(&tokenspeed_kernel::output::path_for_rank(path.as_ref(), rank), &[""; 0])?;
-        start_profiling(config).map(drop).map_err(|error| Error::usage(format!("cannot profile: {error}")))
+        files::check_output(
+            &tokenspeed_kernel::output::path_for_rank(path.as_ref(), rank),
+            &[""; 0],
+        )?;
+        start_profiling(config)
+            .map(drop)
+            .map_err(|error| Error::usage(format!("cannot profile: {error}")))
     });
     app.add_system(Stage::Finish, |world: &mut World| {
         if config(world)?.is_some() {
@@ -74,7 +84,9 @@ pub fn profile(app: &mut App) {
 
 /// Variables that were exported for a workload reach the bench too.
 fn refuse_capture_over_own_files(world: &mut World) -> Result<()> {
-    let Some(file) = tokenspeed_kernel::__private::capture_file_from_env() else { return Ok(()) };
+    let Some(file) = tokenspeed_kernel::__private::capture_file_from_env() else {
+        return Ok(());
+    };
     let refusal = |error| Error::usage(format!("{error}; unset TOKENSPEED_KERNEL_CAPTURE_SHAPES"));
     super::files::claim_output(world, file).map_err(refusal)
 }
@@ -89,18 +101,29 @@ fn config(world: &World) -> Result<Option<ProfilingConfig>> {
         proton_output_format: format,
         ..
     } = flags;
-    let is_tuned = data.is_some() || backend.is_some() || mode.is_some() || hook.is_some() || format.is_some();
+    let is_tuned =
+        data.is_some() || backend.is_some() || mode.is_some() || hook.is_some() || format.is_some();
     let output = match flags.proton_output {
         Some(output) => super::files::with_shard(world, &output),
         None if flags.proton => {
-            let chosen =
-                world.flags::<super::plan::Flags>().ok().and_then(|plan| plan.kernel_name.or(plan.problems.op));
-            format!("bench_{}", chosen.unwrap_or("all".into()).replace(['.', '/'], "_")).into()
+            let chosen = world
+                .flags::<super::plan::Flags>()
+                .ok()
+                .and_then(|plan| plan.kernel_name.or(plan.problems.op));
+            format!(
+                "bench_{}",
+                chosen.unwrap_or("all".into()).replace(['.', '/'], "_")
+            )
+            .into()
         }
         None if is_tuned => ProfilingConfig::default().output,
         None => return Ok(None),
     };
-    let by_device = if world.get::<DeviceInfo>()?.id.is_cuda() { Backend::Cupti } else { Backend::Host };
+    let by_device = if world.get::<DeviceInfo>()?.id.is_cuda() {
+        Backend::Cupti
+    } else {
+        Backend::Host
+    };
     let mut config = ProfilingConfig::new(output)
         .data(data.unwrap_or(Data::Trace))
         .backend(backend.unwrap_or(by_device))

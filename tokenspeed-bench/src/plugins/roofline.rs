@@ -33,25 +33,44 @@ pub fn roofline(app: &mut App) {
     });
     app.add_system(Stage::Measure, |world: &mut World| {
         let task = world.task()?;
-        if !(0..task.cases.len())
-            .any(|case| world.can_attempt(case) && task.cases[case].components.get::<Timing>().is_some())
-        {
+        if !(0..task.cases.len()).any(|case| {
+            world.can_attempt(case) && task.cases[case].components.get::<Timing>().is_some()
+        }) {
             return Ok(());
         }
-        let roofline = world.with(|world, ceilings| place(&world.device()?, world.task()?, ceilings))?;
+        let roofline =
+            world.with(|world, ceilings| place(&world.device()?, world.task()?, ceilings))?;
         world.task_mut()?.components.insert(&roofline)
     });
 }
 
 fn place(device: &Device, task: &crate::Task, ceilings: &mut Ceilings) -> Result<Roofline> {
-    let (_scope, info, is_gpu) = (scope("bench.roofline"), device.info(), device.id().is_cuda());
+    let (_scope, info, is_gpu) = (
+        scope("bench.roofline"),
+        device.info(),
+        device.id().is_cuda(),
+    );
     let size = if is_gpu { task.problem.dtype.size() } else { 4 };
-    let bytes =
-        ceilings.bytes.map_or_else(|| if is_gpu { gpu_bandwidth(device) } else { Ok(host_bandwidth(device)) }, Ok)?;
-    let flops = ceilings
-        .flops
-        .get(&size)
-        .map_or_else(|| if is_gpu { gpu_flops(device, size) } else { Ok(host_flops()) }, |&known| Ok(known))?;
+    let bytes = ceilings.bytes.map_or_else(
+        || {
+            if is_gpu {
+                gpu_bandwidth(device)
+            } else {
+                Ok(host_bandwidth(device))
+            }
+        },
+        Ok,
+    )?;
+    let flops = ceilings.flops.get(&size).map_or_else(
+        || {
+            if is_gpu {
+                gpu_flops(device, size)
+            } else {
+                Ok(host_flops())
+            }
+        },
+        |&known| Ok(known),
+    )?;
     ceilings.bytes = Some(bytes);
     ceilings.flops.insert(size, flops);
 
@@ -69,12 +88,24 @@ fn place(device: &Device, task: &crate::Task, ceilings: &mut Ceilings) -> Result
         let bus = (info.memory_clock_khz * info.bus_bits * 1000 * 2 / 8) as f64;
         // Later architectures have tensor instructions that the probes do not use.
         let is_true_peak = size == 4 || info.arch == 90 || (info.arch < 90 && size == 2);
-        (moved / bus.max(bytes)).max(if is_true_peak { cost.flops / (1.25 * flops) } else { 0.0 })
+        (moved / bus.max(bytes)).max(if is_true_peak {
+            cost.flops / (1.25 * flops)
+        } else {
+            0.0
+        })
     } else {
         // A shared host's ceilings vary, and it may have matrix units for the narrow dtypes.
-        (moved / (3.0 * bytes)).max(if task.problem.dtype == DType::F32 { cost.flops / (3.0 * flops) } else { 0.0 })
+        (moved / (3.0 * bytes)).max(if task.problem.dtype == DType::F32 {
+            cost.flops / (3.0 * flops)
+        } else {
+            0.0
+        })
     };
-    Ok(Roofline { peak_tflops: flops / 1e12, peak_gb_s: bytes / 1e9, impossible_below_us: impossible_below * 1e6 })
+    Ok(Roofline {
+        peak_tflops: flops / 1e12,
+        peak_gb_s: bytes / 1e9,
+        impossible_below_us: impossible_below * 1e6,
+    })
 }
 
 fn best_on_host(work: impl Fn()) -> f64 {
@@ -104,8 +135,11 @@ fn host_bandwidth(device: &Device) -> f64 {
 }
 
 fn gpu_bandwidth(device: &Device) -> Result<f64> {
-    let ballast = Ballast::new(device, (device.info().memory_bytes / 16).min(2 << 30) as usize)
-        .or_else(|_| Ballast::new(device, 256 << 20))?;
+    let ballast = Ballast::new(
+        device,
+        (device.info().memory_bytes / 16).min(2 << 30) as usize,
+    )
+    .or_else(|_| Ballast::new(device, 256 << 20))?;
     Ok(ballast.bytes() as f64 / best_on_gpu(device, || ballast.read(device))?)
 }
 
@@ -124,8 +158,15 @@ fn gpu_flops(device: &Device, element_size: usize) -> Result<f64> {
         blocks_per_processor * device.info().processors,
     );
     // SAFETY: each probe reads at most 32 floats.
-    let queue =
-        || Ok(unsafe { function.launch(stream, Launch::new(blocks, 256), &[&zeros.cuda_address(device)?, &ROUNDS]) }?);
+    let queue = || {
+        Ok(unsafe {
+            function.launch(
+                stream,
+                Launch::new(blocks, 256),
+                &[&zeros.cuda_address(device)?, &ROUNDS],
+            )
+        }?)
+    };
     Ok(f64::from(flops) * f64::from(ROUNDS) * blocks as f64 / best_on_gpu(device, queue)?)
 }
 
@@ -158,11 +199,15 @@ fn multiply_adds() -> usize {
         use std::arch::x86_64::*;
         #[target_feature(enable = "avx512f")]
         fn avx512() -> usize {
-            repeat_on_vectors!(_mm512_set1_ps(0.5), |sum, factor| _mm512_fmadd_ps(sum, factor, factor))
+            repeat_on_vectors!(_mm512_set1_ps(0.5), |sum, factor| _mm512_fmadd_ps(
+                sum, factor, factor
+            ))
         }
         #[target_feature(enable = "avx2,fma")]
         fn avx2() -> usize {
-            repeat_on_vectors!(_mm256_set1_ps(0.5), |sum, factor| _mm256_fmadd_ps(sum, factor, factor))
+            repeat_on_vectors!(_mm256_set1_ps(0.5), |sum, factor| _mm256_fmadd_ps(
+                sum, factor, factor
+            ))
         }
         // SAFETY: each is called only if the CPU has its features.
         unsafe {
@@ -174,7 +219,12 @@ fn multiply_adds() -> usize {
         }
     }
     let step = |sum: f32, factor: f32| {
-        if cfg!(target_arch = "aarch64") { sum.mul_add(factor, factor) } else { sum * factor + factor }
+        if cfg!(target_arch = "aarch64") {
+            sum.mul_add(factor, factor)
+        } else {
+            sum * factor + factor
+        }
     };
-    repeat_on_vectors!([0.5f32; 4], |sum, factor| [0, 1, 2, 3].map(|lane| step(sum[lane], factor[lane])))
+    repeat_on_vectors!([0.5f32; 4], |sum, factor| [0, 1, 2, 3]
+        .map(|lane| step(sum[lane], factor[lane])))
 }

@@ -27,31 +27,55 @@ pub(super) fn is_idle(world: &World) -> bool {
 
 /// Keeps this process's share of the tasks, and takes its local rank's GPU.
 pub fn shard(app: &mut App) {
-    app.add_flags::<Flags>().add_system(Stage::Startup, find_share).add_system(Stage::Plan, |world: &mut World| {
-        let Ok(&Shard { index, count, .. }) = world.get() else { return Ok(()) };
-        let planned = std::mem::take(&mut world.tasks);
-        let had_work = planned.iter().any(|task| !task.active_cases().is_empty());
-        world.tasks = planned.into_iter().skip(index).step_by(count).collect();
-        world.get_mut::<Shard>()?.is_idle = had_work && world.tasks.iter().all(|task| task.active_cases().is_empty());
-        Ok(())
-    });
+    app.add_flags::<Flags>()
+        .add_system(Stage::Startup, find_share)
+        .add_system(Stage::Plan, |world: &mut World| {
+            let Ok(&Shard { index, count, .. }) = world.get() else {
+                return Ok(());
+            };
+            let planned = std::mem::take(&mut world.tasks);
+            let had_work = planned.iter().any(|task| !task.active_cases().is_empty());
+            world.tasks = planned.into_iter().skip(index).step_by(count).collect();
+            world.get_mut::<Shard>()?.is_idle = had_work
+                && world
+                    .tasks
+                    .iter()
+                    .all(|task| task.active_cases().is_empty());
+            Ok(())
+        });
 }
 
 fn find_share(world: &mut World) -> Result<()> {
-    let (Some(shard), rank) = (world.flags::<Flags>()?.shard, Rank::from_env()) else { return Ok(()) };
+    let (Some(shard), rank) = (world.flags::<Flags>()?.shard, Rank::from_env()) else {
+        return Ok(());
+    };
     let (index, count) = if shard == "auto" {
-        let no_launcher =
-            || Error::usage("--shard auto found no rank and size from mpirun, srun or torchrun; give I/N instead");
-        rank.map(|rank| (rank.index, rank.size)).ok_or_else(no_launcher)?
+        let no_launcher = || {
+            Error::usage(
+                "--shard auto found no rank and size from mpirun, srun or torchrun; give I/N instead",
+            )
+        };
+        rank.map(|rank| (rank.index, rank.size))
+            .ok_or_else(no_launcher)?
     } else {
-        let numbers = shard.split_once('/').and_then(|(index, count)| index.parse().ok().zip(count.parse().ok()));
+        let numbers = shard
+            .split_once('/')
+            .and_then(|(index, count)| index.parse().ok().zip(count.parse().ok()));
         numbers
             .filter(|(index, count)| index < count)
-            .ok_or_else(|| Error::usage(format!("--shard {shard}: expected auto, or I/N with I from 0 to N-1")))?
+            .ok_or_else(|| {
+                Error::usage(format!(
+                    "--shard {shard}: expected auto, or I/N with I from 0 to N-1"
+                ))
+            })?
     };
     let device = world.flags::<super::device::Flags>()?.query(rank)?;
     let gpus = cuda::device_count().unwrap_or(0);
-    if device.id.is_cuda() && !world.is_worker() && rank.and_then(|rank| rank.local).is_some_and(|local| local >= gpus)
+    if device.id.is_cuda()
+        && !world.is_worker()
+        && rank
+            .and_then(|rank| rank.local)
+            .is_some_and(|local| local >= gpus)
     {
         terminal::remark(
             "warning",
@@ -62,6 +86,10 @@ fn find_share(world: &mut World) -> Result<()> {
         );
     }
     world.insert::<DeviceInfo>(device);
-    world.insert(Shard { index, count, is_idle: false });
+    world.insert(Shard {
+        index,
+        count,
+        is_idle: false,
+    });
     Ok(())
 }

@@ -51,21 +51,36 @@ struct Flags {
 
 impl Flags {
     fn timer(&self) -> Timer {
-        if self.no_cuda_events { Timer::Wall } else { self.timer }
+        if self.no_cuda_events {
+            Timer::Wall
+        } else {
+            self.timer
+        }
     }
 
     fn budget(&self) -> Duration {
-        self.time_budget.unwrap_or(Duration::from_secs(if self.max_noise.is_some() { 10 } else { 1 }))
+        self.time_budget
+            .unwrap_or(Duration::from_secs(if self.max_noise.is_some() {
+                10
+            } else {
+                1
+            }))
     }
 
     fn is_too_noisy(&self, timing: &Timing) -> bool {
-        self.max_noise.is_some_and(|limit| timing.samples_us.len() < MIN_SAMPLES_FOR_NOISE || timing.noise() > limit)
+        self.max_noise.is_some_and(|limit| {
+            timing.samples_us.len() < MIN_SAMPLES_FOR_NOISE || timing.noise() > limit
+        })
     }
 
     /// How many more samples a case takes in its next turn at most.
     fn samples_due(&self, rival: &Rival) -> usize {
         let (taken, has_time) = (rival.timing.samples_us.len(), rival.spent < self.budget());
-        match self.bench_iters.unwrap_or(if has_time { SAMPLES } else { MIN_SAMPLES }).saturating_sub(taken) {
+        match self
+            .bench_iters
+            .unwrap_or(if has_time { SAMPLES } else { MIN_SAMPLES })
+            .saturating_sub(taken)
+        {
             0 if has_time && taken < MAX_SAMPLES_FOR_NOISE && self.is_too_noisy(&rival.timing) => {
                 SAMPLES_PER_TURN.max(taken / 10)
             }
@@ -89,7 +104,9 @@ struct Rival {
 
 /// Gives each case a [`Timing`], and each task its [`Environment`].
 pub fn timing(app: &mut App) {
-    app.add_flags_to::<Flags>(App::DEFAULT_COMMAND).add_flags_to::<Flags>(REPLAY).add_flags_to::<Flags>(TUNE);
+    app.add_flags_to::<Flags>(App::DEFAULT_COMMAND)
+        .add_flags_to::<Flags>(REPLAY)
+        .add_flags_to::<Flags>(TUNE);
     app.add_system(Stage::Startup, check_timer)
         .add_system(Stage::Report, warn_of_debug_build())
         .add_system(Stage::Measure, measure);
@@ -103,11 +120,16 @@ fn check_timer(world: &mut World) -> Result<()> {
     if !is_timed(world) || world.is_worker() {
         return Ok(());
     }
-    match (world.flags::<Flags>()?.timer(), world.get::<DeviceInfo>()?.id.is_cuda()) {
+    match (
+        world.flags::<Flags>()?.timer(),
+        world.get::<DeviceInfo>()?.id.is_cuda(),
+    ) {
         (Timer::Cupti, true) => tokenspeed_kernel::cuda::cupti::check_installed()
             .map_err(|error| Error::usage(format!("--timer cupti: {error}"))),
         (Timer::Auto | Timer::Wall, _) | (_, true) => Ok(()),
-        (timer, false) => Err(Error::usage(format!("--timer {timer} needs a CUDA device; the CPU is timed by wall"))),
+        (timer, false) => Err(Error::usage(format!(
+            "--timer {timer} needs a CUDA device; the CPU is timed by wall"
+        ))),
     }
 }
 
@@ -138,14 +160,29 @@ fn measure(world: &mut World) -> Result<()> {
     }
     // An export needs the times of wrong kernels too. They go last, since they may spoil the inputs.
     let task = world.task()?;
-    let is_right = |&case: &usize| task.cases[case].components.get::<Verdict>().is_none_or(|verdict| verdict.passed());
+    let is_right = |&case: &usize| {
+        task.cases[case]
+            .components
+            .get::<Verdict>()
+            .is_none_or(|verdict| verdict.passed())
+    };
     let (right, wrong): (Vec<_>, Vec<_>) = task.active_cases().into_iter().partition(is_right);
     world.with(|world, instruments: &mut Instruments| {
         let driver = instruments.nvml.as_ref().map(|nvml| nvml.driver.clone());
-        world.task_mut()?.components.insert(&Environment::of(device.info(), driver))?;
+        world
+            .task_mut()?
+            .components
+            .insert(&Environment::of(device.info(), driver))?;
         world.with(|world, workbench: &mut Workbench| {
-            let mut race = Race { flags: &flags, device: &device, instruments, workbench };
-            [right, wrong].iter().try_for_each(|cases| race.run(world, cases))
+            let mut race = Race {
+                flags: &flags,
+                device: &device,
+                instruments,
+                workbench,
+            };
+            [right, wrong]
+                .iter()
+                .try_for_each(|cases| race.run(world, cases))
         })
     })
 }
@@ -163,15 +200,19 @@ impl Race<'_> {
             return Ok(());
         }
         self.workbench.reset()?;
-        let mut rivals: Vec<_> =
-            cases.iter().filter_map(|&case| world.attempt(case, |world| self.warm_up(world, case))).collect();
+        let mut rivals: Vec<_> = cases
+            .iter()
+            .filter_map(|&case| world.attempt(case, |world| self.warm_up(world, case)))
+            .collect();
         while !rivals.is_empty() {
             let mut unfinished = Vec::new();
             for mut rival in rivals {
                 match self.flags.samples_due(&rival) {
                     0 => self.finish(world, rival)?,
                     due => unfinished.extend(
-                        world.attempt(rival.case, |world| self.take_turn(world, &mut rival, due)).map(|()| rival),
+                        world
+                            .attempt(rival.case, |world| self.take_turn(world, &mut rival, due))
+                            .map(|()| rival),
                     ),
                 }
             }
@@ -184,7 +225,10 @@ impl Race<'_> {
 
     /// There is always one call, which loads modules and allocates scratch memory.
     fn warm_up(&mut self, world: &mut World, case: usize) -> Result<Rival> {
-        let (call, start) = (world.task()?.cases[case].caller(self.device), Instant::now());
+        let (call, start) = (
+            world.task()?.cases[case].caller(self.device),
+            Instant::now(),
+        );
         for _ in 0..self.flags.warmup_iters.unwrap_or(WARMUP_CALLS).max(1) {
             call(self.workbench.operands())?;
             gpu::wait_for_all(self.device)?;
@@ -201,17 +245,28 @@ impl Race<'_> {
             notes: Vec::new(),
             samples_us: Vec::new(),
         };
-        Ok(Rival { case, method, timing, spent: Duration::ZERO })
+        Ok(Rival {
+            case,
+            method,
+            timing,
+            spent: Duration::ZERO,
+        })
     }
 
     fn take_turn(&mut self, world: &mut World, rival: &mut Rival, due: usize) -> Result<()> {
-        let (call, start) = (world.task()?.cases[rival.case].caller(self.device), Instant::now());
+        let (call, start) = (
+            world.task()?.cases[rival.case].caller(self.device),
+            Instant::now(),
+        );
         for _ in 0..due {
-            rival.timing.samples_us.push(self.instruments.stopwatch.sample(
-                &mut rival.method,
-                self.workbench.operands(),
-                &call,
-            )?);
+            rival
+                .timing
+                .samples_us
+                .push(self.instruments.stopwatch.sample(
+                    &mut rival.method,
+                    self.workbench.operands(),
+                    &call,
+                )?);
             world.heartbeat();
             if start.elapsed() > self.flags.budget() / 10 {
                 break;
@@ -219,17 +274,32 @@ impl Race<'_> {
         }
         rival.spent += start.elapsed();
         let now = self.instruments.nvml.as_ref().and_then(Nvml::clocks);
-        rival.timing.clocks = rival.timing.clocks.take().into_iter().chain(now).reduce(crate::Clocks::merge);
+        rival.timing.clocks = rival
+            .timing
+            .clocks
+            .take()
+            .into_iter()
+            .chain(now)
+            .reduce(crate::Clocks::merge);
         Ok(())
     }
 
-    fn finish(&self, world: &mut World, Rival { case, method, mut timing, .. }: Rival) -> Result<()> {
+    fn finish(
+        &self,
+        world: &mut World,
+        Rival {
+            case,
+            method,
+            mut timing,
+            ..
+        }: Rival,
+    ) -> Result<()> {
         timing.notes = method.notes;
         if self.flags.is_too_noisy(&timing) {
             let (noise, count) = (100.0 * timing.noise(), timing.samples_us.len());
-            timing
-                .notes
-                .push(format!("--max-noise was not reached in the time budget: {noise:.2}% after {count} samples"));
+            timing.notes.push(format!(
+                "--max-noise was not reached in the time budget: {noise:.2}% after {count} samples"
+            ));
         }
         world.task_mut()?.cases[case].components.insert(&timing)
     }

@@ -34,7 +34,10 @@ struct Destination(TuningTable, PathBuf);
 
 /// Adds the command `tune`.
 pub fn tune(app: &mut App) {
-    app.add_run_command(TUNE, "Verify and time every configuration, and write a table of the winners for selection");
+    app.add_run_command(
+        TUNE,
+        "Verify and time every configuration, and write a table of the winners for selection",
+    );
     app.add_flags_to::<Flags>(TUNE);
     app.add_system(Stage::Startup, |world: &mut World| {
         // A kernel that calls other ops is measured as it runs with no table.
@@ -43,23 +46,54 @@ pub fn tune(app: &mut App) {
         }
         Ok(())
     });
-    app.add_system(Stage::Plan, |world: &mut World| if world.command() == TUNE { plan_sweep(world) } else { Ok(()) });
-    app.add_system(Stage::Finish, |world: &mut World| if world.command() == TUNE { write(world) } else { Ok(()) });
+    app.add_system(Stage::Plan, |world: &mut World| {
+        if world.command() == TUNE {
+            plan_sweep(world)
+        } else {
+            Ok(())
+        }
+    });
+    app.add_system(Stage::Finish, |world: &mut World| {
+        if world.command() == TUNE {
+            write(world)
+        } else {
+            Ok(())
+        }
+    });
 }
 
 fn plan_sweep(world: &mut World) -> Result<()> {
-    let Flags { captures, problems, top, output } = world.flags()?;
+    let Flags {
+        captures,
+        problems,
+        top,
+        output,
+    } = world.flags()?;
     if captures.is_empty() {
-        plan::add_tasks(world, plan::Flags { kernel_name: None, problems }, |_| true)?;
+        plan::add_tasks(
+            world,
+            plan::Flags {
+                kernel_name: None,
+                problems,
+            },
+            |_| true,
+        )?;
     } else {
-        let only = problems.op.map(|op| tokenspeed_kernel::registry()?.op(&op)).transpose()?;
+        let only = problems
+            .op
+            .map(|op| tokenspeed_kernel::registry()?.op(&op))
+            .transpose()?;
         replay::add_tasks(world, captures, only, top, |_| true)?;
     }
     let path = super::files::own_path(world, &output);
     super::files::claim_output(world, path.clone())?;
-    let earlier = path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0).then(|| TuningTable::read(&path));
-    let table =
-        earlier.transpose().map_err(|error| Error::usage(format!("{error}; remove it, or give another --output")))?;
+    let earlier = path
+        .metadata()
+        .is_ok_and(|file| file.is_file() && file.len() > 0)
+        .then(|| TuningTable::read(&path));
+    let table = earlier
+        .transpose()
+        .map_err(|error| Error::usage(format!("{error}; remove it, or give another --output")))?;
     world.insert(Destination(table.unwrap_or_default(), path));
     Ok(())
 }
@@ -67,20 +101,33 @@ fn plan_sweep(world: &mut World) -> Result<()> {
 /// The entry of a task, and its speed over selection's own choice.
 fn winner(task: &Task, results: &[crate::CaseResult], device: &DeviceInfo) -> Option<(Tuned, f64)> {
     let timed = task.cases.iter().filter_map(|case| {
-        let result = results.iter().find(|result| result.kernel == case.label())?;
-        let median = result.median_us().filter(|_| result.outcome == Outcome::Passed && !result.is_above_limit())?;
+        let result = results
+            .iter()
+            .find(|result| result.kernel == case.label())?;
+        let median = result
+            .median_us()
+            .filter(|_| result.outcome == Outcome::Passed && !result.is_above_limit())?;
         Some((case, median, result.noise()?))
     });
     let (best, best_us, best_noise) = timed.clone().min_by(|a, b| a.1.total_cmp(&b.1))?;
-    let ranking =
-        selection::explain(task.op, device, &task.problem).map(|ranking| ranking.candidates).unwrap_or_default();
-    let own =
-        ranking.iter().find_map(|candidate| timed.clone().find(|(case, ..)| case.label() == candidate.kernel.name()));
+    let ranking = selection::explain(task.op, device, &task.problem)
+        .map(|ranking| ranking.candidates)
+        .unwrap_or_default();
+    let own = ranking.iter().find_map(|candidate| {
+        timed
+            .clone()
+            .find(|(case, ..)| case.label() == candidate.kernel.name())
+    });
     let (case, gain) = match own {
-        Some((own, own_us, noise)) if may_be_luck(own_us / best_us, [noise, best_noise]) => (own, 1.0),
+        Some((own, own_us, noise)) if may_be_luck(own_us / best_us, [noise, best_noise]) => {
+            (own, 1.0)
+        }
         own => (best, own.map_or(1.0, |(_, own_us, _)| own_us / best_us)),
     };
-    Some((Tuned::new(device, task.op, &task.problem, case.kernel, case.config), gain))
+    Some((
+        Tuned::new(device, task.op, &task.problem, case.kernel, case.config),
+        gain,
+    ))
 }
 
 fn may_be_luck(speedup: f64, [first_noise, second_noise]: [f64; 2]) -> bool {
@@ -88,7 +135,8 @@ fn may_be_luck(speedup: f64, [first_noise, second_noise]: [f64; 2]) -> bool {
 }
 
 fn write(world: &mut World) -> Result<()> {
-    let (device, mut results, mut winners) = (world.get::<DeviceInfo>()?, Results::of(world)?, Vec::new());
+    let (device, mut results, mut winners) =
+        (world.get::<DeviceInfo>()?, Results::of(world)?, Vec::new());
     for task in &world.tasks {
         let own = results.split_off(..task.cases.len()).unwrap_or_default();
         winners.extend(winner(task, own, device));
@@ -100,7 +148,10 @@ fn write(world: &mut World) -> Result<()> {
     if winners.is_empty() {
         return Err(Error::failure("no kernel passed, so no table is written"));
     }
-    let (count, gains) = (winners.len(), winners.iter().filter(|(_, gain)| *gain > 1.0).count());
+    let (count, gains) = (
+        winners.len(),
+        winners.iter().filter(|(_, gain)| *gain > 1.0).count(),
+    );
     let mean_gain = (winners.iter().map(|(_, gain)| gain.ln()).sum::<f64>() / count as f64).exp();
     let Destination(table, path) = world.get_mut()?;
     table.extend(winners.into_iter().map(|(entry, _)| entry));
@@ -122,6 +173,10 @@ mod tests {
     #[test]
     fn a_winner_must_beat_the_least_gain_and_the_noise() {
         assert!(may_be_luck(1.015, [0.0, 0.0]) && !may_be_luck(1.03, [0.005, 0.005]));
-        assert!(may_be_luck(1.08, [0.01, 0.1]) && may_be_luck(1.08, [0.1, 0.01]) && !may_be_luck(1.2, [0.1, 0.1]));
+        assert!(
+            may_be_luck(1.08, [0.01, 0.1])
+                && may_be_luck(1.08, [0.1, 0.01])
+                && !may_be_luck(1.2, [0.1, 0.1])
+        );
     }
 }

@@ -17,15 +17,23 @@ struct Flags {
 
 /// Gives each case a [`Verdict`], and adds the command `verify`.
 pub fn verify(app: &mut App) {
-    app.add_run_command(VERIFY, "Check kernels against their reference, in every dtype, without timing them");
-    app.add_flags_to::<Flags>(App::DEFAULT_COMMAND).add_flags_to::<Flags>(super::REPLAY);
+    app.add_run_command(
+        VERIFY,
+        "Check kernels against their reference, in every dtype, without timing them",
+    );
+    app.add_flags_to::<Flags>(App::DEFAULT_COMMAND)
+        .add_flags_to::<Flags>(super::REPLAY);
     app.add_system(Stage::Verify, |world: &mut World| {
         if world.flags::<Flags>().is_ok_and(|flags| flags.no_verify) {
             return Ok(());
         }
         // The second call finds a kernel that skips work which it believes it has done.
         let cases = world.task()?.active_cases();
-        check(world, &cases, &["the first call", "a second call on the same values"])
+        check(
+            world,
+            &cases,
+            &["the first call", "a second call on the same values"],
+        )
     });
 }
 
@@ -34,12 +42,21 @@ pub fn recheck(app: &mut App) {
     app.add_system(Stage::Measure, |world: &mut World| {
         let task = world.task()?;
         let mut cases = task.active_cases();
-        cases.retain(|&case| task.cases[case].components.get::<Verdict>().is_some_and(|verdict| verdict.passed()));
+        cases.retain(|&case| {
+            task.cases[case]
+                .components
+                .get::<Verdict>()
+                .is_some_and(|verdict| verdict.passed())
+        });
         if !cases.is_empty() {
             let workbench = world.get_mut::<Workbench>()?;
             workbench.refill(!workbench.seed())?;
         }
-        check(world, &cases, &["a later call on fresh values at the same addresses"])
+        check(
+            world,
+            &cases,
+            &["a later call on fresh values at the same addresses"],
+        )
     });
 }
 
@@ -48,13 +65,21 @@ fn check(world: &mut World, cases: &[usize], checks: &[&str]) -> Result<()> {
     for &index in cases {
         let call = world.task()?.cases[index].caller(&device);
         for &check in checks {
-            let Some(verdict) = check_once(world, index, &call)? else { break };
+            let Some(verdict) = check_once(world, index, &call)? else {
+                break;
+            };
             let components = &mut world.task_mut()?.cases[index].components;
             // Of checks that passed, the closest to failing is kept.
             if !verdict.passed()
-                || components.get::<Verdict>().is_none_or(|earlier| earlier.tolerance_used < verdict.tolerance_used)
+                || components
+                    .get::<Verdict>()
+                    .is_none_or(|earlier| earlier.tolerance_used < verdict.tolerance_used)
             {
-                components.insert(&Verdict { seed, check: check.into(), ..verdict.clone() })?;
+                components.insert(&Verdict {
+                    seed,
+                    check: check.into(),
+                    ..verdict.clone()
+                })?;
             }
             if !verdict.passed() {
                 break;
@@ -75,6 +100,9 @@ fn check_once(
     }
     world.with(|world, workbench: &mut Workbench| {
         workbench.prepare_check()?;
-        world.attempt(case, |_| Ok(call(workbench.operands())?)).map(|()| workbench.judge()).transpose()
+        world
+            .attempt(case, |_| Ok(call(workbench.operands())?))
+            .map(|()| workbench.judge())
+            .transpose()
     })
 }

@@ -16,7 +16,13 @@ impl HostBallast {
     pub fn get(cpu: &DeviceInfo) -> &'static Self {
         static SHARED: OnceLock<HostBallast> = OnceLock::new();
         // Not zeros: untouched pages would all map to the one zero page.
-        SHARED.get_or_init(|| Self(vec![1; (4 * cpu.cache_bytes).clamp(64 << 20, 1 << 30) as usize / 8]))
+        SHARED.get_or_init(|| {
+            Self(vec![
+                1;
+                (4 * cpu.cache_bytes).clamp(64 << 20, 1 << 30) as usize
+                    / 8
+            ])
+        })
     }
 
     pub fn bytes(&self) -> usize {
@@ -26,8 +32,11 @@ impl HostBallast {
     /// Every thread of the pool reads its share, so that each core's own caches are emptied too.
     pub fn read(&self) {
         rayon::broadcast(|thread| {
-            let share =
-                self.0.chunks(self.0.len().div_ceil(thread.num_threads())).nth(thread.index()).unwrap_or_default();
+            let share = self
+                .0
+                .chunks(self.0.len().div_ceil(thread.num_threads()))
+                .nth(thread.index())
+                .unwrap_or_default();
             // Four streams at once keep more loads in flight than one.
             let quarter = share.len() / 4;
             let line = |at: usize| (0..4).fold(0, |sum, stream| sum ^ share[stream * quarter + at]);
@@ -44,7 +53,10 @@ pub enum Evictor {
 impl Evictor {
     pub fn new(device: &Device) -> Result<Self> {
         Ok(match device.id().is_cuda() {
-            true => Self::Gpu(gpu::Ballast::new(device, (4 * device.info().cache_bytes).max(64 << 20) as usize)?),
+            true => Self::Gpu(gpu::Ballast::new(
+                device,
+                (4 * device.info().cache_bytes).max(64 << 20) as usize,
+            )?),
             false => Self::Host(HostBallast::get(device.info())),
         })
     }

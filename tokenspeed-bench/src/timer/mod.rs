@@ -12,7 +12,9 @@ pub(crate) use stopwatch::{Method, Stopwatch};
 use crate::stats;
 
 /// What measures a call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
+)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Timer {
@@ -29,7 +31,9 @@ pub enum Timer {
 }
 
 /// What the cache holds when a call starts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
+)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Cache {
@@ -101,6 +105,10 @@ impl Timing {
 
     /// Half the width of the median's 95% interval within this run, as a share of the median.
     pub fn noise(&self) -> f64 {
-        stats::median_noise(self.percentile(50.0), stats::robust_deviation(&self.samples_us), self.samples_us.len())
+        stats::median_noise(
+            self.percentile(50.0),
+            stats::robust_deviation(&self.samples_us),
+            self.samples_us.len(),
+        )
     }
 }

@@ -51,40 +51,80 @@ impl Stopwatch {
             Timer::Cupti => (Timer::Cupti, Some(ActivityLog::start()?), None),
             Timer::Auto => match ActivityLog::start() {
                 Ok(log) => (Timer::Cupti, Some(log), None),
-                Err(error) => {
-                    (Timer::Events, None, Some(format!("timed by events, which add a few microseconds: {error}")))
-                }
+                Err(error) => (
+                    Timer::Events,
+                    None,
+                    Some(format!(
+                        "timed by events, which add a few microseconds: {error}"
+                    )),
+                ),
             },
             timer => (timer, None, None),
         };
-        let gate = device.id().is_cuda().then(|| Gate::new(device)).transpose()?;
-        let evictor = (cache == Cache::Cold).then(|| Evictor::new(device)).transpose()?;
-        Ok(Self { device: device.clone(), timer, fallback, evictor, log, gate })
+        let gate = device
+            .id()
+            .is_cuda()
+            .then(|| Gate::new(device))
+            .transpose()?;
+        let evictor = (cache == Cache::Cold)
+            .then(|| Evictor::new(device))
+            .transpose()?;
+        Ok(Self {
+            device: device.clone(),
+            timer,
+            fallback,
+            evictor,
+            log,
+            gate,
+        })
     }
 
     /// Call this after the kernel has run once, so that it has loaded its modules.
     pub fn method(&self, workbench: &mut Workbench, call: Call<'_>) -> Result<Method> {
-        let mut method =
-            Method { timer: self.timer, notes: self.fallback.iter().cloned().collect(), is_gated: true, graph: None };
+        let mut method = Method {
+            timer: self.timer,
+            notes: self.fallback.iter().cloned().collect(),
+            is_gated: true,
+            graph: None,
+        };
         if self.timer != Timer::Graph {
             return Ok(method);
         }
         workbench.reset()?;
-        let calls = if self.evictor.is_some() { 1 } else { WARM_CALLS_PER_GRAPH };
+        let calls = if self.evictor.is_some() {
+            1
+        } else {
+            WARM_CALLS_PER_GRAPH
+        };
         // SAFETY: a method is used only while its task's workbench lives.
-        let graph = unsafe { Graph::capture(&self.device, || (0..calls).try_for_each(|_| call(workbench.operands()))) };
+        let graph = unsafe {
+            Graph::capture(&self.device, || {
+                (0..calls).try_for_each(|_| call(workbench.operands()))
+            })
+        };
         gpu::wait_for_all(&self.device)?;
         match graph {
             Ok(graph) if workbench.outputs_are_untouched()? => method.graph = Some((graph, calls)),
             Ok(_) => method.note("timed by events: its work on another stream escapes a graph"),
-            Err(error) => method.note(&format!("timed by events: it cannot be captured in a graph: {error}")),
+            Err(error) => method.note(&format!(
+                "timed by events: it cannot be captured in a graph: {error}"
+            )),
         }
-        method.timer = if method.graph.is_some() { Timer::Graph } else { Timer::Events };
+        method.timer = if method.graph.is_some() {
+            Timer::Graph
+        } else {
+            Timer::Events
+        };
         Ok(method)
     }
 
     /// The microseconds of one call.
-    pub fn sample(&mut self, method: &mut Method, operands: &mut Operands, call: Call<'_>) -> Result<f64> {
+    pub fn sample(
+        &mut self,
+        method: &mut Method,
+        operands: &mut Operands,
+        call: Call<'_>,
+    ) -> Result<f64> {
         for _ in 0..GATE_TRIES {
             if let Some(time) = self.try_sample(method, operands, call)? {
                 return Ok(time);
@@ -96,7 +136,12 @@ impl Stopwatch {
     }
 
     /// `None` if the gate gave up.
-    fn try_sample(&mut self, method: &mut Method, operands: &mut Operands, call: Call<'_>) -> Result<Option<f64>> {
+    fn try_sample(
+        &mut self,
+        method: &mut Method,
+        operands: &mut Operands,
+        call: Call<'_>,
+    ) -> Result<Option<f64>> {
         let device = &self.device;
         // Forgets the device work since the last sample. That is not timed, so losing some is no matter.
         let _ = self.log.as_ref().map(ActivityLog::take);
@@ -111,7 +156,12 @@ impl Stopwatch {
             return Ok(Some(start.elapsed().as_secs_f64() * 1e6));
         };
 
-        let queue = || Ok(method.graph.as_ref().map_or_else(|| call(operands), |(graph, _)| graph.replay())?);
+        let queue = || {
+            Ok(method
+                .graph
+                .as_ref()
+                .map_or_else(|| call(operands), |(graph, _)| graph.replay())?)
+        };
         let was_held = gate.run(method.is_gated, queue)?;
         if !gate.covers_all_streams() && method.timer == Timer::Events {
             method.note("with this driver, events miss work on other streams that the kernel does not wait for");
@@ -128,7 +178,9 @@ impl Stopwatch {
                     .map(|(end, first)| end - first.start_ns);
                 span.ok_or_else(|| Error::failure("it queued no work on the device"))? as f64 / 1e3
             }
-            None => gate.elapsed_us()? / f64::from(method.graph.as_ref().map_or(1, |(_, calls)| *calls)),
+            None => {
+                gate.elapsed_us()? / f64::from(method.graph.as_ref().map_or(1, |(_, calls)| *calls))
+            }
         };
         Ok(was_held.then_some(time))
     }

@@ -49,9 +49,12 @@ functions! {
 pub fn api() -> Result<&'static Api> {
     static API: OnceLock<Result<Api, String>> = OnceLock::new();
     let api = API.get_or_init(|| {
-        Library::find(&LIBRARY).and_then(|library| Api::load(&library)).map_err(|error| error.to_string())
+        Library::find(&LIBRARY)
+            .and_then(|library| Api::load(&library))
+            .map_err(|error| error.to_string())
     });
-    api.as_ref().map_err(|reason| Error::Unavailable(reason.clone()))
+    api.as_ref()
+        .map_err(|reason| Error::Unavailable(reason.clone()))
 }
 
 impl Api {
@@ -59,11 +62,17 @@ impl Api {
         const NOT_SUPPORTED: i32 = 15;
         match code {
             0 => Ok(()),
-            NOT_SUPPORTED => Err(Error::unsupported("cuBLASLt has no kernel for this problem")),
+            NOT_SUPPORTED => Err(Error::unsupported(
+                "cuBLASLt has no kernel for this problem",
+            )),
             _ => {
                 // SAFETY: the library returns a static string for any code.
                 let message = unsafe { super::c_text((self.cublasLtGetStatusString)(code)) };
-                Err(Error::Vendor { call, code, message })
+                Err(Error::Vendor {
+                    call,
+                    code,
+                    message,
+                })
             }
         }
     }
@@ -87,31 +96,59 @@ impl Object {
     ) -> Result<Self> {
         let mut raw = ptr::null_mut();
         api()?.check(call, create(&mut raw))?;
-        Ok(Self { raw, destroy, set: None })
+        Ok(Self {
+            raw,
+            destroy,
+            set: None,
+        })
     }
 
     pub fn handle(api: &Api) -> Result<Self> {
         // SAFETY: the pointer is to a live value.
-        Self::create("cublasLtCreate", api.cublasLtDestroy, |raw| unsafe { (api.cublasLtCreate)(raw) })
+        Self::create("cublasLtCreate", api.cublasLtDestroy, |raw| unsafe {
+            (api.cublasLtCreate)(raw)
+        })
     }
 
     /// A product in true fp32 arithmetic.
     pub fn product(api: &Api) -> Result<Self> {
         const COMPUTE_32F: i32 = 68;
         // SAFETY: the pointer is to a live value.
-        let create = |raw| unsafe { (api.cublasLtMatmulDescCreate)(raw, COMPUTE_32F, data_type(DType::F32)) };
-        let mut object = Self::create("cublasLtMatmulDescCreate", api.cublasLtMatmulDescDestroy, create)?;
+        let create = |raw| unsafe {
+            (api.cublasLtMatmulDescCreate)(raw, COMPUTE_32F, data_type(DType::F32))
+        };
+        let mut object = Self::create(
+            "cublasLtMatmulDescCreate",
+            api.cublasLtMatmulDescDestroy,
+            create,
+        )?;
         object.set = Some(api.cublasLtMatmulDescSetAttribute);
         Ok(object)
     }
 
     /// A column-major matrix whose columns start `pitch` elements apart.
-    pub fn layout(api: &Api, dtype: DType, rows: usize, columns: usize, pitch: usize) -> Result<Self> {
+    pub fn layout(
+        api: &Api,
+        dtype: DType,
+        rows: usize,
+        columns: usize,
+        pitch: usize,
+    ) -> Result<Self> {
         // SAFETY: the pointer is to a live value.
         let create = |raw| unsafe {
-            (api.cublasLtMatrixLayoutCreate)(raw, data_type(dtype), rows as u64, columns as u64, pitch as i64)
+            (api.cublasLtMatrixLayoutCreate)(
+                raw,
+                data_type(dtype),
+                rows as u64,
+                columns as u64,
+                pitch as i64,
+            )
         };
-        let mut object = Self::create("cublasLtMatrixLayoutCreate", api.cublasLtMatrixLayoutDestroy, create)?;
+        let mut object = Self::create(
+            "cublasLtMatrixLayoutCreate",
+            api.cublasLtMatrixLayoutDestroy,
+            create,
+        )?;
         object.set = Some(api.cublasLtMatrixLayoutSetAttribute);
         Ok(object)
     }
@@ -119,16 +156,27 @@ impl Object {
     pub fn preference(api: &Api) -> Result<Self> {
         // SAFETY: the pointer is to a live value.
         let create = |raw| unsafe { (api.cublasLtMatmulPreferenceCreate)(raw) };
-        let mut object = Self::create("cublasLtMatmulPreferenceCreate", api.cublasLtMatmulPreferenceDestroy, create)?;
+        let mut object = Self::create(
+            "cublasLtMatmulPreferenceCreate",
+            api.cublasLtMatmulPreferenceDestroy,
+            create,
+        )?;
         object.set = Some(api.cublasLtMatmulPreferenceSetAttribute);
         Ok(object)
     }
 
     pub fn set<T: Copy>(&mut self, attribute: i32, value: T) -> Result<()> {
-        let set = self.set.ok_or_else(|| Error::invalid("this cuBLASLt object has no attributes"))?;
+        let set = self
+            .set
+            .ok_or_else(|| Error::invalid("this cuBLASLt object has no attributes"))?;
         // SAFETY: the library checks the size against the attribute, and copies the value.
         api()?.check("cublasLt…SetAttribute", unsafe {
-            set(self.raw, attribute, (&raw const value).cast(), size_of::<T>())
+            set(
+                self.raw,
+                attribute,
+                (&raw const value).cast(),
+                size_of::<T>(),
+            )
         })
     }
 }

@@ -24,7 +24,9 @@ pub fn device_count() -> Result<usize> {
     init()?;
     let mut count = 0;
     // SAFETY: the driver is started and the pointer is to a live integer.
-    check("cuDeviceGetCount", unsafe { sys::cuDeviceGetCount(&mut count) })?;
+    check("cuDeviceGetCount", unsafe {
+        sys::cuDeviceGetCount(&mut count)
+    })?;
     Ok(count as usize)
 }
 
@@ -33,7 +35,9 @@ pub fn driver_version() -> Result<(u32, u32)> {
     init()?;
     let mut version = 0;
     // SAFETY: the driver is started and the pointer is to a live integer.
-    check("cuDriverGetVersion", unsafe { sys::cuDriverGetVersion(&mut version) })?;
+    check("cuDriverGetVersion", unsafe {
+        sys::cuDriverGetVersion(&mut version)
+    })?;
     Ok((version as u32 / 1000, version as u32 % 1000 / 10))
 }
 
@@ -45,8 +49,15 @@ pub fn check(call: &'static str, status: sys::CUresult) -> Result<()> {
 
 #[cold]
 fn driver_error(call: &'static str, error: DriverError) -> Error {
-    let text = error.error_string().map(|text| text.to_string_lossy()).unwrap_or_default();
-    Error::Vendor { call, code: error.0 as i32, message: format!("{text} ({:?})", error.0) }
+    let text = error
+        .error_string()
+        .map(|text| text.to_string_lossy())
+        .unwrap_or_default();
+    Error::Vendor {
+        call,
+        code: error.0 as i32,
+        message: format!("{text} ({:?})", error.0),
+    }
 }
 
 impl From<DriverError> for Error {

@@ -39,24 +39,45 @@ impl Library {
     /// Loads the first copy that suits the driver. One that the process already has comes first.
     pub fn find(spec: &LibrarySpec) -> Result<Self> {
         let newest = super::driver_version().map_or(u32::MAX, |(major, _)| major);
-        let files: Vec<_> = spec.files.iter().filter(|file| file.1 <= newest).map(|file| file.0).collect();
+        let files: Vec<_> = spec
+            .files
+            .iter()
+            .filter(|file| file.1 <= newest)
+            .map(|file| file.0)
+            .collect();
         if let Some(given) = env::var_os(spec.variable).filter(|given| !given.is_empty()) {
             let given = PathBuf::from(given);
-            let inside = files.iter().map(|file| given.join(file)).find(|path| path.is_file());
-            return Self::open(inside.as_ref().unwrap_or(&given))
-                .map_err(|error| Error::Unavailable(format!("{} from {}: {error}", spec.name, spec.variable)));
+            let inside = files
+                .iter()
+                .map(|file| given.join(file))
+                .find(|path| path.is_file());
+            return Self::open(inside.as_ref().unwrap_or(&given)).map_err(|error| {
+                Error::Unavailable(format!("{} from {}: {error}", spec.name, spec.variable))
+            });
         }
-        let loaded = files.iter().find_map(|file| Self::open_with(file.as_ref(), libc::RTLD_NOLOAD).ok());
-        let in_folder = |folder: PathBuf| files.iter().find_map(|file| Self::open(&folder.join(file)).ok());
-        loaded.or_else(|| search_folders(spec.wheel_folder).into_iter().find_map(in_folder)).ok_or_else(|| {
-            Error::Unavailable(format!(
-                "{} was not found ({}): {}, or set {} to its path",
-                spec.name,
-                files.join(", "),
-                spec.remedy,
-                spec.variable
-            ))
-        })
+        let loaded = files
+            .iter()
+            .find_map(|file| Self::open_with(file.as_ref(), libc::RTLD_NOLOAD).ok());
+        let in_folder = |folder: PathBuf| {
+            files
+                .iter()
+                .find_map(|file| Self::open(&folder.join(file)).ok())
+        };
+        loaded
+            .or_else(|| {
+                search_folders(spec.wheel_folder)
+                    .into_iter()
+                    .find_map(in_folder)
+            })
+            .ok_or_else(|| {
+                Error::Unavailable(format!(
+                    "{} was not found ({}): {}, or set {} to its path",
+                    spec.name,
+                    files.join(", "),
+                    spec.remedy,
+                    spec.variable
+                ))
+            })
     }
 
     /// Loads exactly this file.
@@ -66,17 +87,26 @@ impl Library {
 
     fn open_with(path: &Path, flags: i32) -> Result<Self> {
         // SAFETY: the file is a vendor library or one that the user named; loading it is the intent.
-        let handle = unsafe { unix::Library::open(Some(path), flags | unix::RTLD_LAZY | unix::RTLD_LOCAL) };
+        let handle =
+            unsafe { unix::Library::open(Some(path), flags | unix::RTLD_LAZY | unix::RTLD_LOCAL) };
         let handle = handle.map_err(|error| {
-            let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
+            let cause =
+                std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
             Error::Unavailable(format!("cannot load {}: {cause}", path.display()))
         })?;
         let (raw, mut map) = (handle.into_raw(), std::ptr::null::<[*const c_char; 2]>());
         // SAFETY: the handle is live, and a link map starts with an address and then the file's name.
         unsafe {
             let is_known = libc::dlinfo(raw, libc::RTLD_DI_LINKMAP, (&raw mut map).cast()) == 0;
-            let path = if is_known && !path.is_absolute() { c_text((*map)[1]).into() } else { path.to_owned() };
-            Ok(Self { handle: Box::leak(Box::new(unix::Library::from_raw(raw))), path })
+            let path = if is_known && !path.is_absolute() {
+                c_text((*map)[1]).into()
+            } else {
+                path.to_owned()
+            };
+            Ok(Self {
+                handle: Box::leak(Box::new(unix::Library::from_raw(raw))),
+                path,
+            })
         }
     }
 
@@ -92,9 +122,9 @@ impl Library {
     pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F> {
         // SAFETY: the caller vouches for the type.
         let symbol = unsafe { self.handle.get::<F>(name) };
-        symbol
-            .map(|symbol| *symbol)
-            .map_err(|_| Error::Unavailable(format!("{} has no function {name}", self.path.display())))
+        symbol.map(|symbol| *symbol).map_err(|_| {
+            Error::Unavailable(format!("{} has no function {name}", self.path.display()))
+        })
     }
 }
 
@@ -122,16 +152,29 @@ pub(crate) use functions;
 /// `pointer` must be null or a C string.
 pub(crate) unsafe fn c_text(pointer: *const c_char) -> String {
     // SAFETY: the caller vouches for a pointer that is not null.
-    if pointer.is_null() { "<unnamed>".into() } else { unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into() }
+    if pointer.is_null() {
+        "<unnamed>".into()
+    } else {
+        unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into()
+    }
 }
 
 /// The empty path stands for the system loader's own search.
 fn search_folders(wheel_folder: &str) -> Vec<PathBuf> {
-    let from_variables = |names: &[&str]| names.iter().filter_map(env::var_os).map(PathBuf::from).collect::<Vec<_>>();
-    let in_toolkits = |roots: Vec<PathBuf>| {
-        roots.into_iter().flat_map(|root| ["lib64", "lib", "extras/CUPTI/lib64"].map(|folder| root.join(folder)))
+    let from_variables = |names: &[&str]| {
+        names
+            .iter()
+            .filter_map(env::var_os)
+            .map(PathBuf::from)
+            .collect::<Vec<_>>()
     };
-    let mut folders: Vec<_> = in_toolkits(from_variables(&["CUDA_HOME", "CUDA_PATH", "ROCM_PATH"])).collect();
+    let in_toolkits = |roots: Vec<PathBuf>| {
+        roots
+            .into_iter()
+            .flat_map(|root| ["lib64", "lib", "extras/CUPTI/lib64"].map(|folder| root.join(folder)))
+    };
+    let mut folders: Vec<_> =
+        in_toolkits(from_variables(&["CUDA_HOME", "CUDA_PATH", "ROCM_PATH"])).collect();
     folders.push(PathBuf::new());
     let mut installed = children_named(Path::new("/usr/local"), "cuda");
     installed.extend(["/opt/cuda", "/opt/rocm"].map(PathBuf::from));
@@ -179,7 +222,9 @@ mod tests {
         let prefix = tempfile::tempdir().unwrap();
         let nvidia = prefix.path().join("lib/python3.12/site-packages/nvidia");
         let expected = [nvidia.join("cu13/lib"), nvidia.join("cuda_cupti/lib")];
-        expected.iter().for_each(|folder| std::fs::create_dir_all(folder).unwrap());
+        expected
+            .iter()
+            .for_each(|folder| std::fs::create_dir_all(folder).unwrap());
         assert_eq!(wheel_folders(prefix.path(), "cuda_cupti"), expected);
     }
 

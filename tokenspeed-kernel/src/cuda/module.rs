@@ -48,7 +48,10 @@ struct Loaded {
 impl Module {
     /// A module of this PTX text, usually a `static` with `include_str!`.
     pub const fn new(ptx: &'static str) -> Self {
-        Self { code: Code::Ptx(ptx), loaded: Mutex::new(Vec::new()) }
+        Self {
+            code: Code::Ptx(ptx),
+            loaded: Mutex::new(Vec::new()),
+        }
     }
 
     /// A module of this `.cu` file, which is read at run time, so that an edit needs no new build.
@@ -57,12 +60,18 @@ impl Module {
     /// in `~/.cache/tokenspeed`.
     /// It may include headers beside it, the toolkit's, and `<tokenspeed/cycle_trace.cuh>`.
     pub const fn from_file(path: &'static str) -> Self {
-        Self { code: Code::Source(path, None), loaded: Mutex::new(Vec::new()) }
+        Self {
+            code: Code::Source(path, None),
+            loaded: Mutex::new(Vec::new()),
+        }
     }
 
     /// As [`from_file`](Self::from_file), for source that is part of the program. Errors cite it as `path`.
     pub const fn from_source(path: &'static str, text: &'static str) -> Self {
-        Self { code: Code::Source(path, Some(text)), loaded: Mutex::new(Vec::new()) }
+        Self {
+            code: Code::Source(path, Some(text)),
+            loaded: Mutex::new(Vec::new()),
+        }
     }
 
     /// The PTX that is loaded on sm_90 and later.
@@ -71,18 +80,29 @@ impl Module {
         if !ptx.contains("// sm_90:") {
             return ptx.into();
         }
-        let raise = |ptx: String, earlier| ptx.replacen(&format!(".target sm_{earlier}"), ".target sm_90", 1);
-        [80, 86, 89].into_iter().fold(ptx.replace("// sm_90:", ""), raise)
+        let raise = |ptx: String, earlier| {
+            ptx.replacen(&format!(".target sm_{earlier}"), ".target sm_90", 1)
+        };
+        [80, 86, 89]
+            .into_iter()
+            .fold(ptx.replace("// sm_90:", ""), raise)
     }
 
     /// The `extern "C"` kernel `name`, in the context of `stream`.
     pub fn function(&self, stream: &CudaStream, name: &str) -> Result<Function> {
         let context = stream.context();
         let mut loaded = lock(&self.loaded);
-        let index = match loaded.iter().position(|entry| entry.context.cu_ctx() == context.cu_ctx()) {
+        let index = match loaded
+            .iter()
+            .position(|entry| entry.context.cu_ctx() == context.cu_ctx())
+        {
             Some(index) => index,
             None => {
-                loaded.push(Loaded { context: context.clone(), module: self.load(context)?, functions: Vec::new() });
+                loaded.push(Loaded {
+                    context: context.clone(),
+                    module: self.load(context)?,
+                    functions: Vec::new(),
+                });
                 loaded.len() - 1
             }
         };
@@ -101,17 +121,26 @@ impl Module {
         let (major, minor) = context.compute_capability()?;
         let image = match self.code {
             Code::Ptx(ptx) => {
-                let text = if major >= 9 { Self::for_sm_90(ptx) } else { ptx.into() };
-                CString::new(text).map_err(|_| Error::invalid("PTX holds a NUL byte"))?.into_bytes_with_nul()
+                let text = if major >= 9 {
+                    Self::for_sm_90(ptx)
+                } else {
+                    ptx.into()
+                };
+                CString::new(text)
+                    .map_err(|_| Error::invalid("PTX holds a NUL byte"))?
+                    .into_bytes_with_nul()
             }
             Code::Source(path, text) => {
-                let text = text.map_or_else(|| source::read(path.as_ref()), |text| Ok(text.into()))?;
+                let text =
+                    text.map_or_else(|| source::read(path.as_ref()), |text| Ok(text.into()))?;
                 source::compile_cached(path.as_ref(), &text, (10 * major + minor) as u32)?
             }
         };
         let mut module = ptr::null_mut();
         // SAFETY: the image is machine code or NUL-terminated text, and outlives the call.
-        check("cuModuleLoadData", unsafe { sys::cuModuleLoadData(&mut module, image.as_ptr().cast()) })?;
+        check("cuModuleLoadData", unsafe {
+            sys::cuModuleLoadData(&mut module, image.as_ptr().cast())
+        })?;
         Ok(module as usize)
     }
 }
@@ -135,13 +164,23 @@ impl Launch {
 
     /// A three-dimensional grid of blocks of `threads` threads.
     pub fn grid(grid: [usize; 3], threads: u32) -> Self {
-        Self { grid, threads, shared_bytes: 0, cluster: 1, overlaps: false, is_cooperative: false }
+        Self {
+            grid,
+            threads,
+            shared_bytes: 0,
+            cluster: 1,
+            overlaps: false,
+            is_cooperative: false,
+        }
     }
 
     /// Dynamic shared memory per block, up to the device's limit.
     #[must_use]
     pub fn shared_bytes(self, shared_bytes: u32) -> Self {
-        Self { shared_bytes, ..self }
+        Self {
+            shared_bytes,
+            ..self
+        }
     }
 
     /// Blocks per cluster, along x (sm_90 and later).
@@ -161,7 +200,10 @@ impl Launch {
     /// [`Error::Unsupported`].
     #[must_use]
     pub fn cooperative(self) -> Self {
-        Self { is_cooperative: true, ..self }
+        Self {
+            is_cooperative: true,
+            ..self
+        }
     }
 
     fn attributes(&self) -> SmallVec<[sys::CUlaunchAttribute; 3]> {
@@ -169,7 +211,10 @@ impl Launch {
         let mut attributes = SmallVec::new();
         let mut add = |id, set: &dyn Fn(&mut sys::CUlaunchAttributeValue)| {
             // SAFETY: an attribute is plain data, valid when zeroed.
-            let mut attribute = sys::CUlaunchAttribute { id, ..unsafe { std::mem::zeroed() } };
+            let mut attribute = sys::CUlaunchAttribute {
+                id,
+                ..unsafe { std::mem::zeroed() }
+            };
             set(&mut attribute.value);
             attributes.push(attribute);
         };
@@ -179,12 +224,15 @@ impl Launch {
             });
         }
         if self.overlaps {
-            add(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, &|value| {
-                value.programmaticStreamSerializationAllowed = 1
-            });
+            add(
+                CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                &|value| value.programmaticStreamSerializationAllowed = 1,
+            );
         }
         if self.is_cooperative {
-            add(CU_LAUNCH_ATTRIBUTE_COOPERATIVE, &|value| value.cooperative = 1);
+            add(CU_LAUNCH_ATTRIBUTE_COOPERATIVE, &|value| {
+                value.cooperative = 1
+            });
         }
         attributes
     }
@@ -196,7 +244,9 @@ impl Launch {
     ) -> Result<T> {
         let [x, y, z] = self.grid;
         if x > i32::MAX as usize || y > 65535 || z > 65535 {
-            return Err(Error::unsupported(format!("a grid of {x}×{y}×{z} blocks is too large")));
+            return Err(Error::unsupported(format!(
+                "a grid of {x}×{y}×{z} blocks is too large"
+            )));
         }
         let mut attributes = self.attributes();
         use_it(&mut sys::CUlaunchConfig {
@@ -230,8 +280,9 @@ impl Function {
         let _relaxed = RelaxedCapture::enter();
         let missing = || Error::invalid(format!("the module has no extern \"C\" kernel {name:?}"));
         let c_name = CString::new(name).map_err(|_| missing())?;
-        let limit =
-            context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
+        let limit = context.attribute(
+            sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+        )?;
         let (mut function, mut static_bytes) = (ptr::null_mut(), 0);
         // SAFETY: the module is loaded in this context, and the pointers are to live values.
         unsafe {
@@ -241,10 +292,17 @@ impl Function {
             }
             check(
                 "cuFuncGetAttribute",
-                sys::cuFuncGetAttribute(&mut static_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function),
+                sys::cuFuncGetAttribute(
+                    &mut static_bytes,
+                    CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+                    function,
+                ),
             )?;
             let dynamic = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            check("cuFuncSetAttribute", sys::cuFuncSetAttribute(function, dynamic, limit - static_bytes))?;
+            check(
+                "cuFuncSetAttribute",
+                sys::cuFuncSetAttribute(function, dynamic, limit - static_bytes),
+            )?;
         }
         Ok(Self(function as usize))
     }
@@ -254,16 +312,25 @@ impl Function {
     /// # Safety
     /// `args` must match the kernel's parameters, `stream` must be of the function's context, and
     /// the kernel must touch only memory that stays valid until it has run.
-    pub unsafe fn launch(&self, stream: &CudaStream, launch: Launch, args: &[&dyn KernelArg]) -> Result<()> {
+    pub unsafe fn launch(
+        &self,
+        stream: &CudaStream,
+        launch: Launch,
+        args: &[&dyn KernelArg],
+    ) -> Result<()> {
         stream.context().bind_to_thread()?;
-        let mut args: SmallVec<[*mut c_void; 16]> =
-            args.iter().map(|&arg| ptr::from_ref(arg).cast_mut().cast()).collect();
+        let mut args: SmallVec<[*mut c_void; 16]> = args
+            .iter()
+            .map(|&arg| ptr::from_ref(arg).cast_mut().cast())
+            .collect();
         launch.with_config(stream.cu_stream(), |config| {
             // SAFETY: the caller vouches for the arguments, which the driver only reads.
-            match unsafe { sys::cuLaunchKernelEx(config, self.0 as _, args.as_mut_ptr(), ptr::null_mut()) } {
-                sys::CUresult::CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE => {
-                    Err(Error::unsupported("the device cannot run all blocks of a cooperative launch at once"))
-                }
+            match unsafe {
+                sys::cuLaunchKernelEx(config, self.0 as _, args.as_mut_ptr(), ptr::null_mut())
+            } {
+                sys::CUresult::CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE => Err(Error::unsupported(
+                    "the device cannot run all blocks of a cooperative launch at once",
+                )),
                 status => check("cuLaunchKernelEx", status),
             }
         })

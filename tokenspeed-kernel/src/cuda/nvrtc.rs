@@ -20,14 +20,26 @@ pub const LIBRARY: LibrarySpec = LibrarySpec {
 };
 
 /// Ours, which any source may include.
-pub(crate) const HEADERS: [(&str, &str); 1] =
-    [("tokenspeed/cycle_trace.cuh", include_str!("../../include/tokenspeed/cycle_trace.cuh"))];
+pub(crate) const HEADERS: [(&str, &str); 1] = [(
+    "tokenspeed/cycle_trace.cuh",
+    include_str!("../../include/tokenspeed/cycle_trace.cuh"),
+)];
 
 /// The copies of `inside`, such as `include`, that belong with the library, in a toolkit's layout or pip's.
 pub fn toolkit_paths(library: &Library, inside: &str) -> Vec<PathBuf> {
-    let Some(home) = library.path().parent().and_then(Path::parent) else { return Vec::new() };
-    let homes = [home.to_owned(), home.with_file_name("cuda_runtime"), home.with_file_name("cuda_nvcc")];
-    homes.iter().map(|home| home.join(inside)).filter(|path| path.exists()).collect()
+    let Some(home) = library.path().parent().and_then(Path::parent) else {
+        return Vec::new();
+    };
+    let homes = [
+        home.to_owned(),
+        home.with_file_name("cuda_runtime"),
+        home.with_file_name("cuda_nvcc"),
+    ];
+    homes
+        .iter()
+        .map(|home| home.join(inside))
+        .filter(|path| path.exists())
+        .collect()
 }
 
 type Program = *mut c_void;
@@ -61,9 +73,14 @@ impl Compiler {
         // SAFETY: both pointers are to live integers.
         unsafe { (api.nvrtcVersion)(&mut major, &mut minor) };
         // NVRTC opens this by bare name, which the loader cannot find in a wheel's folder.
-        let builtins = library.path().with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
+        let builtins = library
+            .path()
+            .with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"));
         let _ = Library::open(&builtins);
-        Ok(Self { api, version: (major as u32, minor as u32) })
+        Ok(Self {
+            api,
+            version: (major as u32, minor as u32),
+        })
     }
 
     /// The CUDA version of the PTX that it writes.
@@ -73,19 +90,35 @@ impl Compiler {
 
     /// Compiles `source` to PTX. An error holds the compiler's log, which cites `file_name` and lines.
     pub fn compile(&self, source: &str, file_name: &str, options: &[String]) -> Result<String> {
-        self.run(source, file_name, options, false).map(|ptx| text_of(&ptx))
+        self.run(source, file_name, options, false)
+            .map(|ptx| text_of(&ptx))
     }
 
     /// The same to machine code, which also loads on a driver that is older than the compiler.
-    pub(super) fn compile_to_cubin(&self, source: &str, file_name: &str, options: &[String]) -> Result<Vec<u8>> {
+    pub(super) fn compile_to_cubin(
+        &self,
+        source: &str,
+        file_name: &str,
+        options: &[String],
+    ) -> Result<Vec<u8>> {
         self.run(source, file_name, options, true)
     }
 
-    fn run(&self, source: &str, file_name: &str, options: &[String], to_cubin: bool) -> Result<Vec<u8>> {
-        let c_text =
-            |text: &str| CString::new(text).map_err(|_| Error::invalid(format!("{file_name}: holds a NUL byte")));
+    fn run(
+        &self,
+        source: &str,
+        file_name: &str,
+        options: &[String],
+        to_cubin: bool,
+    ) -> Result<Vec<u8>> {
+        let c_text = |text: &str| {
+            CString::new(text).map_err(|_| Error::invalid(format!("{file_name}: holds a NUL byte")))
+        };
         let (source, name) = (c_text(source)?, c_text(file_name)?);
-        let options = options.iter().map(|option| c_text(option)).collect::<Result<Vec<_>>>()?;
+        let options = options
+            .iter()
+            .map(|option| c_text(option))
+            .collect::<Result<Vec<_>>>()?;
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
         let [(header_name, header)] = HEADERS;
         let (api, header_name, header) = (&self.api, c_text(header_name)?, c_text(header)?);
@@ -113,7 +146,15 @@ impl Compiler {
             let mut bytes = vec![0u8; size + 1];
             read(program, bytes.as_mut_ptr().cast());
             (api.nvrtcDestroyProgram)(&mut program);
-            if code == 0 { Ok(bytes) } else { Err(Error::Vendor { call: "NVRTC", code, message: text_of(&bytes) }) }
+            if code == 0 {
+                Ok(bytes)
+            } else {
+                Err(Error::Vendor {
+                    call: "NVRTC",
+                    code,
+                    message: text_of(&bytes),
+                })
+            }
         }
     }
 }

@@ -29,18 +29,26 @@ impl Buffer {
             // SAFETY: the context is current and the pointer is to a live integer.
             match unsafe { sys::cuMemAlloc_v2(&mut address, len.max(1)) } {
                 sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
-                    return Err(out_of_memory(format!("cuda:{}", stream.context().ordinal())));
+                    return Err(out_of_memory(format!(
+                        "cuda:{}",
+                        stream.context().ordinal()
+                    )));
                 }
                 status => check("cuMemAlloc", status)?,
             }
         } else {
             // SAFETY: the layout is never empty.
-            address = host_layout(len).map_or(0, |layout| unsafe { alloc::alloc_zeroed(layout) } as u64);
+            address =
+                host_layout(len).map_or(0, |layout| unsafe { alloc::alloc_zeroed(layout) } as u64);
             if address == 0 {
                 return Err(out_of_memory("cpu".into()));
             }
         }
-        Ok(Self { address, len, stream: stream.cloned() })
+        Ok(Self {
+            address,
+            len,
+            stream: stream.cloned(),
+        })
     }
 
     /// Zeroed on a stream of its own: `stream` may be capturing a graph, and would then not run the fill.
@@ -49,9 +57,15 @@ impl Buffer {
         let (_relaxed, mut own) = (RelaxedCapture::enter(), std::ptr::null_mut());
         // SAFETY: `new` made the context current, and the fill is of the whole allocation.
         unsafe {
-            check("cuStreamCreate", sys::cuStreamCreate(&mut own, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-            let filled = check("cuMemsetD8Async", sys::cuMemsetD8Async(buffer.address, 0, len, own))
-                .and_then(|()| check("cuStreamSynchronize", sys::cuStreamSynchronize(own)));
+            check(
+                "cuStreamCreate",
+                sys::cuStreamCreate(&mut own, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32),
+            )?;
+            let filled = check(
+                "cuMemsetD8Async",
+                sys::cuMemsetD8Async(buffer.address, 0, len, own),
+            )
+            .and_then(|()| check("cuStreamSynchronize", sys::cuStreamSynchronize(own)));
             sys::cuStreamDestroy_v2(own);
             filled.map(|()| buffer)
         }
@@ -71,7 +85,10 @@ impl Buffer {
         // SAFETY: the range lies inside this allocation, which is borrowed exclusively.
         unsafe {
             match &self.stream {
-                Some(stream) => check("cuMemsetD8Async", sys::cuMemsetD8Async(address, byte, len, stream.cu_stream()))?,
+                Some(stream) => check(
+                    "cuMemsetD8Async",
+                    sys::cuMemsetD8Async(address, byte, len, stream.cu_stream()),
+                )?,
                 None => (address as *mut u8).write_bytes(byte, len),
             }
         }
@@ -87,11 +104,18 @@ impl Buffer {
                 Some(stream) => {
                     check(
                         "cuMemcpyHtoDAsync",
-                        sys::cuMemcpyHtoDAsync_v2(address, bytes.as_ptr().cast(), len, stream.cu_stream()),
+                        sys::cuMemcpyHtoDAsync_v2(
+                            address,
+                            bytes.as_ptr().cast(),
+                            len,
+                            stream.cu_stream(),
+                        ),
                     )?;
                     stream.synchronize()?;
                 }
-                None => bytes.as_ptr().copy_to_nonoverlapping(address as *mut u8, len),
+                None => bytes
+                    .as_ptr()
+                    .copy_to_nonoverlapping(address as *mut u8, len),
             }
         }
         Ok(())
@@ -106,11 +130,18 @@ impl Buffer {
                 Some(stream) => {
                     check(
                         "cuMemcpyDtoHAsync",
-                        sys::cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), address, len, stream.cu_stream()),
+                        sys::cuMemcpyDtoHAsync_v2(
+                            bytes.as_mut_ptr().cast(),
+                            address,
+                            len,
+                            stream.cu_stream(),
+                        ),
                     )?;
                     stream.synchronize()?;
                 }
-                None => bytes.as_mut_ptr().copy_from_nonoverlapping(address as *const u8, len),
+                None => bytes
+                    .as_mut_ptr()
+                    .copy_from_nonoverlapping(address as *const u8, len),
             }
         }
         Ok(())
@@ -119,7 +150,10 @@ impl Buffer {
     /// Checks a range and makes the context current.
     fn locate(&self, offset: usize, len: usize) -> Result<u64> {
         if offset.checked_add(len).is_none_or(|end| end > self.len) {
-            return Err(Error::invalid(format!("{len} bytes at offset {offset} exceed a buffer of {}", self.len)));
+            return Err(Error::invalid(format!(
+                "{len} bytes at offset {offset} exceed a buffer of {}",
+                self.len
+            )));
         }
         if let Some(stream) = &self.stream {
             stream.context().bind_to_thread()?;

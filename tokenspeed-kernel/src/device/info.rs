@@ -21,7 +21,11 @@ pub enum DeviceId {
 impl DeviceId {
     /// The first GPU if there is one, else the CPU.
     pub fn auto() -> Self {
-        if cuda::device_count().is_ok_and(|count| count > 0) { Self::Cuda(0) } else { Self::Cpu }
+        if cuda::device_count().is_ok_and(|count| count > 0) {
+            Self::Cuda(0)
+        } else {
+            Self::Cpu
+        }
     }
 
     /// Whether this is a CUDA device.
@@ -46,9 +50,16 @@ impl FromStr for DeviceId {
         match text {
             "cpu" => Some(Self::Cpu),
             "cuda" => Some(Self::Cuda(0)),
-            _ => text.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).map(Self::Cuda),
+            _ => text
+                .strip_prefix("cuda:")
+                .and_then(|ordinal| ordinal.parse().ok())
+                .map(Self::Cuda),
         }
-        .ok_or_else(|| Error::invalid(format!("unknown device {text:?}; expected cpu, cuda or cuda:N")))
+        .ok_or_else(|| {
+            Error::invalid(format!(
+                "unknown device {text:?}; expected cpu, cuda or cuda:N"
+            ))
+        })
     }
 }
 
@@ -118,13 +129,26 @@ impl DeviceInfo {
                 .split_once(':')
                 .map(|(_, value)| value.trim().to_owned())
         };
-        let kib =
-            |text: &str| text.trim().trim_end_matches(['k', 'K', 'B', ' ']).parse::<u64>().ok().map(|kib| kib << 10);
+        let kib = |text: &str| {
+            text.trim()
+                .trim_end_matches(['k', 'K', 'B', ' '])
+                .parse::<u64>()
+                .ok()
+                .map(|kib| kib << 10)
+        };
         let installed = field("/proc/meminfo", "MemTotal").and_then(|text| kib(&text));
-        let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-        let limits = limits.into_iter().filter_map(|path| read(path).trim().parse().ok());
-        let caches =
-            (0..5).filter_map(|index| kib(&read(&format!("/sys/devices/system/cpu/cpu0/cache/index{index}/size"))));
+        let limits = [
+            "/sys/fs/cgroup/memory.max",
+            "/sys/fs/cgroup/memory/memory.limit_in_bytes",
+        ];
+        let limits = limits
+            .into_iter()
+            .filter_map(|path| read(path).trim().parse().ok());
+        let caches = (0..5).filter_map(|index| {
+            kib(&read(&format!(
+                "/sys/devices/system/cpu/cpu0/cache/index{index}/size"
+            )))
+        });
         Self {
             id: DeviceId::Cpu,
             name: field("/proc/cpuinfo", "model name").unwrap_or_else(|| "CPU".into()),
@@ -142,11 +166,15 @@ impl DeviceInfo {
     fn cuda(ordinal: usize) -> Result<Self> {
         let count = cuda::device_count()?;
         if ordinal >= count {
-            return Err(Error::Unavailable(format!("there is no cuda:{ordinal}: the driver sees {count} device(s)")));
+            return Err(Error::Unavailable(format!(
+                "there is no cuda:{ordinal}: the driver sees {count} device(s)"
+            )));
         }
         let device = result::device::get(ordinal as i32)?;
         // SAFETY: `device` came from the driver.
-        let attribute = |which| unsafe { result::device::get_attribute(device, which) }.map(|value| value as u64);
+        let attribute = |which| {
+            unsafe { result::device::get_attribute(device, which) }.map(|value| value as u64)
+        };
         let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
         let minor = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         Ok(Self {
@@ -157,7 +185,9 @@ impl DeviceInfo {
             // SAFETY: `device` came from the driver.
             memory_bytes: unsafe { result::device::total_mem(device) }? as u64,
             cache_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
-            shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as usize,
+            shared_bytes: attribute(
+                Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+            )? as usize,
             clock_khz: attribute(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?,
             memory_clock_khz: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)?,
             bus_bits: attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)?,

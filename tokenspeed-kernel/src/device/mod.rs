@@ -41,13 +41,17 @@ impl Device {
     /// The host.
     pub fn cpu() -> Self {
         static CPU: OnceLock<Device> = OnceLock::new();
-        CPU.get_or_init(|| Self::from_parts(DeviceInfo::host(), None)).clone()
+        CPU.get_or_init(|| Self::from_parts(DeviceInfo::host(), None))
+            .clone()
     }
 
     /// A new stream on the primary context of GPU `ordinal`.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         let info = DeviceInfo::query(DeviceId::Cuda(ordinal))?;
-        Ok(Self::from_parts(info, Some(CudaContext::new(ordinal)?.new_stream()?)))
+        Ok(Self::from_parts(
+            info,
+            Some(CudaContext::new(ordinal)?.new_stream()?),
+        ))
     }
 
     /// The first GPU if there is one, else the CPU.
@@ -87,7 +91,11 @@ impl Device {
             host_scratch: Mutex::default(),
             stream,
         };
-        Self { shared: Arc::new(shared), config: None, overlaps: false }
+        Self {
+            shared: Arc::new(shared),
+            config: None,
+            overlaps: false,
+        }
     }
 
     /// Which device this is.
@@ -102,18 +110,28 @@ impl Device {
 
     /// The stream that kernels queue their work on. [`Error::Unsupported`] for the CPU.
     pub fn stream(&self) -> Result<&Arc<CudaStream>> {
-        self.shared.stream.as_ref().ok_or_else(|| Error::unsupported("needs a CUDA device"))
+        self.shared
+            .stream
+            .as_ref()
+            .ok_or_else(|| Error::unsupported("needs a CUDA device"))
     }
 
     /// Waits for the work queued on the stream.
     pub fn synchronize(&self) -> Result<()> {
-        Ok(self.shared.stream.as_ref().map_or(Ok(()), |stream| stream.synchronize())?)
+        Ok(self
+            .shared
+            .stream
+            .as_ref()
+            .map_or(Ok(()), |stream| stream.synchronize())?)
     }
 
     /// The same device, asking kernels for one of the configurations that they declare.
     #[must_use]
     pub fn with_config(&self, config: Option<&'static str>) -> Self {
-        Self { config, ..self.clone() }
+        Self {
+            config,
+            ..self.clone()
+        }
     }
 
     /// The configuration that the caller asked for. With `None`, the kernel chooses.
@@ -127,7 +145,10 @@ impl Device {
     /// kernel's time then includes its wait for the one before.
     #[must_use]
     pub fn with_overlap(&self, overlaps: bool) -> Self {
-        Self { overlaps: overlaps && self.info().arch >= 90, ..self.clone() }
+        Self {
+            overlaps: overlaps && self.info().arch >= 90,
+            ..self.clone()
+        }
     }
 
     /// Whether kernels may launch with [`Launch::overlapping`](crate::cuda::Launch::overlapping).
@@ -136,9 +157,17 @@ impl Device {
     }
 
     /// The device's one value of type `T`, such as a library handle, made on first use.
-    pub fn attachment<T: Any + Send + Sync>(&self, make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+    pub fn attachment<T: Any + Send + Sync>(
+        &self,
+        make: impl FnOnce() -> Result<T>,
+    ) -> Result<Arc<T>> {
         let find = |values: &[Arc<dyn Any + Send + Sync>]| {
-            values.iter().find(|value| value.is::<T>())?.clone().downcast().ok()
+            values
+                .iter()
+                .find(|value| value.is::<T>())?
+                .clone()
+                .downcast()
+                .ok()
         };
         if let Some(value) = find(&lock(&self.shared.attachments)) {
             return Ok(value);

@@ -74,29 +74,41 @@ impl Device {
         let CudaPool { buffers, counters } = &mut *pool;
         let counters = match counters {
             Some(counters) => counters.address(),
-            None => counters.insert(Buffer::zeroed_at_once(stream, 4 * CudaScratch::COUNTERS)?).address(),
+            None => counters
+                .insert(Buffer::zeroed_at_once(stream, 4 * CudaScratch::COUNTERS)?)
+                .address(),
         };
         let address = match buffers.last() {
             Some(buffer) if buffer.len() >= bytes => buffer.address(),
             // Smaller buffers stay allocated for the graphs that captured them; doubling bounds the waste.
             _ => {
-                let buffer = Buffer::new(Some(stream), bytes.checked_next_power_of_two().unwrap_or(bytes))?;
+                let buffer = Buffer::new(
+                    Some(stream),
+                    bytes.checked_next_power_of_two().unwrap_or(bytes),
+                )?;
                 let address = buffer.address();
                 buffers.push(buffer);
                 address
             }
         };
-        Ok(CudaScratch { address, counters, _exclusive: pool })
+        Ok(CudaScratch {
+            address,
+            counters,
+            _exclusive: pool,
+        })
     }
 
     /// Lends `len` elements of host memory. Several threads may borrow at once.
     pub fn host_scratch<T: Element>(&self, len: usize) -> Result<HostScratch<'_, T>> {
-        let bytes = len.checked_mul(size_of::<T>()).ok_or_else(|| Error::invalid("the scratch size overflows"))?;
+        let bytes = len
+            .checked_mul(size_of::<T>())
+            .ok_or_else(|| Error::invalid("the scratch size overflows"))?;
         let pool = &self.shared.host_scratch;
         let fitting = {
             let mut free = lock(pool);
-            let best =
-                (0..free.len()).filter(|&index| free[index].len() >= bytes).min_by_key(|&index| free[index].len());
+            let best = (0..free.len())
+                .filter(|&index| free[index].len() >= bytes)
+                .min_by_key(|&index| free[index].len());
             if best.is_none() {
                 free.pop();
             }
@@ -104,6 +116,10 @@ impl Device {
         };
         let buffer = fitting.map_or_else(|| Buffer::new(None, bytes), Ok)?;
         let values = std::ptr::slice_from_raw_parts_mut(buffer.address() as *mut T, len);
-        Ok(HostScratch { buffer: Some(buffer), values, pool })
+        Ok(HostScratch {
+            buffer: Some(buffer),
+            values,
+            pool,
+        })
     }
 }

@@ -37,39 +37,65 @@ pub enum KeyKind {
 impl Key {
     /// A required size.
     pub const fn size(name: &'static str) -> Self {
-        Self { name, kind: KeyKind::Size, aliases: &[], bounds: &[], default: None, is_option: false }
+        Self {
+            name,
+            kind: KeyKind::Size,
+            aliases: &[],
+            bounds: &[],
+            default: None,
+            is_option: false,
+        }
     }
 
     /// An option that is on or off. A kernel must declare that it `supports` it.
     pub const fn flag(name: &'static str) -> Self {
-        Self { kind: KeyKind::Flag, is_option: true, ..Self::size(name) }
+        Self {
+            kind: KeyKind::Flag,
+            is_option: true,
+            ..Self::size(name)
+        }
     }
 
     /// An option with named values. A kernel must declare that it `supports` any but the first.
     pub const fn choice(name: &'static str, choices: &'static [&'static str]) -> Self {
-        Self { kind: KeyKind::Choice(choices), ..Self::flag(name) }
+        Self {
+            kind: KeyKind::Choice(choices),
+            ..Self::flag(name)
+        }
     }
 
     /// An option that is a positive integer. A kernel must declare that it `supports` it.
     pub const fn optional_size(name: &'static str) -> Self {
-        Self { kind: KeyKind::OptionalSize, ..Self::flag(name) }
+        Self {
+            kind: KeyKind::OptionalSize,
+            ..Self::flag(name)
+        }
     }
 
     /// A size that may only be `value`, so that a record with another is not replayed as if it had none.
     pub const fn fixed(name: &'static str, value: usize) -> Self {
-        Self { kind: KeyKind::Fixed(value), ..Self::size(name) }
+        Self {
+            kind: KeyKind::Fixed(value),
+            ..Self::size(name)
+        }
     }
 
     /// The size, which may be left out: `default` then works it out from the keys before it.
     #[must_use]
     pub const fn default_to(self, default: fn(&Shape) -> Option<usize>) -> Self {
-        Self { default: Some(default), ..self }
+        Self {
+            default: Some(default),
+            ..self
+        }
     }
 
     /// The option, which only changes the values of generated inputs, so every kernel must take it.
     #[must_use]
     pub const fn of_inputs(self) -> Self {
-        Self { is_option: false, ..self }
+        Self {
+            is_option: false,
+            ..self
+        }
     }
 
     /// The key with other accepted names.
@@ -92,22 +118,32 @@ impl Key {
     /// Its checked value in `shape`; `None` for an option at its default.
     pub(super) fn value_in(&self, shape: &Shape, earlier: &Shape) -> Result<Option<Value>> {
         let name = self.name;
-        if let (None, Some(default)) = (shape.get(name), self.default.and_then(|default| default(earlier))) {
+        if let (None, Some(default)) = (
+            shape.get(name),
+            self.default.and_then(|default| default(earlier)),
+        ) {
             return Ok(Some(default.into()));
         }
         match (self.kind, shape.get(name)) {
-            (KeyKind::Size, _) | (KeyKind::OptionalSize, Some(_)) => Ok(Some(shape.size(name)?.into())),
+            (KeyKind::Size, _) | (KeyKind::OptionalSize, Some(_)) => {
+                Ok(Some(shape.size(name)?.into()))
+            }
             (_, None) | (KeyKind::Flag, Some(Value::Flag(false))) => Ok(None),
             (KeyKind::Fixed(only), Some(value)) if value == only.into() => Ok(None),
-            (KeyKind::Fixed(only), Some(value)) => {
-                Err(Error::unsupported(format!("{name} must be {only}, not {value}")))
-            }
+            (KeyKind::Fixed(only), Some(value)) => Err(Error::unsupported(format!(
+                "{name} must be {only}, not {value}"
+            ))),
             (KeyKind::Flag, on @ Some(Value::Flag(true))) => Ok(on),
-            (KeyKind::Flag, Some(other)) => Err(Error::invalid(format!("{name} must be true or false, not {other}"))),
+            (KeyKind::Flag, Some(other)) => Err(Error::invalid(format!(
+                "{name} must be true or false, not {other}"
+            ))),
             (KeyKind::Choice(choices), Some(value)) => {
                 match choices.iter().position(|&choice| value == choice.into()) {
                     Some(index) => Ok((index > 0).then_some(value)),
-                    None => Err(Error::invalid(format!("{name} must be one of {}, not {value}", choices.join(", ")))),
+                    None => Err(Error::invalid(format!(
+                        "{name} must be one of {}, not {value}",
+                        choices.join(", ")
+                    ))),
                 }
             }
         }

@@ -36,12 +36,19 @@ pub struct Expected {
 impl Expected {
     /// Values with a bound on each one's arithmetic error.
     pub fn new(role: &'static str, values: Vec<f64>, arithmetic_errors: Vec<f32>) -> Self {
-        Self { role, values, arithmetic_errors }
+        Self {
+            role,
+            values,
+            arithmetic_errors,
+        }
     }
 
     /// Values that take `roundings` fp32 operations each, with no cancellation.
     pub fn within_roundings(role: &'static str, values: Vec<f64>, roundings: u32) -> Self {
-        let errors = values.iter().map(|value| value.abs() as f32 * roundings as f32 * f32::EPSILON / 2.0).collect();
+        let errors = values
+            .iter()
+            .map(|value| value.abs() as f32 * roundings as f32 * f32::EPSILON / 2.0)
+            .collect();
         Self::new(role, values, errors)
     }
 }
@@ -123,7 +130,10 @@ pub trait Op<'a>: Sized {
 
     /// Its operations and bytes. By default each operand is moved once.
     fn cost(problem: &Problem) -> Result<Cost> {
-        let bytes = Self::operands(problem)?.iter().map(|spec| Ok(spec.byte_len()? as f64)).sum::<Result<f64>>()?;
+        let bytes = Self::operands(problem)?
+            .iter()
+            .map(|spec| Ok(spec.byte_len()? as f64))
+            .sum::<Result<f64>>()?;
         Ok(Cost::new(Self::flops(problem)?, bytes))
     }
 

@@ -42,12 +42,22 @@ pub struct OperandSpec {
 impl OperandSpec {
     /// A tensor that the kernel reads, of normal draws.
     pub fn input(role: &'static str, dtype: DType, dims: &[usize]) -> Self {
-        Self { role, dtype, dims: dims.into(), fill: Fill::Normal, is_output: false }
+        Self {
+            role,
+            dtype,
+            dims: dims.into(),
+            fill: Fill::Normal,
+            is_output: false,
+        }
     }
 
     /// A tensor that the kernel must write in full.
     pub fn output(role: &'static str, dtype: DType, dims: &[usize]) -> Self {
-        Self { fill: Fill::Poison, is_output: true, ..Self::input(role, dtype, dims) }
+        Self {
+            fill: Fill::Poison,
+            is_output: true,
+            ..Self::input(role, dtype, dims)
+        }
     }
 
     /// The same tensor with other values. An output with values is updated in place.
@@ -58,7 +68,8 @@ impl OperandSpec {
 
     /// Its size, or an error that names it if that overflows.
     pub fn byte_len(&self) -> Result<usize> {
-        byte_len(self.dtype, &self.dims).map_err(|error| Error::invalid(format!("{}: {error}", self.role)))
+        byte_len(self.dtype, &self.dims)
+            .map_err(|error| Error::invalid(format!("{}: {error}", self.role)))
     }
 }
 
@@ -82,19 +93,31 @@ impl Operands {
 
     /// The tensor of `role`.
     pub fn get(&self, role: &str) -> Result<&Tensor> {
-        self.tensors.iter().find(|(known, _)| *known == role).map(|(_, tensor)| tensor).ok_or_else(|| missing(role))
+        self.tensors
+            .iter()
+            .find(|(known, _)| *known == role)
+            .map(|(_, tensor)| tensor)
+            .ok_or_else(|| missing(role))
     }
 
     /// The tensor of `role`, to change.
     pub fn get_mut(&mut self, role: &str) -> Result<&mut Tensor> {
-        self.tensors.iter_mut().find(|(known, _)| *known == role).map(|(_, tensor)| tensor).ok_or_else(|| missing(role))
+        self.tensors
+            .iter_mut()
+            .find(|(known, _)| *known == role)
+            .map(|(_, tensor)| tensor)
+            .ok_or_else(|| missing(role))
     }
 
     /// Views of all tensors, for [`Op::bind`](crate::Op::bind).
     pub fn bindings(&mut self) -> Bindings<'_> {
         Bindings {
             problem: &self.problem,
-            unbound: self.tensors.iter_mut().map(|(role, tensor)| (*role, tensor)).collect(),
+            unbound: self
+                .tensors
+                .iter_mut()
+                .map(|(role, tensor)| (*role, tensor))
+                .collect(),
         }
     }
 }
@@ -119,7 +142,11 @@ impl<'a> Bindings<'a> {
 
     /// Takes the tensor of `role` for writing.
     pub fn output(&mut self, role: &str) -> Result<ViewMut<'a>> {
-        let index = self.unbound.iter().position(|(known, _)| *known == role).ok_or_else(|| missing(role))?;
+        let index = self
+            .unbound
+            .iter()
+            .position(|(known, _)| *known == role)
+            .ok_or_else(|| missing(role))?;
         Ok(self.unbound.swap_remove(index).1.view_mut())
     }
 }

@@ -57,7 +57,10 @@ impl OpTable {
     /// Whether that is its name or one of its [`Op::ALIASES`].
     pub fn is_called(&self, family: &str, mode: &str) -> bool {
         (self.family, self.mode) == (family, mode)
-            || self.aliases.iter().any(|alias| alias.split_once('.') == Some((family, mode)))
+            || self
+                .aliases
+                .iter()
+                .any(|alias| alias.split_once('.') == Some((family, mode)))
     }
 
     /// [`Op::KEYS`].
@@ -73,9 +76,15 @@ impl OpTable {
     /// Checks a dtype and shape, and drops options that are at their defaults. Allocates no tensor.
     pub fn problem(&self, dtype: DType, shape: &Shape) -> Result<Problem> {
         if !self.dtypes.contains(&dtype) {
-            return Err(Error::unsupported(format!("{} has no {dtype} form", self.name())));
+            return Err(Error::unsupported(format!(
+                "{} has no {dtype} form",
+                self.name()
+            )));
         }
-        if let Some((unknown, _)) = shape.iter().find(|(name, _)| self.keys.iter().all(|key| key.name != *name)) {
+        if let Some((unknown, _)) = shape
+            .iter()
+            .find(|(name, _)| self.keys.iter().all(|key| key.name != *name))
+        {
             let known: Vec<_> = self.keys.iter().map(|key| key.name).collect();
             return Err(Error::invalid(format!(
                 "{} has no key {unknown:?}; its keys are {}",
@@ -89,7 +98,9 @@ impl OpTable {
                 problem.shape.set(key.name, value);
             }
         }
-        self.operands(&problem)?.iter().try_for_each(|spec| spec.byte_len().map(drop))?;
+        self.operands(&problem)?
+            .iter()
+            .try_for_each(|spec| spec.byte_len().map(drop))?;
         Ok(problem)
     }
 

@@ -68,8 +68,12 @@ pub(super) use define_op;
 fn in_range(key: &str, size: usize) -> Result<usize> {
     match size {
         1..=MAX_SIZE => Ok(size),
-        0 => Err(Error::invalid(format!("{key} must be a positive integer, not 0"))),
-        _ => Err(Error::invalid(format!("{key}={size} is above the limit of {MAX_SIZE}"))),
+        0 => Err(Error::invalid(format!(
+            "{key} must be a positive integer, not 0"
+        ))),
+        _ => Err(Error::invalid(format!(
+            "{key}={size} is above the limit of {MAX_SIZE}"
+        ))),
     }
 }
 
@@ -83,11 +87,22 @@ pub fn sizes<const COUNT: usize>(shape: &Shape, keys: [&str; COUNT]) -> Result<[
 }
 
 /// The dimensions of a tensor that must have one per name, each within the kernels' range.
-pub fn dims<const RANK: usize>(role: &str, tensor: &Layout, names: [&str; RANK]) -> Result<[usize; RANK]> {
+pub fn dims<const RANK: usize>(
+    role: &str,
+    tensor: &Layout,
+    names: [&str; RANK],
+) -> Result<[usize; RANK]> {
     let dims: [usize; RANK] = tensor.dims().try_into().map_err(|_| {
-        Error::invalid(format!("{role} must have the dims [{}], not {:?}", names.join(", "), tensor.dims()))
+        Error::invalid(format!(
+            "{role} must have the dims [{}], not {:?}",
+            names.join(", "),
+            tensor.dims()
+        ))
     })?;
-    names.into_iter().zip(dims).try_for_each(|(name, size)| in_range(name, size).map(drop))?;
+    names
+        .into_iter()
+        .zip(dims)
+        .try_for_each(|(name, size)| in_range(name, size).map(drop))?;
     Ok(dims)
 }
 
@@ -101,25 +116,36 @@ impl Main<'_> {
             return Ok(());
         }
         let allowed: Vec<_> = allowed.iter().map(|dtype| dtype.name()).collect();
-        Err(Error::invalid(format!("{role} must be {}, not {}", allowed.join(" or "), tensor.dtype())))
+        Err(Error::invalid(format!(
+            "{role} must be {}, not {}",
+            allowed.join(" or "),
+            tensor.dtype()
+        )))
     }
 
     /// Checks another operand's dtype, dimensions and device.
     pub fn expect(&self, role: &str, tensor: &Layout, dtype: DType, dims: &[usize]) -> Result<()> {
         if (tensor.dtype(), tensor.dims()) != (dtype, dims) {
             let (actual_dtype, actual_dims) = (tensor.dtype(), tensor.dims());
-            return Err(Error::invalid(format!("{role} must be {dtype} {dims:?}, not {actual_dtype} {actual_dims:?}")));
+            return Err(Error::invalid(format!(
+                "{role} must be {dtype} {dims:?}, not {actual_dtype} {actual_dims:?}"
+            )));
         }
         let Self(main_role, main) = self;
         if tensor.device() != main.device() {
             let (own, theirs) = (tensor.device(), main.device());
-            return Err(Error::invalid(format!("{role} is on {own}, but {main_role} is on {theirs}")));
+            return Err(Error::invalid(format!(
+                "{role} is on {own}, but {main_role} is on {theirs}"
+            )));
         }
         Ok(())
     }
 }
 
-pub fn addresses<const COUNT: usize>(device: &Device, tensors: [&Layout; COUNT]) -> Result<[u64; COUNT]> {
+pub fn addresses<const COUNT: usize>(
+    device: &Device,
+    tensors: [&Layout; COUNT],
+) -> Result<[u64; COUNT]> {
     let mut addresses = [0; COUNT];
     for (address, tensor) in addresses.iter_mut().zip(tensors) {
         *address = tensor.cuda_address(device)?;
@@ -130,7 +156,9 @@ pub fn addresses<const COUNT: usize>(device: &Device, tensors: [&Layout; COUNT])
 pub fn check_eps(eps: f32) -> Result<()> {
     match (0.0..f32::INFINITY).contains(&eps) {
         true => Ok(()),
-        false => Err(Error::invalid(format!("eps must be finite and not negative, not {eps}"))),
+        false => Err(Error::invalid(format!(
+            "eps must be finite and not negative, not {eps}"
+        ))),
     }
 }
 
@@ -138,12 +166,21 @@ pub fn check_eps(eps: f32) -> Result<()> {
 pub fn permute(draws: &mut [f64]) {
     let mut order: Vec<_> = (0..draws.len()).collect();
     order.sort_by(|&a, &b| draws[a].total_cmp(&draws[b]));
-    draws.iter_mut().zip(order).for_each(|(draw, index)| *draw = index as f64);
+    draws
+        .iter_mut()
+        .zip(order)
+        .for_each(|(draw, index)| *draw = index as f64);
 }
 
 /// The shape with each option that is on. An op's description leaves out the others.
 #[inline(always)]
-pub fn with_flags<const COUNT: usize>(mut shape: Shape, flags: [(&'static str, bool); COUNT]) -> Shape {
-    flags.into_iter().filter(|(_, is_on)| *is_on).for_each(|(flag, _)| shape.set(flag, true));
+pub fn with_flags<const COUNT: usize>(
+    mut shape: Shape,
+    flags: [(&'static str, bool); COUNT],
+) -> Shape {
+    flags
+        .into_iter()
+        .filter(|(_, is_on)| *is_on)
+        .for_each(|(flag, _)| shape.set(flag, true));
     shape
 }

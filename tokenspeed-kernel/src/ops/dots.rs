@@ -13,9 +13,12 @@ const PREFETCH_BYTES: usize = 8 << 10;
 #[inline(always)]
 pub fn dots<S: Simd, T: Element>(simd: S, x: &[f32], matrix: &[T], first: usize) -> [f32; ROWS] {
     let (k, (steps, rest)) = (x.len(), x.as_chunks::<STEP>());
-    let rows: [&[T]; ROWS] = std::array::from_fn(|row| &matrix[((first + row) * k).min(matrix.len() - k)..][..k]);
+    let rows: [&[T]; ROWS] =
+        std::array::from_fn(|row| &matrix[((first + row) * k).min(matrix.len() - k)..][..k]);
     // Short rows side by side defeat the CPU's own prefetcher, so later ones are fetched in address order.
-    let upcoming = rows[0].as_ptr().wrapping_add((ROWS * k).max(PREFETCH_BYTES / size_of::<T>()));
+    let upcoming = rows[0]
+        .as_ptr()
+        .wrapping_add((ROWS * k).max(PREFETCH_BYTES / size_of::<T>()));
     let mut vectors = [[simd.splat(0.0); 2]; ROWS];
     for (step, x) in steps.iter().enumerate() {
         for row in 0..ROWS {
@@ -32,8 +35,13 @@ pub fn dots<S: Simd, T: Element>(simd: S, x: &[f32], matrix: &[T], first: usize)
     }
     let mut sums = [0.0; ROWS];
     for row in 0..ROWS {
-        let tail: f32 = rest.iter().zip(&rows[row][steps.len() * STEP..]).map(|(x, weight)| x * weight.widen()).sum();
-        sums[row] = simd.total(simd.mul_add(vectors[row][0], simd.splat(1.0), vectors[row][1])) + tail;
+        let tail: f32 = rest
+            .iter()
+            .zip(&rows[row][steps.len() * STEP..])
+            .map(|(x, weight)| x * weight.widen())
+            .sum();
+        sums[row] =
+            simd.total(simd.mul_add(vectors[row][0], simd.splat(1.0), vectors[row][1])) + tail;
     }
     sums
 }

@@ -13,6 +13,13 @@ impl Doubles {
     }
 
     pub fn to_vec(&self) -> Result<Vec<f64>> {
-        Ok(self.0.to_bytes()?.as_chunks().0.par_iter().map(|&bytes| f64::from_ne_bytes(bytes)).collect())
+        Ok(self
+            .0
+            .to_bytes()?
+            .as_chunks()
+            .0
+            .par_iter()
+            .map(|&bytes| f64::from_ne_bytes(bytes))
+            .collect())
     }
 }

@@ -26,8 +26,9 @@ pub trait Simd: Copy + Send + Sync {
     fn total(self, vector: Self::Vector) -> f32 {
         let mut lanes = [0.0; 16];
         self.store(vector, &mut lanes);
-        let quarters: [f32; 4] =
-            std::array::from_fn(|at| (lanes[at] + lanes[at + 8]) + (lanes[at + 4] + lanes[at + 12]));
+        let quarters: [f32; 4] = std::array::from_fn(|at| {
+            (lanes[at] + lanes[at + 8]) + (lanes[at + 4] + lanes[at + 12])
+        });
         (quarters[0] + quarters[2]) + (quarters[1] + quarters[3])
     }
 }
@@ -92,7 +93,17 @@ x86_simd!(
     _mm512_storeu_ps,
     _mm512_fmadd_ps
 );
-x86_simd!(Avx2, "avx2,fma", __m256, 8, 16, _mm256_set1_ps, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_fmadd_ps);
+x86_simd!(
+    Avx2,
+    "avx2,fma",
+    __m256,
+    8,
+    16,
+    _mm256_set1_ps,
+    _mm256_loadu_ps,
+    _mm256_storeu_ps,
+    _mm256_fmadd_ps
+);
 
 /// Arrays that the compiler maps to the target's baseline vectors.
 #[derive(Clone, Copy)]
@@ -157,10 +168,14 @@ impl InstructionSet {
         let allows = |name| device.config().is_none_or(|config| config == name);
         #[cfg(target_arch = "x86_64")]
         {
-            if allows("avx512") && is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw") {
+            if allows("avx512")
+                && is_x86_feature_detected!("avx512f")
+                && is_x86_feature_detected!("avx512bw")
+            {
                 return Ok(Self::Avx512(Avx512(())));
             }
-            if allows("avx2") && is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+            if allows("avx2") && is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")
+            {
                 return Ok(Self::Avx2(Avx2(())));
             }
         }
@@ -206,7 +221,12 @@ pub fn rows_per_task(len: usize) -> usize {
 
 /// Folds `values` in independent lanes, which the compiler can vectorise, and then joins the lanes.
 #[inline(always)]
-pub fn reduce<T: Element>(values: &[T], start: f32, map: impl Fn(f32) -> f32, join: impl Fn(f32, f32) -> f32) -> f32 {
+pub fn reduce<T: Element>(
+    values: &[T],
+    start: f32,
+    map: impl Fn(f32) -> f32,
+    join: impl Fn(f32, f32) -> f32,
+) -> f32 {
     let ((chunks, rest), mut lanes) = (values.as_chunks::<32>(), [start; 32]);
     for chunk in chunks {
         for lane in 0..32 {
@@ -218,7 +238,8 @@ pub fn reduce<T: Element>(values: &[T], start: f32, map: impl Fn(f32) -> f32, jo
             lanes[lane] = join(lanes[lane], lanes[lane + half]);
         }
     }
-    rest.iter().fold(lanes[0], |total, value| join(total, map(value.widen())))
+    rest.iter()
+        .fold(lanes[0], |total, value| join(total, map(value.widen())))
 }
 
 /// The larger value in one instruction. It keeps `best` if `value` is NaN.
@@ -237,8 +258,9 @@ pub fn exp(x: f32) -> f32 {
     let shifted = x * std::f32::consts::LOG2_E + ROUNDER;
     let power = shifted - ROUNDER;
     let rest = x - power * LN_2[0] - power * LN_2[1];
-    let series =
-        [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0].into_iter().fold(1.0 / 5040.0, |sum, by| sum * rest + 1.0 / by);
+    let series = [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0]
+        .into_iter()
+        .fold(1.0 / 5040.0, |sum, by| sum * rest + 1.0 / by);
     let value = series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
     let value = if x > 88.0 { f32::INFINITY } else { value };
     if x < -87.0 { 0.0 } else { value }
@@ -247,13 +269,17 @@ pub fn exp(x: f32) -> f32 {
 /// Converts `from` into the start of `to`.
 #[inline(always)]
 pub fn widen_into<T: Element>(from: &[T], to: &mut [f32]) {
-    to.iter_mut().zip(from).for_each(|(to, from)| *to = from.widen());
+    to.iter_mut()
+        .zip(from)
+        .for_each(|(to, from)| *to = from.widen());
 }
 
 /// Asks for `values` to be brought into L2.
 #[inline(always)]
 pub fn prefetch<T>(values: &[T]) {
-    values.chunks(64 / size_of::<T>()).for_each(|line| prefetch_at(line.as_ptr()));
+    values
+        .chunks(64 / size_of::<T>())
+        .for_each(|line| prefetch_at(line.as_ptr()));
 }
 
 /// The same for one line, at any address.
@@ -269,8 +295,16 @@ pub fn prefetch_at<T>(address: *const T) {
 }
 
 /// Runs tasks `0..count`, on rayon's threads if `threaded`.
-pub fn run_tasks(count: usize, threaded: bool, task: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
-    if threaded { (0..count).into_par_iter().try_for_each(task) } else { (0..count).try_for_each(task) }
+pub fn run_tasks(
+    count: usize,
+    threaded: bool,
+    task: &(dyn Fn(usize) -> Result<()> + Sync),
+) -> Result<()> {
+    if threaded {
+        (0..count).into_par_iter().try_for_each(task)
+    } else {
+        (0..count).try_for_each(task)
+    }
 }
 
 #[cfg(test)]
@@ -280,9 +314,15 @@ mod tests {
     #[test]
     fn exp_is_within_three_roundings_and_handles_the_extremes() {
         for x in (-87_000..88_000).map(|thousandths| thousandths as f32 / 1e3) {
-            assert!((f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs() <= 3.0 * 2f64.powi(-24), "{x}");
+            assert!(
+                (f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs() <= 3.0 * 2f64.powi(-24),
+                "{x}"
+            );
         }
-        assert_eq!([f32::NEG_INFINITY, -1e9, 1e9].map(exp), [0.0, 0.0, f32::INFINITY]);
+        assert_eq!(
+            [f32::NEG_INFINITY, -1e9, 1e9].map(exp),
+            [0.0, 0.0, f32::INFINITY]
+        );
         assert!(exp(f32::NAN).is_nan());
     }
 }

@@ -62,7 +62,12 @@ impl<T> BiasedLock<T> {
 
     fn with_bias(value: T, is_biased: bool) -> Self {
         let visitors = AtomicU32::new(u32::from(!is_biased));
-        Self { owner: AtomicU8::new(OUTSIDE), visitors, mutex: Mutex::new(()), value: UnsafeCell::new(value) }
+        Self {
+            owner: AtomicU8::new(OUTSIDE),
+            visitors,
+            mutex: Mutex::new(()),
+            value: UnsafeCell::new(value),
+        }
     }
 
     /// Panics if `use_it` comes here again.
@@ -71,11 +76,17 @@ impl<T> BiasedLock<T> {
     /// Only one thread may ever call this.
     #[inline(always)]
     pub unsafe fn as_owner<R>(&self, use_it: impl FnOnce(&mut T) -> R) -> R {
-        assert!(self.owner.load(Relaxed) == OUTSIDE, "a call was recorded in the middle of recording another");
+        assert!(
+            self.owner.load(Relaxed) == OUTSIDE,
+            "a call was recorded in the middle of recording another"
+        );
         self.owner.store(INSIDE, Relaxed);
         compiler_fence(SeqCst);
         let _mutex = (self.visitors.load(Acquire) != 0).then(|| self.give_way());
-        let _turn = OwnersTurn { owner: &self.owner, _mutex };
+        let _turn = OwnersTurn {
+            owner: &self.owner,
+            _mutex,
+        };
         // SAFETY: either we hold the mutex, or any visitor will see `INSIDE` and wait.
         use_it(unsafe { &mut *self.value.get() })
     }
@@ -88,8 +99,13 @@ impl<T> BiasedLock<T> {
 
     /// Visits each value in turn, for one system call in all.
     pub fn visit_all(locks: &[Arc<Self>], mut visit: impl FnMut(&mut T)) {
-        locks.iter().for_each(|each| _ = each.visitors.fetch_add(1, SeqCst));
-        if !locks.is_empty() && has_membarrier() && !membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) {
+        locks
+            .iter()
+            .for_each(|each| _ = each.visitors.fetch_add(1, SeqCst));
+        if !locks.is_empty()
+            && has_membarrier()
+            && !membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
+        {
             // A sandbox has since forbidden it. No core keeps a store to itself for this long.
             std::thread::sleep(Duration::from_millis(10));
         }
@@ -124,7 +140,10 @@ mod tests {
     fn the_owner_and_two_visitors_lose_no_update() {
         const VISITS: u64 = 5_000;
         for is_biased in [has_membarrier(), false] {
-            let (locks, is_done) = ([Arc::new(BiasedLock::with_bias(0, is_biased))], AtomicBool::new(false));
+            let (locks, is_done) = (
+                [Arc::new(BiasedLock::with_bias(0, is_biased))],
+                AtomicBool::new(false),
+            );
             let mut far = vec![1u8; 1 << 26];
             let own = || {
                 let add = |&round: &usize| {
@@ -133,7 +152,10 @@ mod tests {
                     // SAFETY: only this thread is the owner.
                     unsafe { locks[0].as_owner(add_one_slowly) }
                 };
-                (0..).take_while(|_| !is_done.load(Relaxed)).inspect(add).count() as u64
+                (0..)
+                    .take_while(|_| !is_done.load(Relaxed))
+                    .inspect(add)
+                    .count() as u64
             };
             let visit = || {
                 for _ in 0..VISITS {
@@ -144,7 +166,9 @@ mod tests {
             };
             let by_owner = std::thread::scope(|threads| {
                 let owner = threads.spawn(own);
-                [threads.spawn(visit), threads.spawn(visit)].into_iter().for_each(|visitor| visitor.join().unwrap());
+                [threads.spawn(visit), threads.spawn(visit)]
+                    .into_iter()
+                    .for_each(|visitor| visitor.join().unwrap());
                 is_done.store(true, Relaxed);
                 owner.join().unwrap()
             });

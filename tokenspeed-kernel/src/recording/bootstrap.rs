@@ -43,8 +43,14 @@ pub fn capture_file_from_env() -> Option<PathBuf> {
 
 fn uncontested_profile() -> ProfilingConfig {
     let mut config = ProfilingConfig::from_env();
-    let file = output::with_suffix(&profiling::own_output(&config.output), &format!(".{}", config.format().name()));
-    config.output = output::with_suffix(&profiling::named_output(&config.output), &suffix_if_contested(&file));
+    let file = output::with_suffix(
+        &profiling::own_output(&config.output),
+        &format!(".{}", config.format().name()),
+    );
+    config.output = output::with_suffix(
+        &profiling::named_output(&config.output),
+        &suffix_if_contested(&file),
+    );
     config
 }
 
@@ -53,7 +59,10 @@ fn suffix_if_contested(file: &Path) -> String {
         return String::new();
     }
     let suffix = format!("-pid{}", std::process::id());
-    warn(format_args!("another process records to {}, so this one adds {suffix} to that name", file.display()));
+    warn(format_args!(
+        "another process records to {}, so this one adds {suffix} to that name",
+        file.display()
+    ));
     suffix
 }
 
@@ -66,7 +75,9 @@ fn switch(variable: &str) -> bool {
             match text.to_lowercase().as_str() {
                 "1" | "true" | "yes" | "y" | "on" => Ok(Self(true)),
                 "0" | "false" | "no" | "n" | "off" => Ok(Self(false)),
-                _ => Err(Error::invalid(format!("unknown value {text:?}; expected 1 or 0"))),
+                _ => Err(Error::invalid(format!(
+                    "unknown value {text:?}; expected 1 or 0"
+                ))),
             }
         }
     }
@@ -76,12 +87,18 @@ fn switch(variable: &str) -> bool {
 /// The value of `variable`. `None` if it is unset or empty, and after a warning if it is invalid.
 pub(super) fn setting<T: FromStr<Err: std::fmt::Display>>(variable: &str) -> Option<T> {
     let value = env::var_os(variable)?;
-    let parsed = Some(value.to_string_lossy().trim()).filter(|text| !text.is_empty())?.parse();
-    parsed.map_err(|error| warn(format_args!("{variable} is ignored: {error}"))).ok()
+    let parsed = Some(value.to_string_lossy().trim())
+        .filter(|text| !text.is_empty())?
+        .parse();
+    parsed
+        .map_err(|error| warn(format_args!("{variable} is ignored: {error}")))
+        .ok()
 }
 
 pub(super) fn path_setting(variable: &str) -> Option<PathBuf> {
-    env::var_os(variable).filter(|path| !path.is_empty()).map(Into::into)
+    env::var_os(variable)
+        .filter(|path| !path.is_empty())
+        .map(Into::into)
 }
 
 /// Declares an enum whose variants have names in variables and on command lines.

@@ -11,12 +11,18 @@ use std::{
 ///
 /// A claim is a shared lock on one byte of the root folder, so it leaves no file behind, even after a kill.
 pub fn is_contested(path: &Path) -> bool {
-    let Ok(root) = File::open("/") else { return false };
+    let Ok(root) = File::open("/") else {
+        return false;
+    };
     let control = |command, kind| {
         // SAFETY: the description is plain data, and outlives the call.
         unsafe {
             let mut lock: libc::flock = std::mem::zeroed();
-            (lock.l_type, lock.l_start, lock.l_len) = (kind, (rustc_hash::FxBuildHasher.hash_one(path) >> 2) as _, 1);
+            (lock.l_type, lock.l_start, lock.l_len) = (
+                kind,
+                (rustc_hash::FxBuildHasher.hash_one(path) >> 2) as _,
+                1,
+            );
             (libc::fcntl(root.as_raw_fd(), command, &mut lock) == 0).then_some(lock.l_type)
         }
     };

@@ -42,13 +42,21 @@ impl Graph {
             let mut executable = ptr::null_mut();
             // SAFETY: the graph was just made, and an executable does not need its source.
             unsafe {
-                let status = outcome.is_ok().then(|| sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0));
+                let status = outcome
+                    .is_ok()
+                    .then(|| sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0));
                 sys::cuGraphDestroy(graph);
-                status.map_or(Ok(()), |status| check("cuGraphInstantiate", status)).map(|()| executable)
+                status
+                    .map_or(Ok(()), |status| check("cuGraphInstantiate", status))
+                    .map(|()| executable)
             }
         });
         outcome?;
-        Ok(Self { executable: executable?, calls, device: device.clone() })
+        Ok(Self {
+            executable: executable?,
+            calls,
+            device: device.clone(),
+        })
     }
 
     /// Queues the graph on its device's stream.
@@ -56,14 +64,21 @@ impl Graph {
         let stream = self.device.stream()?;
         stream.context().bind_to_thread()?;
         // SAFETY: the executable is live, and whoever captured it vouched for its memory.
-        check("cuGraphLaunch", unsafe { sys::cuGraphLaunch(self.executable, stream.cu_stream()) })?;
+        check("cuGraphLaunch", unsafe {
+            sys::cuGraphLaunch(self.executable, stream.cu_stream())
+        })?;
         self.calls.record();
         Ok(())
     }
 
     /// Changes what shape capture records for `key` in the calls of `op` (`family.mode`), such as a
     /// sequence length that the kernels read from device memory. The graph's work is unchanged.
-    pub fn set_shape_value(&mut self, op: &str, key: &'static str, value: impl Into<Value>) -> Result<()> {
+    pub fn set_shape_value(
+        &mut self,
+        op: &str,
+        key: &'static str,
+        value: impl Into<Value>,
+    ) -> Result<()> {
         self.calls.set(op, key, value.into())
     }
 }
@@ -92,13 +107,18 @@ impl Capturing {
     fn take_graph(&self) -> Result<sys::CUgraph> {
         let mut graph = ptr::null_mut();
         // SAFETY: the device outlives this value, and so does its stream.
-        check("cuStreamEndCapture", unsafe { sys::cuStreamEndCapture(self.0, &mut graph) }).map(|()| graph)
+        check("cuStreamEndCapture", unsafe {
+            sys::cuStreamEndCapture(self.0, &mut graph)
+        })
+        .map(|()| graph)
     }
 }
 
 impl Drop for Capturing {
     fn drop(&mut self) {
         // SAFETY: the graph was just made, and nothing else has it.
-        let _ = self.take_graph().map(|graph| unsafe { sys::cuGraphDestroy(graph) });
+        let _ = self
+            .take_graph()
+            .map(|graph| unsafe { sys::cuGraphDestroy(graph) });
     }
 }

@@ -41,7 +41,9 @@ impl Holding {
     fn start() -> Self {
         lane::with_own(|Lane { held, .. }| {
             held.holders += 1;
-            Self { first_call: held.calls.0.len() }
+            Self {
+                first_call: held.calls.0.len(),
+            }
         })
     }
 
@@ -98,16 +100,29 @@ impl HeldCalls {
     pub(super) fn set(&mut self, op: &str, key: &'static str, value: Value) -> Result<()> {
         let mut outcome = Err(());
         for (signature, numbers) in &mut self.0 {
-            let site = signature.site.filter(|site| op.split_once('.') == Some((site.family, site.mode)));
-            let Some(site) = site.filter(|_| signature.fields.iter().any(|(own, _)| *own == key)) else { continue };
-            let call = Call { dtype: signature.dtype, shape: signature.shape(numbers).with(key, value), is_op: false };
+            let site = signature
+                .site
+                .filter(|site| op.split_once('.') == Some((site.family, site.mode)));
+            let Some(site) = site.filter(|_| signature.fields.iter().any(|(own, _)| *own == key))
+            else {
+                continue;
+            };
+            let call = Call {
+                dtype: signature.dtype,
+                shape: signature.shape(numbers).with(key, value),
+                is_op: false,
+            };
             lane::with_own(|lane| {
                 *signature = lane.signatures.of_call(site, &call, &mut lane.numbers);
                 *numbers = Numbers::from_slice(&lane.numbers);
             });
             outcome = Ok(());
         }
-        outcome.map_err(|()| Error::invalid(format!("the graph has no call of {op} with the key {key:?}")))
+        outcome.map_err(|()| {
+            Error::invalid(format!(
+                "the graph has no call of {op} with the key {key:?}"
+            ))
+        })
     }
 
     pub(super) fn record(&self) {
@@ -134,10 +149,18 @@ mod tests {
     #[kernel(family = "attention", mode = "decode")]
     fn decode(_seq_len: usize) {}
 
-    fn lengths_in(capture: crate::ShapeCaptureGuard, folder: &testing::Exclusive) -> Vec<serde_json::Value> {
+    fn lengths_in(
+        capture: crate::ShapeCaptureGuard,
+        folder: &testing::Exclusive,
+    ) -> Vec<serde_json::Value> {
         drop(capture);
         let records = testing::read_json(&folder.path().join("shapes.json"));
-        records.as_array().unwrap().iter().map(|record| record["shape_params"]["seq_len"].clone()).collect()
+        records
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|record| record["shape_params"]["seq_len"].clone())
+            .collect()
     }
 
     #[test]
@@ -149,7 +172,13 @@ mod tests {
         calls.record();
         calls.set("attention.decode", "seq_len", 2.into()).unwrap();
         calls.record();
-        assert!(calls.set("gemm.mm", "seq_len", 2.into()).unwrap_err().to_string().contains("gemm.mm"));
+        assert!(
+            calls
+                .set("gemm.mm", "seq_len", 2.into())
+                .unwrap_err()
+                .to_string()
+                .contains("gemm.mm")
+        );
         assert_eq!(lengths_in(capture, &folder), [1, 2]);
     }
 
@@ -182,10 +211,22 @@ mod tests {
             _ = unless_declined(|| {
                 decode(seq_len);
                 inner();
-                if is_declined { Err(Error::unsupported("declined")) } else { Ok(()) }
+                if is_declined {
+                    Err(Error::unsupported("declined"))
+                } else {
+                    Ok(())
+                }
             })
         };
-        run(1, &|| [(2, true), (3, false)].into_iter().for_each(|(len, declines)| run(len, &|| (), declines)), false);
+        run(
+            1,
+            &|| {
+                [(2, true), (3, false)]
+                    .into_iter()
+                    .for_each(|(len, declines)| run(len, &|| (), declines))
+            },
+            false,
+        );
         run(4, &|| run(5, &|| (), false), true);
         _ = std::panic::catch_unwind(|| run(6, &|| std::panic::resume_unwind(Box::new(())), false));
         decode(7);

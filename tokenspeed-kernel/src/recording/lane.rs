@@ -58,7 +58,11 @@ impl Drop for Retire {
 /// `use_it` must not record.
 #[inline(always)]
 pub fn with_own<R>(use_it: impl FnOnce(&mut Lane) -> R) -> R {
-    let own = if OWN.get().is_null() { register() } else { OWN.get() };
+    let own = if OWN.get().is_null() {
+        register()
+    } else {
+        OWN.get()
+    };
     // SAFETY: the list keeps the slot alive until this thread retires it, and clears `OWN`. No other
     // thread has it as its own.
     unsafe { (*own).as_owner(use_it) }
@@ -67,7 +71,10 @@ pub fn with_own<R>(use_it: impl FnOnce(&mut Lane) -> R) -> R {
 #[cold]
 fn register() -> *const Slot {
     let lanes = LANES.get();
-    let slot = Arc::new(Slot::new(Lane { thread: lanes.threads.fetch_add(1, Ordering::Relaxed), ..Lane::default() }));
+    let slot = Arc::new(Slot::new(Lane {
+        thread: lanes.threads.fetch_add(1, Ordering::Relaxed),
+        ..Lane::default()
+    }));
     OWN.set(Arc::as_ptr(&slot));
     lock(&lanes.slots).push(slot);
     // This fails late in a thread's exit. The lane then stays in the list, and is still collected.

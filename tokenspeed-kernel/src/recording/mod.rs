@@ -28,7 +28,8 @@ pub use switches::is_recording;
 /// Says once what went wrong. Unlike `eprintln!`, it cannot panic.
 pub(crate) fn warn(message: impl std::fmt::Display) {
     use std::io::Write;
-    let _ = std::io::stderr().write_all(format!("tokenspeed-kernel: warning: {message}\n").as_bytes());
+    let _ =
+        std::io::stderr().write_all(format!("tokenspeed-kernel: warning: {message}\n").as_bytes());
 }
 
 #[cfg(test)]
@@ -49,7 +50,10 @@ mod testing {
 
     pub fn exclusive() -> Exclusive {
         static TURN: Mutex<()> = Mutex::new(());
-        Exclusive { folder: tempfile::tempdir().unwrap(), _turn: crate::sync::lock(&TURN) }
+        Exclusive {
+            folder: tempfile::tempdir().unwrap(),
+            _turn: crate::sync::lock(&TURN),
+        }
     }
 
     pub fn read_json(path: &std::path::Path) -> serde_json::Value {

@@ -56,8 +56,13 @@ pub fn keep_files_safe() {
             let _ = catch_unwind(capture::tick);
         }
     };
-    if let Err(error) = std::thread::Builder::new().name("tokenspeed".into()).spawn(housekeeping) {
-        warn(format_args!("cannot start a thread, so nothing is written before the end: {error}"));
+    if let Err(error) = std::thread::Builder::new()
+        .name("tokenspeed".into())
+        .spawn(housekeeping)
+    {
+        warn(format_args!(
+            "cannot start a thread, so nothing is written before the end: {error}"
+        ));
     }
 }
 
@@ -68,13 +73,20 @@ pub fn rescue(what: &str, failed: &Path, cause: &Error, write: impl FnOnce(&Path
         .tempdir()
         .map_err(|error| Error::io(std::env::temp_dir(), error));
     let saved = folder.and_then(|folder| {
-        let path = folder.path().join(failed.file_name().unwrap_or("output".as_ref()));
+        let path = folder
+            .path()
+            .join(failed.file_name().unwrap_or("output".as_ref()));
         write(&path)?;
         let _ = folder.keep();
         Ok(path)
     });
     match saved {
-        Ok(path) => warn(format_args!("{cause}; {what} is in {} instead", path.display())),
-        Err(second) => warn(format_args!("{what} could not be written: {cause}; {second}")),
+        Ok(path) => warn(format_args!(
+            "{cause}; {what} is in {} instead",
+            path.display()
+        )),
+        Err(second) => warn(format_args!(
+            "{what} could not be written: {cause}; {second}"
+        )),
     }
 }

@@ -27,7 +27,10 @@ impl Scope {
     pub const INERT: Self = Self::new(0, false);
 
     const fn new(ticket: u64, pushed_range: bool) -> Self {
-        Self { open: ticket << 1 | pushed_range as u64, same_thread: PhantomData }
+        Self {
+            open: ticket << 1 | pushed_range as u64,
+            same_thread: PhantomData,
+        }
     }
 
     /// Whether a profile or NVTX sees this scope.
@@ -54,7 +57,11 @@ impl Drop for Scope {
 #[inline(never)]
 fn close(open: u64) {
     if open >> 1 != 0 {
-        lane::with_own(|lane| lane.profile.as_mut().map(|profile| profile.close(open >> 1)));
+        lane::with_own(|lane| {
+            lane.profile
+                .as_mut()
+                .map(|profile| profile.close(open >> 1))
+        });
     }
     if open & 1 != 0 {
         nvtx::pop();
@@ -83,21 +90,45 @@ fn record(site: &'static Site, call: &Call, on: u32) -> Scope {
             } else if on & CAPTURE != 0 {
                 capture::record(lane, signature);
             }
-            (signature, if on & PROFILE != 0 { profiling::open(lane, signature) } else { 0 })
+            (
+                signature,
+                if on & PROFILE != 0 {
+                    profiling::open(lane, signature)
+                } else {
+                    0
+                },
+            )
         },
     );
-    Scope::new(ticket, on & NVTX != 0 && NvtxRange::new(&signature.scope_name).push())
+    Scope::new(
+        ticket,
+        on & NVTX != 0 && NvtxRange::new(&signature.scope_name).push(),
+    )
 }
 
 /// Opens the profile scope `family.mode[kernel_name]`, for a kernel that cannot carry the attribute.
 /// An empty name gives `family.mode`. It does not feed shape capture: see
 /// [`ShapeCapture::record`](crate::ShapeCapture::record).
-pub fn kernel_scope(family: &str, mode: &str, dtype: DType, kernel_name: &str, shape: &Shape) -> Scope {
+pub fn kernel_scope(
+    family: &str,
+    mode: &str,
+    dtype: DType,
+    kernel_name: &str,
+    shape: &Shape,
+) -> Scope {
     match switches::current() & (PROFILE | NVTX) {
         0 => Scope::INERT,
         on => {
             let site = lane::with_own(|lane| lane.signatures.site(family, mode, kernel_name));
-            record(site, &Call { dtype: Some(dtype), shape: shape.clone(), is_op: false }, on)
+            record(
+                site,
+                &Call {
+                    dtype: Some(dtype),
+                    shape: shape.clone(),
+                    is_op: false,
+                },
+                on,
+            )
         }
     }
 }
@@ -117,20 +148,36 @@ pub fn scope(name: &str) -> Scope {
 /// ```
 #[inline]
 pub fn scope_with_metrics(name: &str, metrics: &[(&'static str, f64)]) -> Scope {
-    if switches::is_recording() { open_own(name, metrics) } else { Scope::INERT }
+    if switches::is_recording() {
+        open_own(name, metrics)
+    } else {
+        Scope::INERT
+    }
 }
 
 fn open_own(name: &str, metrics: &[(&'static str, f64)]) -> Scope {
     if let Some((key, value)) = metrics.iter().find(|(_, value)| !value.is_finite()) {
         static ONCE: std::sync::Once = std::sync::Once::new();
-        ONCE.call_once(|| super::warn(format_args!("{key} is {value} in {name}; a profile leaves out such metrics")));
+        ONCE.call_once(|| {
+            super::warn(format_args!(
+                "{key} is {value} in {name}; a profile leaves out such metrics"
+            ))
+        });
     }
     let on = switches::current();
     let open = |lane: &mut lane::Lane| {
         let signature = lane.signatures.of_scope(name, metrics);
         lane.numbers.clear();
-        lane.numbers.extend(metrics.iter().map(|(_, value)| value.to_bits()));
+        lane.numbers
+            .extend(metrics.iter().map(|(_, value)| value.to_bits()));
         profiling::open(lane, signature)
     };
-    Scope::new(if on & PROFILE != 0 { lane::with_own(open) } else { 0 }, on & NVTX != 0 && NvtxRange::new(name).push())
+    Scope::new(
+        if on & PROFILE != 0 {
+            lane::with_own(open)
+        } else {
+            0
+        },
+        on & NVTX != 0 && NvtxRange::new(name).push(),
+    )
 }

@@ -69,15 +69,27 @@ impl Signature {
     pub fn shape(&self, numbers: &[u64]) -> Shape {
         let mut shape = Shape::new();
         for (&(key, field), &number) in self.fields.iter().zip(numbers) {
-            field.join(number).into_iter().for_each(|value| shape.set(key, value));
+            field
+                .join(number)
+                .into_iter()
+                .for_each(|value| shape.set(key, value));
         }
         shape
     }
 
     /// Values that are not finite are left out: JSON cannot hold them.
-    pub fn metrics<'a>(&'a self, numbers: &'a [u64]) -> impl Iterator<Item = (&'static str, f64)> + 'a {
-        let fields = self.fields.iter().zip(numbers).filter(|((_, field), _)| *field == Field::Metric);
-        fields.map(|(&(key, _), &bits)| (key, f64::from_bits(bits))).filter(|(_, value)| value.is_finite())
+    pub fn metrics<'a>(
+        &'a self,
+        numbers: &'a [u64],
+    ) -> impl Iterator<Item = (&'static str, f64)> + 'a {
+        let fields = self
+            .fields
+            .iter()
+            .zip(numbers)
+            .filter(|((_, field), _)| *field == Field::Metric);
+        fields
+            .map(|(&(key, _), &bits)| (key, f64::from_bits(bits)))
+            .filter(|(_, value)| value.is_finite())
     }
 
     /// The cost of the call, and the name that Proton gives its operations.
@@ -96,7 +108,9 @@ impl Signature {
         if self.dtype != call.dtype || self.fields.len() != numbers.len() {
             return false;
         }
-        for (((known_key, field), (key, value)), number) in self.fields.iter().zip(call.shape.entries()).zip(numbers) {
+        for (((known_key, field), (key, value)), number) in
+            self.fields.iter().zip(call.shape.entries()).zip(numbers)
+        {
             *number = match (field, value) {
                 _ if !std::ptr::eq(*known_key, *key) && known_key != key => return false,
                 (Field::Size, Value::Size(size)) => *size,
@@ -123,7 +137,11 @@ static TABLE: PerProcess<Mutex<Table>> = PerProcess::new(Mutex::default);
 
 /// Every signature from `first_id` on.
 pub fn all(first_id: usize) -> Vec<&'static Signature> {
-    lock(TABLE.get()).all.get(first_id..).unwrap_or_default().to_vec()
+    lock(TABLE.get())
+        .all
+        .get(first_id..)
+        .unwrap_or_default()
+        .to_vec()
 }
 
 fn intern(
@@ -132,8 +150,15 @@ fn intern(
     dtype: Option<DType>,
     fields: Vec<(&'static str, Field)>,
 ) -> &'static Signature {
-    let Table { all, by_identity, .. } = &mut *lock(TABLE.get());
-    let identity = (site.map_or(0, address), scope_name.clone(), dtype, fields.clone());
+    let Table {
+        all, by_identity, ..
+    } = &mut *lock(TABLE.get());
+    let identity = (
+        site.map_or(0, address),
+        scope_name.clone(),
+        dtype,
+        fields.clone(),
+    );
     by_identity.entry(identity).or_insert_with(|| {
         let signature = &*Box::leak(Box::new(Signature {
             id: all.len() as u32,
@@ -168,12 +193,20 @@ pub struct Cache {
 impl Cache {
     /// The signature of a kernel's call. Its numbers are left in `numbers`.
     #[inline(always)]
-    pub fn of_call(&mut self, site: &'static Site, call: &Call, numbers: &mut Vec<u64>) -> &'static Signature {
+    pub fn of_call(
+        &mut self,
+        site: &'static Site,
+        call: &Call,
+        numbers: &mut Vec<u64>,
+    ) -> &'static Signature {
         numbers.resize(call.shape.entries().len(), 0);
         // Sites lie inside kernel records, which are some 256 bytes apart.
         let slot = address(site) / 256 % self.recent.len();
         match self.recent[slot] {
-            Some(recent) if recent.site.is_some_and(|own| std::ptr::eq(own, site)) && recent.fits(call, numbers) => {
+            Some(recent)
+                if recent.site.is_some_and(|own| std::ptr::eq(own, site))
+                    && recent.fits(call, numbers) =>
+            {
                 recent
             }
             _ => {
@@ -184,40 +217,84 @@ impl Cache {
     }
 
     #[inline(never)]
-    fn look_up(&mut self, site: &'static Site, call: &Call, numbers: &mut Vec<u64>) -> &'static Signature {
-        let known =
-            self.kernels.get(&address(site)).and_then(|known| known.iter().find(|known| known.fits(call, numbers)));
-        known.copied().unwrap_or_else(|| self.learn_call(site, call, numbers))
+    fn look_up(
+        &mut self,
+        site: &'static Site,
+        call: &Call,
+        numbers: &mut Vec<u64>,
+    ) -> &'static Signature {
+        let known = self
+            .kernels
+            .get(&address(site))
+            .and_then(|known| known.iter().find(|known| known.fits(call, numbers)));
+        known
+            .copied()
+            .unwrap_or_else(|| self.learn_call(site, call, numbers))
     }
 
     #[cold]
-    fn learn_call(&mut self, site: &'static Site, call: &Call, numbers: &mut Vec<u64>) -> &'static Signature {
-        *numbers = call.shape.iter().map(|(_, value)| Field::split(value).1).collect();
-        let fields = call.shape.iter().map(|(key, value)| (key, Field::split(value).0)).collect();
+    fn learn_call(
+        &mut self,
+        site: &'static Site,
+        call: &Call,
+        numbers: &mut Vec<u64>,
+    ) -> &'static Signature {
+        *numbers = call
+            .shape
+            .iter()
+            .map(|(_, value)| Field::split(value).1)
+            .collect();
+        let fields = call
+            .shape
+            .iter()
+            .map(|(key, value)| (key, Field::split(value).0))
+            .collect();
         let signature = intern(Some(site), site.scope_name(), call.dtype, fields);
-        self.kernels.entry(address(site)).or_default().push(signature);
+        self.kernels
+            .entry(address(site))
+            .or_default()
+            .push(signature);
         signature
     }
 
     /// The signature of a user's own scope.
     pub fn of_scope(&mut self, name: &str, metrics: &[(&'static str, f64)]) -> &'static Signature {
         let keys = || metrics.iter().map(|&(key, _)| (key, Field::Metric));
-        let known =
-            self.scopes.get(name).and_then(|known| known.iter().find(|known| known.fields.iter().copied().eq(keys())));
+        let known = self.scopes.get(name).and_then(|known| {
+            known
+                .iter()
+                .find(|known| known.fields.iter().copied().eq(keys()))
+        });
         known.copied().unwrap_or_else(|| {
             let signature = intern(None, name.into(), None, keys().collect());
-            self.scopes.entry(&signature.scope_name).or_default().push(signature);
+            self.scopes
+                .entry(&signature.scope_name)
+                .or_default()
+                .push(signature);
             signature
         })
     }
 
     /// The site of a kernel that is named at run time.
     pub fn site(&mut self, family: &str, mode: &str, name: &str) -> &'static Site {
-        let known =
-            self.sites.get(name).and_then(|known| known.iter().find(|site| (site.family, site.mode) == (family, mode)));
+        let known = self.sites.get(name).and_then(|known| {
+            known
+                .iter()
+                .find(|site| (site.family, site.mode) == (family, mode))
+        });
         known.copied().unwrap_or_else(|| {
-            let make = || &*Box::leak(Box::new(Site::new(leak(family), leak(mode), leak(name), None)));
-            let site = *lock(TABLE.get()).sites.entry([family, mode, name].map(String::from)).or_insert_with(make);
+            let make = || {
+                &*Box::leak(Box::new(Site::new(
+                    leak(family),
+                    leak(mode),
+                    leak(name),
+                    None,
+                )))
+            };
+            let site = *lock(TABLE.get())
+                .sites
+                .entry([family, mode, name].map(String::from))
+                .or_insert_with(make);
             self.sites.entry(site.name).or_default().push(site);
             site
         })

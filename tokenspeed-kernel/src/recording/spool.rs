@@ -100,7 +100,11 @@ pub struct Chunk {
 
 #[derive(Clone)]
 enum Place {
-    Disk { file: Arc<File>, offset: u64, len: u32 },
+    Disk {
+        file: Arc<File>,
+        offset: u64,
+        len: u32,
+    },
     Memory(Arc<[u8]>),
 }
 
@@ -128,7 +132,11 @@ impl Chunk {
             if offset <= end && len > 0 {
                 chunks.push(Self {
                     stream,
-                    place: Place::Disk { file: file.clone(), offset: offset - u64::from(len), len },
+                    place: Place::Disk {
+                        file: file.clone(),
+                        offset: offset - u64::from(len),
+                        len,
+                    },
                 });
             }
         }
@@ -149,7 +157,11 @@ pub struct Spool {
 impl Spool {
     /// The file is opened for the first chunk, which goes after whatever it holds.
     pub fn new(open: impl FnOnce() -> io::Result<File> + Send + 'static) -> Self {
-        Self { open: Some(Box::new(open)), file: None, chunks: Vec::new() }
+        Self {
+            open: Some(Box::new(open)),
+            file: None,
+            chunks: Vec::new(),
+        }
     }
 
     pub fn chunks(&self) -> &[Chunk] {
@@ -164,12 +176,18 @@ impl Spool {
         }
         bytes[..HEADER_BYTES].copy_from_slice([stream, len].map(u32::to_le_bytes).as_flattened());
         let on_disk = self.write(bytes).unwrap_or_else(|error| {
-            warn(format_args!("cannot spool records to disk, so they stay in memory: {error}"));
+            warn(format_args!(
+                "cannot spool records to disk, so they stay in memory: {error}"
+            ));
             self.file = None;
             None
         });
         let place = match on_disk {
-            Some((file, offset)) => Place::Disk { file, offset: offset + HEADER_BYTES as u64, len },
+            Some((file, offset)) => Place::Disk {
+                file,
+                offset: offset + HEADER_BYTES as u64,
+                len,
+            },
             None => Place::Memory(bytes[HEADER_BYTES..].into()),
         };
         self.chunks.push(Chunk { stream, place });
@@ -182,9 +200,14 @@ impl Spool {
             let end = file.metadata()?.len();
             self.file = Some((Arc::new(file), end));
         }
-        let Some((file, end)) = &mut self.file else { return Ok(None) };
+        let Some((file, end)) = &mut self.file else {
+            return Ok(None);
+        };
         file.write_all_at(bytes, *end)?;
-        Ok(Some((file.clone(), std::mem::replace(end, *end + bytes.len() as u64))))
+        Ok(Some((
+            file.clone(),
+            std::mem::replace(end, *end + bytes.len() as u64),
+        )))
     }
 }
 

@@ -12,7 +12,11 @@ pub struct Input<'a>(Source<'a>);
 
 enum Source<'a> {
     Operands(&'a mut Operands),
-    Bound { type_id: TypeId, slot: *mut (), borrow: PhantomData<&'a mut &'a ()> },
+    Bound {
+        type_id: TypeId,
+        slot: *mut (),
+        borrow: PhantomData<&'a mut &'a ()>,
+    },
 }
 
 impl<'a> Input<'a> {
@@ -21,7 +25,11 @@ impl<'a> Input<'a> {
     }
 
     /// Calls `entry` with the op in `slot`. The input cannot outlive the call, since `entry` takes any lifetime.
-    pub(super) fn pass<O: Op<'a>>(slot: &mut Option<O>, device: &Device, entry: Entry) -> Result<()> {
+    pub(super) fn pass<O: Op<'a>>(
+        slot: &mut Option<O>,
+        device: &Device,
+        entry: Entry,
+    ) -> Result<()> {
         entry(
             device,
             Input(Source::Bound {
@@ -43,7 +51,13 @@ impl<'a> Input<'a> {
             },
             Source::Bound { .. } => None,
         };
-        op.ok_or_else(|| Error::invalid(format!("the kernel takes {}.{}, not this op", O::FAMILY, O::MODE)))
+        op.ok_or_else(|| {
+            Error::invalid(format!(
+                "the kernel takes {}.{}, not this op",
+                O::FAMILY,
+                O::MODE
+            ))
+        })
     }
 }
 
@@ -65,6 +79,11 @@ impl Outcome for () {
 
 impl<E: Into<Box<dyn std::error::Error + Send + Sync>>> Outcome for Result<(), E> {
     fn into_result(self) -> Result<()> {
-        self.map_err(|error| error.into().downcast().map_or_else(Error::Other, |ours| *ours))
+        self.map_err(|error| {
+            error
+                .into()
+                .downcast()
+                .map_or_else(Error::Other, |ours| *ours)
+        })
     }
 }

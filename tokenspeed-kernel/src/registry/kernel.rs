@@ -82,7 +82,10 @@ impl Kernel {
 
     /// Whether it is written for that kind of device, whatever else it needs.
     pub fn is_for(&self, device: DeviceId) -> bool {
-        self.0.needs.cuda.is_none_or(|needs_cuda| needs_cuda == device.is_cuda())
+        self.0
+            .needs
+            .cuda
+            .is_none_or(|needs_cuda| needs_cuda == device.is_cuda())
     }
 
     /// [`Error::Unsupported`] with the reason, if it cannot run on `device`.
@@ -138,7 +141,10 @@ impl Kernel {
 
     fn prepare_call(&self, device: &Device, problem: &Problem) -> Result<()> {
         fork::keep_rayon_working();
-        if let Some(config) = device.config().filter(|config| !self.configs().contains(config)) {
+        if let Some(config) = device
+            .config()
+            .filter(|config| !self.configs().contains(config))
+        {
             return Err(Error::invalid(format!(
                 "{} has no configuration {config:?}; it has {:?}",
                 self.name(),

@@ -31,8 +31,12 @@ impl Needs {
         let reason = match (self.cuda, self.min_arch, self.max_arch) {
             (Some(true), ..) if !device.id.is_cuda() => "needs a CUDA device".into(),
             (Some(false), ..) if device.id.is_cuda() => "runs on the CPU only".into(),
-            (_, Some(min), _) if arch < min => format!("needs sm_{min} or later, but the device is sm_{arch}"),
-            (.., Some(max)) if arch > max => format!("needs sm_{max} or earlier, but the device is sm_{arch}"),
+            (_, Some(min), _) if arch < min => {
+                format!("needs sm_{min} or later, but the device is sm_{arch}")
+            }
+            (.., Some(max)) if arch > max => {
+                format!("needs sm_{max} or earlier, but the device is sm_{arch}")
+            }
             _ => match self.available.map(|available| available()) {
                 Some(Err(error)) => error.to_string(),
                 _ => return Ok(()),
@@ -45,23 +49,44 @@ impl Needs {
         for &(role, allowed) in self.dtypes {
             let actual = match role {
                 "" => Some(problem.dtype),
-                _ => op.operands(problem)?.iter().find(|spec| spec.role == role).map(|spec| spec.dtype),
+                _ => op
+                    .operands(problem)?
+                    .iter()
+                    .find(|spec| spec.role == role)
+                    .map(|spec| spec.dtype),
             };
             if let Some(actual) = actual.filter(|actual| !allowed.contains(actual)) {
                 let allowed: Vec<_> = allowed.iter().map(|dtype| dtype.name()).collect();
-                let subject = if role.is_empty() { String::new() } else { format!(" for {role}") };
-                return Err(Error::unsupported(format!("needs {}{subject}, not {actual}", allowed.join(" or "))));
+                let subject = if role.is_empty() {
+                    String::new()
+                } else {
+                    format!(" for {role}")
+                };
+                return Err(Error::unsupported(format!(
+                    "needs {}{subject}, not {actual}",
+                    allowed.join(" or ")
+                )));
             }
         }
         Ok(())
     }
 
     pub(super) fn check_shape(&self, op: &OpTable, shape: &Shape) -> Result<()> {
-        let mut options = op.keys.iter().filter(|key| key.is_option() && !self.supports.contains(&key.name));
-        if let Some((name, value)) = options.find_map(|key| Some((key.name, shape.get(key.name)?))) {
-            return Err(Error::unsupported(format!("does not support {name}={value}")));
+        let mut options = op
+            .keys
+            .iter()
+            .filter(|key| key.is_option() && !self.supports.contains(&key.name));
+        if let Some((name, value)) = options.find_map(|key| Some((key.name, shape.get(key.name)?)))
+        {
+            return Err(Error::unsupported(format!(
+                "does not support {name}={value}"
+            )));
         }
-        match self.constraints.iter().find(|Constraint(_, holds)| !holds(shape)) {
+        match self
+            .constraints
+            .iter()
+            .find(|Constraint(_, holds)| !holds(shape))
+        {
             Some(Constraint(text, _)) => Err(Error::unsupported(format!("needs {text}"))),
             None => Ok(()),
         }

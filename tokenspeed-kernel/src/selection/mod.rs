@@ -46,7 +46,13 @@ thread_local!(static CHOICES: RefCell<FxHashMap<u64, Rc<Choice>>> = RefCell::def
 /// Ranks the kernels as a call on this thread would. An error if none takes the problem.
 pub fn explain(op: &OpTable, device: &DeviceInfo, problem: &Problem) -> Result<Explanation> {
     let (tag, forced) = preferences::current(op);
-    ranking::rank(op, device, problem, tag, preferences::override_for(op, forced.as_deref()))
+    ranking::rank(
+        op,
+        device,
+        problem,
+        tag,
+        preferences::override_for(op, forced.as_deref()),
+    )
 }
 
 /// Calls `run` with the best kernel and the device to run it on, and with the next for as long as it returns
@@ -61,25 +67,50 @@ pub fn dispatch(
 ) -> Result<()> {
     let (choice, mut refused) = (choose(op, device.info(), problem)?, Vec::new());
     for candidate in &choice.ranking.candidates {
-        let configured = candidate.config.map(|config| device.with_config(Some(config)));
+        let configured = candidate
+            .config
+            .map(|config| device.with_config(Some(config)));
         match run(candidate.kernel, configured.as_ref().unwrap_or(device)) {
             Err(Error::Unsupported(reason)) => refused.push((candidate.kernel, reason)),
             outcome => return outcome,
         }
     }
-    Err(ranking::refusal(op, device.info(), problem, choice.ranking.overridden_by.as_deref(), &refused))
+    Err(ranking::refusal(
+        op,
+        device.info(),
+        problem,
+        choice.ranking.overridden_by.as_deref(),
+        &refused,
+    ))
 }
 
 fn choose(op: &OpTable, device: &DeviceInfo, problem: &Problem) -> Result<Rc<Choice>> {
-    let (preferences, generation, mut hasher) = (preferences::current(op), ranking::generation(), FxHasher::default());
+    let (preferences, generation, mut hasher) = (
+        preferences::current(op),
+        ranking::generation(),
+        FxHasher::default(),
+    );
     // Only a shortcut to the one entry that is then compared in full.
-    hasher.write_usize(op.mode().as_ptr() as usize ^ problem.dtype as usize ^ preferences.0.map_or(0, str::len) << 8);
-    hasher.write_usize(if let DeviceId::Cuda(ordinal) = device.id { ordinal + 1 } else { 0 });
+    hasher.write_usize(
+        op.mode().as_ptr() as usize
+            ^ problem.dtype as usize
+            ^ preferences.0.map_or(0, str::len) << 8,
+    );
+    hasher.write_usize(if let DeviceId::Cuda(ordinal) = device.id {
+        ordinal + 1
+    } else {
+        0
+    });
     problem.shape.entries().iter().for_each(|(key, value)| {
-        hasher.write_u64(if let Value::Size(size) = value { *size } else { key.len() as u64 })
+        hasher.write_u64(if let Value::Size(size) = value {
+            *size
+        } else {
+            key.len() as u64
+        })
     });
     let is_same = |known: &&Rc<Choice>| {
-        (known.generation, known.device, known.problem.dtype) == (generation, device.id, problem.dtype)
+        (known.generation, known.device, known.problem.dtype)
+            == (generation, device.id, problem.dtype)
             && is_same_text(known.op.0, op.family())
             && is_same_text(known.op.1, op.mode())
             && known.preferences == preferences
@@ -92,8 +123,13 @@ fn choose(op: &OpTable, device: &DeviceInfo, problem: &Problem) -> Result<Rc<Cho
                 .zip(problem.shape.entries())
                 .all(|(a, b)| is_same_text(a.0, b.0) && a.1 == b.1)
     };
-    if let Ok(Some(known)) = CHOICES.try_with(|choices| choices.borrow().get(&hasher.finish()).filter(is_same).cloned())
-    {
+    if let Ok(Some(known)) = CHOICES.try_with(|choices| {
+        choices
+            .borrow()
+            .get(&hasher.finish())
+            .filter(is_same)
+            .cloned()
+    }) {
         return Ok(known);
     }
     let ranking = explain(op, device, problem)?;

@@ -53,7 +53,11 @@ pub struct PreferenceGuard(u64, PhantomData<*const ()>);
 
 impl Drop for PreferenceGuard {
     fn drop(&mut self) {
-        let _ = PREFERENCES.try_with(|own| own.borrow_mut().stack.retain(|(ticket, _)| *ticket != self.0));
+        let _ = PREFERENCES.try_with(|own| {
+            own.borrow_mut()
+                .stack
+                .retain(|(ticket, _)| *ticket != self.0)
+        });
     }
 }
 
@@ -75,7 +79,10 @@ pub fn prefer(objective: Objective) -> PreferenceGuard {
 /// Makes this thread run `op` (`family.mode`) by the kernel or solution `name`. Guards nest, and
 /// `TOKENSPEED_KERNEL_OVERRIDE_<FAMILY>_<MODE>` beats them all. An error if there is no such op.
 pub fn force(op: &str, name: &str) -> crate::Result<PreferenceGuard> {
-    Ok(push(Preference::Forced { op: crate::registry()?.op(op)?.name(), name: name.into() }))
+    Ok(push(Preference::Forced {
+        op: crate::registry()?.op(op)?.name(),
+        name: name.into(),
+    }))
 }
 
 /// The tag to prefer, and the name that is forced on `op`.
@@ -86,7 +93,9 @@ pub(super) fn current(op: &OpTable) -> (Option<&'static str>, Option<String>) {
         for (_, preference) in &own.borrow().stack {
             match preference {
                 Preference::Objective(objective) => tag = Some(objective.tag()),
-                Preference::Forced { op: own, name } if own.split_once('.') == Some((op.family(), op.mode())) => {
+                Preference::Forced { op: own, name }
+                    if own.split_once('.') == Some((op.family(), op.mode())) =>
+                {
                     forced = Some(name.clone())
                 }
                 Preference::Forced { .. } => {}
@@ -98,13 +107,20 @@ pub(super) fn current(op: &OpTable) -> (Option<&'static str>, Option<String>) {
 }
 
 pub(super) fn override_for(op: &OpTable, forced: Option<&str>) -> Option<Override> {
-    let variable = format!("TOKENSPEED_KERNEL_OVERRIDE_{}_{}", op.family(), op.mode()).to_uppercase();
+    let variable =
+        format!("TOKENSPEED_KERNEL_OVERRIDE_{}_{}", op.family(), op.mode()).to_uppercase();
     let variable = variable.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
     match std::env::var_os(&variable)
         .map(|name| name.to_string_lossy().trim().to_owned())
         .filter(|name| !name.is_empty())
     {
-        Some(name) => Some(Override { source: format!("{variable}={name}"), name }),
-        None => forced.map(|name| Override { name: name.into(), source: format!("the override {name:?}") }),
+        Some(name) => Some(Override {
+            source: format!("{variable}={name}"),
+            name,
+        }),
+        None => forced.map(|name| Override {
+            name: name.into(),
+            source: format!("the override {name:?}"),
+        }),
     }
 }

@@ -70,8 +70,14 @@ impl Candidate {
             "lacks the objective's tag",
             "lower priority",
         ];
-        let first_difference = self.rank().into_iter().zip(winner.rank()).position(|(own, theirs)| own != theirs);
-        first_difference.map_or("a tie, and later by solution and name", |index| reasons[index])
+        let first_difference = self
+            .rank()
+            .into_iter()
+            .zip(winner.rank())
+            .position(|(own, theirs)| own != theirs);
+        first_difference.map_or("a tie, and later by solution and name", |index| {
+            reasons[index]
+        })
     }
 }
 
@@ -102,14 +108,23 @@ pub(super) fn rank(
 ) -> Result<Explanation> {
     let kernels: Vec<_> = registry()?.kernels_of(op).collect();
     // A name is a kernel's if any has it, and only otherwise a solution's.
-    let is_kernel_name =
-        forced.as_ref().is_some_and(|forced| kernels.iter().any(|kernel| kernel.name() == forced.name));
+    let is_kernel_name = forced
+        .as_ref()
+        .is_some_and(|forced| kernels.iter().any(|kernel| kernel.name() == forced.name));
     let is_allowed = |kernel: &Kernel| {
-        forced
-            .as_ref()
-            .is_none_or(|forced| forced.name == if is_kernel_name { kernel.name() } else { kernel.solution() })
+        forced.as_ref().is_none_or(|forced| {
+            forced.name
+                == if is_kernel_name {
+                    kernel.name()
+                } else {
+                    kernel.solution()
+                }
+        })
     };
-    let oracle = lock(&ORACLES).iter().find(|(family, _)| family == op.family()).map(|(_, oracle)| *oracle);
+    let oracle = lock(&ORACLES)
+        .iter()
+        .find(|(family, _)| family == op.family())
+        .map(|(_, oracle)| *oracle);
     let (mut candidates, mut rejected) = (Vec::new(), Vec::new());
     for &kernel in &kernels {
         match kernel.check(device, problem) {
@@ -125,13 +140,25 @@ pub(super) fn rank(
         }
     }
     // It is added and not moved, so that the kernel's own choice remains if it refuses the configuration.
-    if let Some((kernel, config)) = super::tuning::lookup(op, device, problem).filter(|_| forced.is_none()) {
-        let suits = |own: &&Candidate| std::ptr::eq(own.kernel, kernel) && (tag.is_none() || own.meets_objective);
-        candidates.extend(candidates.iter().find(suits).map(|own| Candidate { is_tuned: true, config, ..*own }));
+    if let Some((kernel, config)) =
+        super::tuning::lookup(op, device, problem).filter(|_| forced.is_none())
+    {
+        let suits = |own: &&Candidate| {
+            std::ptr::eq(own.kernel, kernel) && (tag.is_none() || own.meets_objective)
+        };
+        candidates.extend(candidates.iter().find(suits).map(|own| Candidate {
+            is_tuned: true,
+            config,
+            ..*own
+        }));
     }
     candidates.sort_by_key(|candidate| Reverse(candidate.rank()));
     if !candidates.is_empty() {
-        return Ok(Explanation { candidates, rejected, overridden_by: forced.map(|forced| forced.source) });
+        return Ok(Explanation {
+            candidates,
+            rejected,
+            overridden_by: forced.map(|forced| forced.source),
+        });
     }
     rejected.retain(|(kernel, _)| is_allowed(kernel));
     Err(match forced {
@@ -143,7 +170,13 @@ pub(super) fn rank(
                 names.join(", ")
             ))
         }
-        forced => refusal(op, device, problem, forced.map(|forced| forced.source).as_deref(), &rejected),
+        forced => refusal(
+            op,
+            device,
+            problem,
+            forced.map(|forced| forced.source).as_deref(),
+            &rejected,
+        ),
     })
 }
 
@@ -155,8 +188,17 @@ pub(super) fn refusal(
     forced: Option<&str>,
     rejected: &[(&Kernel, String)],
 ) -> Error {
-    let reasons: String = rejected.iter().map(|(kernel, reason)| format!("; {}: {reason}", kernel.name())).collect();
-    let call = format!("{} in {} at {} on {}{reasons}", op.name(), problem.dtype, problem.shape, device.id);
+    let reasons: String = rejected
+        .iter()
+        .map(|(kernel, reason)| format!("; {}: {reason}", kernel.name()))
+        .collect();
+    let call = format!(
+        "{} in {} at {} on {}{reasons}",
+        op.name(),
+        problem.dtype,
+        problem.shape,
+        device.id
+    );
     forced.map_or_else(
         || Error::unsupported(format!("no kernel can run {call}")),
         |source| Error::invalid(format!("{source} cannot run {call}")),

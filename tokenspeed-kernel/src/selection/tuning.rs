@@ -9,8 +9,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    DType, DeviceId, DeviceInfo, Error, Kernel, KeyKind, OpTable, Problem, Result, Shape, cuda, output,
-    recording::warn, registry, sync::lock,
+    DType, DeviceId, DeviceInfo, Error, Kernel, KeyKind, OpTable, Problem, Result, Shape, cuda,
+    output, recording::warn, registry, sync::lock,
 };
 
 const FORMAT: &str = "tokenspeed-tuning";
@@ -38,7 +38,13 @@ pub struct Tuned {
 
 impl Tuned {
     /// `kernel` in `config` for this problem.
-    pub fn new(device: &DeviceInfo, op: &OpTable, problem: &Problem, kernel: &Kernel, config: Option<&str>) -> Self {
+    pub fn new(
+        device: &DeviceInfo,
+        op: &OpTable,
+        problem: &Problem,
+        kernel: &Kernel,
+        config: Option<&str>,
+    ) -> Self {
         Self {
             device: device.name.clone(),
             op: op.name(),
@@ -50,29 +56,61 @@ impl Tuned {
     }
 
     fn key(&self) -> Key {
-        (self.device.clone(), self.op.clone(), Problem::new(self.dtype, self.shape.clone()))
+        (
+            self.device.clone(),
+            self.op.clone(),
+            Problem::new(self.dtype, self.shape.clone()),
+        )
     }
 
     /// The entry as selection looks it up, or why no call of this program could ever use it.
     fn resolve(&self) -> Result<(Key, Choice)> {
         let op = registry()?.op(&self.op)?;
         let problem = op.problem(self.dtype, &self.shape)?;
-        let label = self.config.iter().fold(self.kernel.clone(), |kernel, config| format!("{kernel}@{config}"));
-        let lacking = || Error::invalid(format!("this program has no such kernel of {} as {label:?}", self.op));
-        let kernel =
-            registry()?.kernel(&self.kernel).ok().filter(|kernel| kernel.op().is_some_and(|own| own.name() == self.op));
+        let label = self
+            .config
+            .iter()
+            .fold(self.kernel.clone(), |kernel, config| {
+                format!("{kernel}@{config}")
+            });
+        let lacking = || {
+            Error::invalid(format!(
+                "this program has no such kernel of {} as {label:?}",
+                self.op
+            ))
+        };
+        let kernel = registry()?
+            .kernel(&self.kernel)
+            .ok()
+            .filter(|kernel| kernel.op().is_some_and(|own| own.name() == self.op));
         let kernel = kernel.ok_or_else(lacking)?;
-        let known =
-            |wanted: &String| kernel.configs().iter().copied().find(|known| known == wanted).ok_or_else(lacking);
+        let known = |wanted: &String| {
+            kernel
+                .configs()
+                .iter()
+                .copied()
+                .find(|known| known == wanted)
+                .ok_or_else(lacking)
+        };
         let config = self.config.as_ref().map(known).transpose()?;
         let shape = described(op, &problem);
-        Ok(((self.device.clone(), op.name(), Problem::new(self.dtype, shape)), (kernel, config)))
+        Ok((
+            (
+                self.device.clone(),
+                op.name(),
+                Problem::new(self.dtype, shape),
+            ),
+            (kernel, config),
+        ))
     }
 }
 
 /// The shape without the keys that only shape generated inputs, which no call describes.
 fn described(op: &OpTable, problem: &Problem) -> Shape {
-    let keys = op.keys().iter().filter(|key| key.kind == KeyKind::Size || key.is_option());
+    let keys = op
+        .keys()
+        .iter()
+        .filter(|key| key.kind == KeyKind::Size || key.is_option());
     let values = keys.filter_map(|key| Some((key.name, problem.shape.get(key.name)?)));
     values.fold(Shape::new(), |shape, (key, value)| shape.with(key, value))
 }
@@ -96,21 +134,30 @@ impl TuningTable {
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         use std::io::Read;
         let (path, mut bytes) = (path.as_ref(), Vec::new());
-        let read = std::fs::File::open(path).and_then(|file| file.take((MAX_MIB << 20) + 1).read_to_end(&mut bytes));
+        let read = std::fs::File::open(path)
+            .and_then(|file| file.take((MAX_MIB << 20) + 1).read_to_end(&mut bytes));
         let refuse = |cause: String| Error::invalid(format!("{}: {cause}", path.display()));
         if read.map_err(|error| Error::io(path, error))? as u64 > MAX_MIB << 20 {
-            return Err(refuse(format!("a tuning table may take at most {MAX_MIB} MiB")));
+            return Err(refuse(format!(
+                "a tuning table may take at most {MAX_MIB} MiB"
+            )));
         }
         let text = output::decode_text(&bytes);
         let damaged = |error: serde_json::Error| refuse(format!("not a tuning table: {error}"));
         match serde_json::from_str::<Stored<serde::de::IgnoredAny>>(&text).map_err(damaged)? {
-            Stored { format, .. } if format != FORMAT => Err(refuse(format!("not a tuning table, but {format:.40?}"))),
-            Stored { version: VERSION, .. } => {
-                Ok(Self(serde_json::from_str::<Stored<_>>(&text).map_err(damaged)?.entries))
+            Stored { format, .. } if format != FORMAT => {
+                Err(refuse(format!("not a tuning table, but {format:.40?}")))
             }
-            Stored { version, .. } => {
-                Err(refuse(format!("its version is {version}, but this release reads {VERSION}")))
-            }
+            Stored {
+                version: VERSION, ..
+            } => Ok(Self(
+                serde_json::from_str::<Stored<_>>(&text)
+                    .map_err(damaged)?
+                    .entries,
+            )),
+            Stored { version, .. } => Err(refuse(format!(
+                "its version is {version}, but this release reads {VERSION}"
+            ))),
         }
     }
 
@@ -119,7 +166,11 @@ impl TuningTable {
         output::write_whole(path.as_ref(), |out| {
             serde_json::to_writer_pretty(
                 &mut *out,
-                &Stored { format: FORMAT.into(), version: VERSION, entries: &self.0 },
+                &Stored {
+                    format: FORMAT.into(),
+                    version: VERSION,
+                    entries: &self.0,
+                },
             )?;
             out.write_all(b"\n")
         })
@@ -162,28 +213,49 @@ pub fn set_tuning(table: Option<&TuningTable>) {
 }
 
 fn usable(TuningTable(entries): &TuningTable, name: &str) -> HashMap<Key, Choice> {
-    let ids = (0..cuda::device_count().unwrap_or(0)).map(DeviceId::Cuda).chain([DeviceId::Cpu]);
-    let present: Vec<_> = ids.filter_map(|id| Some(DeviceInfo::query(id).ok()?.name)).collect();
-    let own: Vec<_> = entries.iter().filter(|entry| present.contains(&entry.device)).collect();
+    let ids = (0..cuda::device_count().unwrap_or(0))
+        .map(DeviceId::Cuda)
+        .chain([DeviceId::Cpu]);
+    let present: Vec<_> = ids
+        .filter_map(|id| Some(DeviceInfo::query(id).ok()?.name))
+        .collect();
+    let own: Vec<_> = entries
+        .iter()
+        .filter(|entry| present.contains(&entry.device))
+        .collect();
     if let (Some(first), []) = (entries.first(), &own[..]) {
-        warn(format_args!("{name} is ignored: it is for {:?}, and this machine has {present:?}", first.device));
+        warn(format_args!(
+            "{name} is ignored: it is for {:?}, and this machine has {present:?}",
+            first.device
+        ));
     }
     let mut causes = Vec::new();
-    let choices =
-        own.into_iter().filter_map(|entry| entry.resolve().map_err(|cause| causes.push(cause)).ok()).collect();
+    let choices = own
+        .into_iter()
+        .filter_map(|entry| entry.resolve().map_err(|cause| causes.push(cause)).ok())
+        .collect();
     if let Some(first) = causes.first() {
-        warn(format_args!("{name} has entries that are ignored ({} in all): {first}", causes.len()));
+        warn(format_args!(
+            "{name} has entries that are ignored ({} in all): {first}",
+            causes.len()
+        ));
     }
     choices
 }
 
 pub(super) fn lookup(op: &OpTable, device: &DeviceInfo, problem: &Problem) -> Option<Choice> {
     FROM_VARIABLE.call_once(|| {
-        match std::env::var_os(VARIABLE).filter(|path| !path.is_empty()).map(TuningTable::read) {
+        match std::env::var_os(VARIABLE)
+            .filter(|path| !path.is_empty())
+            .map(TuningTable::read)
+        {
             Some(Ok(table)) => *lock(&ACTIVE) = Some(usable(&table, VARIABLE)),
             Some(Err(error)) => warn(format_args!("{VARIABLE} is ignored: {error}")),
             None => {}
         }
     });
-    lock(&ACTIVE).as_ref()?.get(&(device.name.clone(), op.name(), problem.clone())).copied()
+    lock(&ACTIVE)
+        .as_ref()?
+        .get(&(device.name.clone(), op.name(), problem.clone()))
+        .copied()
 }

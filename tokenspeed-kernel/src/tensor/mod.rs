@@ -26,7 +26,9 @@ pub struct Tensor {
 
 /// The size of a tensor, or an error if it overflows.
 pub(crate) fn byte_len(dtype: DType, dims: &[usize]) -> Result<usize> {
-    let bytes = dims.iter().try_fold(dtype.size(), |bytes, &dim| bytes.checked_mul(dim));
+    let bytes = dims
+        .iter()
+        .try_fold(dtype.size(), |bytes, &dim| bytes.checked_mul(dim));
     bytes
         .filter(|&bytes| bytes <= isize::MAX as usize)
         .ok_or_else(|| Error::invalid(format!("the size of {dims:?} {dtype} elements overflows")))
@@ -51,7 +53,12 @@ impl Tensor {
 
     /// A tensor of zeros between two bands of [`POISON`](Self::POISON), of at least `guard_bytes`
     /// each, so that [`damaged_guard`](Self::damaged_guard) can find stray writes.
-    pub fn guarded(device: &Device, dtype: DType, dims: &[usize], guard_bytes: usize) -> Result<Self> {
+    pub fn guarded(
+        device: &Device,
+        dtype: DType,
+        dims: &[usize],
+        guard_bytes: usize,
+    ) -> Result<Self> {
         let bytes = byte_len(dtype, dims)?;
         // A multiple of 1 KiB keeps the alignment of the allocation.
         let guard_bytes = guard_bytes.min(1 << 30).next_multiple_of(1024);
@@ -59,9 +66,17 @@ impl Tensor {
         if device.id().is_cuda() {
             buffer.fill(guard_bytes, bytes, 0)?;
         }
-        let layout =
-            Layout { address: buffer.address() + guard_bytes as u64, dtype, dims: dims.into(), device: device.id() };
-        let mut tensor = Self { layout, buffer, guard_bytes };
+        let layout = Layout {
+            address: buffer.address() + guard_bytes as u64,
+            dtype,
+            dims: dims.into(),
+            device: device.id(),
+        };
+        let mut tensor = Self {
+            layout,
+            buffer,
+            guard_bytes,
+        };
         tensor.restore_guards()?;
         Ok(tensor)
     }
@@ -84,10 +99,15 @@ impl Tensor {
     /// Copies the elements to the host, after the work queued on the tensor's stream.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         if self.dtype() != T::DTYPE {
-            return Err(Error::invalid(format!("asked for {} elements of a {} tensor", T::DTYPE, self.dtype())));
+            return Err(Error::invalid(format!(
+                "asked for {} elements of a {} tensor",
+                T::DTYPE,
+                self.dtype()
+            )));
         }
         let mut values = vec![T::zeroed(); self.len()];
-        self.buffer.read(self.guard_bytes, bytemuck::cast_slice_mut(&mut values))?;
+        self.buffer
+            .read(self.guard_bytes, bytemuck::cast_slice_mut(&mut values))?;
         Ok(values)
     }
 
@@ -104,7 +124,11 @@ impl Tensor {
     fn decode<T: Send>(&self, narrow: impl Fn(f64) -> T + Sync) -> Result<Vec<T>> {
         crate::fork::keep_rayon_working();
         let dtype = self.dtype();
-        Ok(self.to_bytes()?.par_chunks_exact(dtype.size()).map(|bytes| narrow(dtype.decode(bytes))).collect())
+        Ok(self
+            .to_bytes()?
+            .par_chunks_exact(dtype.size())
+            .map(|bytes| narrow(dtype.decode(bytes)))
+            .collect())
     }
 
     /// Copies the elements' bytes to the host.
@@ -117,7 +141,9 @@ impl Tensor {
     pub fn read_bytes(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         if offset.saturating_add(bytes.len()) > self.byte_len() {
             let (len, own) = (bytes.len(), self.byte_len());
-            return Err(Error::invalid(format!("{len} bytes at offset {offset} exceed a tensor of {own}")));
+            return Err(Error::invalid(format!(
+                "{len} bytes at offset {offset} exceed a tensor of {own}"
+            )));
         }
         self.buffer.read(self.guard_bytes + offset, bytes)
     }
@@ -157,7 +183,11 @@ impl Tensor {
             return Ok(());
         }
         self.buffer.fill(0, self.guard_bytes, Self::POISON)?;
-        self.buffer.fill(self.guard_bytes + self.byte_len(), self.guard_bytes, Self::POISON)
+        self.buffer.fill(
+            self.guard_bytes + self.byte_len(),
+            self.guard_bytes,
+            Self::POISON,
+        )
     }
 }
 
@@ -179,7 +209,10 @@ mod tests {
         assert!(
             matches!(tensor.view().as_slice::<f32>(), Err(Error::Unsupported(why)) if why == "needs fp32, but the tensor is bf16")
         );
-        assert!(matches!(tensor.cuda_address(&Device::cpu()), Err(Error::Unsupported(_))));
+        assert!(matches!(
+            tensor.cuda_address(&Device::cpu()),
+            Err(Error::Unsupported(_))
+        ));
     }
 
     #[test]
@@ -187,19 +220,34 @@ mod tests {
         let mut tensor = Tensor::from_slice(&Device::cpu(), &[0, 1, 2, 3, 4, 5], &[6]).unwrap();
         let view = tensor.view().reshape(&[3, 2]).unwrap();
         assert_eq!(view.rows(1..2).unwrap().as_slice::<i32>().unwrap(), [2, 3]);
-        assert_eq!(view.rows(2..4).unwrap_err().to_string(), "a tensor of [3, 2] has no rows 2..4");
+        assert_eq!(
+            view.rows(2..4).unwrap_err().to_string(),
+            "a tensor of [3, 2] has no rows 2..4"
+        );
         assert!(view.reshape(&[4]).is_err() && tensor.read_bytes(21, &mut [0; 4]).is_err());
         let (before, after) = tensor.view_mut().split_at(4).unwrap();
-        assert_eq!((before.dims(), &*after.into_slice::<i32>().unwrap()), (&[4][..], &[4, 5][..]));
+        assert_eq!(
+            (before.dims(), &*after.into_slice::<i32>().unwrap()),
+            (&[4][..], &[4, 5][..])
+        );
         assert!(tensor.view_mut().split_at(7).is_err());
     }
 
     #[test]
     fn impossible_sizes_are_errors() {
         let cpu = Device::cpu();
-        assert!(matches!(Tensor::zeros(&cpu, DType::F32, &[usize::MAX, 2]), Err(Error::Invalid(_))));
-        assert!(matches!(Tensor::zeros(&cpu, DType::F32, &[1 << 60]), Err(Error::OutOfMemory { .. })));
-        assert!(matches!(View::from_slice(&[0f32; 5], &[2, 3]), Err(Error::Invalid(_))));
+        assert!(matches!(
+            Tensor::zeros(&cpu, DType::F32, &[usize::MAX, 2]),
+            Err(Error::Invalid(_))
+        ));
+        assert!(matches!(
+            Tensor::zeros(&cpu, DType::F32, &[1 << 60]),
+            Err(Error::OutOfMemory { .. })
+        ));
+        assert!(matches!(
+            View::from_slice(&[0f32; 5], &[2, 3]),
+            Err(Error::Invalid(_))
+        ));
     }
 
     #[test]

@@ -25,25 +25,47 @@ impl Clone for Layout {
     /// `SmallVec::clone` goes element by element.
     #[inline]
     fn clone(&self) -> Self {
-        Self { dims: SmallVec::from_slice(&self.dims), ..*self }
+        Self {
+            dims: SmallVec::from_slice(&self.dims),
+            ..*self
+        }
     }
 }
 
 impl Layout {
-    fn over<T: Element>(address: u64, len: usize, dims: &[usize], device: DeviceId) -> Result<Self> {
+    fn over<T: Element>(
+        address: u64,
+        len: usize,
+        dims: &[usize],
+        device: DeviceId,
+    ) -> Result<Self> {
         let needed = byte_len(T::DTYPE, dims)? / size_of::<T>();
         if needed != len {
-            return Err(Error::invalid(format!("dims {dims:?} need {needed} elements, but the memory holds {len}")));
+            return Err(Error::invalid(format!(
+                "dims {dims:?} need {needed} elements, but the memory holds {len}"
+            )));
         }
-        Ok(Self { address, dtype: T::DTYPE, dims: SmallVec::from_slice(dims), device })
+        Ok(Self {
+            address,
+            dtype: T::DTYPE,
+            dims: SmallVec::from_slice(dims),
+            device,
+        })
     }
 
     fn raw(device: &Device, address: u64, dtype: DType, dims: &[usize]) -> Result<Self> {
         byte_len(dtype, dims)?;
         if address == 0 || !address.is_multiple_of(dtype.size() as u64) {
-            return Err(Error::invalid(format!("{address:#x} is not an address of {dtype} elements")));
+            return Err(Error::invalid(format!(
+                "{address:#x} is not an address of {dtype} elements"
+            )));
         }
-        Ok(Self { address, dtype, dims: SmallVec::from_slice(dims), device: device.id() })
+        Ok(Self {
+            address,
+            dtype,
+            dims: SmallVec::from_slice(dims),
+            device: device.id(),
+        })
     }
 
     /// The type of the elements.
@@ -75,25 +97,40 @@ impl Layout {
     /// [`Error::Unsupported`] for host memory, and an error for another GPU's.
     pub fn cuda_address(&self, device: &Device) -> Result<u64> {
         match self.device {
-            DeviceId::Cpu => Err(Error::unsupported("needs CUDA tensors, but they are on the cpu")),
-            own if own != device.id() => {
-                Err(Error::invalid(format!("a tensor on {own} was passed to {}", device.id())))
-            }
+            DeviceId::Cpu => Err(Error::unsupported(
+                "needs CUDA tensors, but they are on the cpu",
+            )),
+            own if own != device.id() => Err(Error::invalid(format!(
+                "a tensor on {own} was passed to {}",
+                device.id()
+            ))),
             _ => Ok(self.address),
         }
     }
 
     fn reshaped(&self, dims: &[usize]) -> Result<Self> {
         if byte_len(self.dtype, dims)? != self.len() * self.dtype.size() {
-            return Err(Error::invalid(format!("a tensor of {:?} cannot have the dims {dims:?}", self.dims)));
+            return Err(Error::invalid(format!(
+                "a tensor of {:?} cannot have the dims {dims:?}",
+                self.dims
+            )));
         }
-        Ok(Self { dims: SmallVec::from_slice(dims), ..*self })
+        Ok(Self {
+            dims: SmallVec::from_slice(dims),
+            ..*self
+        })
     }
 
     fn rows(&self, rows: Range<usize>) -> Result<Self> {
-        let Some((_, inner)) = self.dims.split_first().filter(|(len, _)| rows.start <= rows.end && rows.end <= **len)
+        let Some((_, inner)) = self
+            .dims
+            .split_first()
+            .filter(|(len, _)| rows.start <= rows.end && rows.end <= **len)
         else {
-            return Err(Error::invalid(format!("a tensor of {:?} has no rows {rows:?}", self.dims)));
+            return Err(Error::invalid(format!(
+                "a tensor of {:?} has no rows {rows:?}",
+                self.dims
+            )));
         };
         let mut part = self.clone();
         part.address += (rows.start * byte_len(self.dtype, inner)?) as u64;
@@ -103,12 +140,22 @@ impl Layout {
 
     fn host_elements<T: Element>(&self) -> Result<*mut [T]> {
         if self.device != DeviceId::Cpu {
-            return Err(Error::unsupported(format!("needs host tensors, but they are on {}", self.device)));
+            return Err(Error::unsupported(format!(
+                "needs host tensors, but they are on {}",
+                self.device
+            )));
         }
         if self.dtype != T::DTYPE {
-            return Err(Error::unsupported(format!("needs {}, but the tensor is {}", T::DTYPE, self.dtype)));
+            return Err(Error::unsupported(format!(
+                "needs {}, but the tensor is {}",
+                T::DTYPE,
+                self.dtype
+            )));
         }
-        Ok(std::ptr::slice_from_raw_parts_mut(self.address as *mut T, self.len()))
+        Ok(std::ptr::slice_from_raw_parts_mut(
+            self.address as *mut T,
+            self.len(),
+        ))
     }
 }
 
@@ -130,14 +177,24 @@ pub struct View<'a>(pub(super) Layout, pub(super) PhantomData<&'a [u8]>);
 impl<'a> View<'a> {
     /// Views host memory.
     pub fn from_slice<T: Element>(values: &'a [T], dims: &[usize]) -> Result<Self> {
-        Ok(Self(Layout::over::<T>(values.as_ptr() as u64, values.len(), dims, DeviceId::Cpu)?, PhantomData))
+        Ok(Self(
+            Layout::over::<T>(values.as_ptr() as u64, values.len(), dims, DeviceId::Cpu)?,
+            PhantomData,
+        ))
     }
 
     /// Views a cudarc slice of the device's stream.
-    pub fn from_cuda<T: Element>(device: &Device, slice: &'a impl DevicePtr<T>, dims: &[usize]) -> Result<Self> {
+    pub fn from_cuda<T: Element>(
+        device: &Device,
+        slice: &'a impl DevicePtr<T>,
+        dims: &[usize],
+    ) -> Result<Self> {
         check_same_stream(device, slice)?;
         let (address, _ordered) = slice.device_ptr(device.stream()?);
-        Ok(Self(Layout::over::<T>(address, slice.len(), dims, device.id())?, PhantomData))
+        Ok(Self(
+            Layout::over::<T>(address, slice.len(), dims, device.id())?,
+            PhantomData,
+        ))
     }
 
     /// Views memory of `device` by its address.
@@ -145,8 +202,16 @@ impl<'a> View<'a> {
     /// # Safety
     /// The memory must hold `dims` elements of `dtype`, and stay valid and unchanged during `'a`
     /// and until the kernels that were given the view have run.
-    pub unsafe fn from_raw(device: &Device, address: u64, dtype: DType, dims: &[usize]) -> Result<Self> {
-        Ok(Self(Layout::raw(device, address, dtype, dims)?, PhantomData))
+    pub unsafe fn from_raw(
+        device: &Device,
+        address: u64,
+        dtype: DType,
+        dims: &[usize],
+    ) -> Result<Self> {
+        Ok(Self(
+            Layout::raw(device, address, dtype, dims)?,
+            PhantomData,
+        ))
     }
 
     /// The elements. [`Error::Unsupported`] unless they are on the host and of type `T`.
@@ -178,23 +243,46 @@ pub struct ViewMut<'a>(pub(super) Layout, pub(super) PhantomData<&'a mut [u8]>);
 impl<'a> ViewMut<'a> {
     /// Views host memory.
     pub fn from_slice<T: Element>(values: &'a mut [T], dims: &[usize]) -> Result<Self> {
-        Ok(Self(Layout::over::<T>(values.as_mut_ptr() as u64, values.len(), dims, DeviceId::Cpu)?, PhantomData))
+        Ok(Self(
+            Layout::over::<T>(
+                values.as_mut_ptr() as u64,
+                values.len(),
+                dims,
+                DeviceId::Cpu,
+            )?,
+            PhantomData,
+        ))
     }
 
     /// Views a cudarc slice of the device's stream.
-    pub fn from_cuda<T: Element>(device: &Device, slice: &'a mut impl DevicePtrMut<T>, dims: &[usize]) -> Result<Self> {
+    pub fn from_cuda<T: Element>(
+        device: &Device,
+        slice: &'a mut impl DevicePtrMut<T>,
+        dims: &[usize],
+    ) -> Result<Self> {
         check_same_stream(device, slice)?;
         let len = slice.len();
         let (address, _ordered) = slice.device_ptr_mut(device.stream()?);
-        Ok(Self(Layout::over::<T>(address, len, dims, device.id())?, PhantomData))
+        Ok(Self(
+            Layout::over::<T>(address, len, dims, device.id())?,
+            PhantomData,
+        ))
     }
 
     /// Views memory of `device` by its address.
     ///
     /// # Safety
     /// As [`View::from_raw`], and nothing else may read the memory in that time.
-    pub unsafe fn from_raw(device: &Device, address: u64, dtype: DType, dims: &[usize]) -> Result<Self> {
-        Ok(Self(Layout::raw(device, address, dtype, dims)?, PhantomData))
+    pub unsafe fn from_raw(
+        device: &Device,
+        address: u64,
+        dtype: DType,
+        dims: &[usize],
+    ) -> Result<Self> {
+        Ok(Self(
+            Layout::raw(device, address, dtype, dims)?,
+            PhantomData,
+        ))
     }
 
     /// The elements. [`Error::Unsupported`] unless they are on the host and of type `T`.
@@ -216,7 +304,10 @@ impl<'a> ViewMut<'a> {
     /// The outermost dimension before `row`, and from it on.
     pub fn split_at(self, row: usize) -> Result<(Self, Self)> {
         let before = self.0.rows(0..row)?;
-        Ok((Self(before, PhantomData), Self(self.0.rows(row..self.dims()[0])?, PhantomData)))
+        Ok((
+            Self(before, PhantomData),
+            Self(self.0.rows(row..self.dims()[0])?, PhantomData),
+        ))
     }
 
     /// The same view for a shorter time, leaving this one usable afterwards.

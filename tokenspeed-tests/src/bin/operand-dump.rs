@@ -9,8 +9,14 @@ use tokenspeed_bench::Workbench;
 use tokenspeed_kernel::{DType, Device, Purpose, registry, selection};
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let [_, device, folder] = &Vec::from_iter(std::env::args())[..] else { return Err("usage: DEVICE FOLDER".into()) };
-    let (device, folder, mut index) = (Device::open(device.parse()?)?, Path::new(folder), Vec::new());
+    let [_, device, folder] = &Vec::from_iter(std::env::args())[..] else {
+        return Err("usage: DEVICE FOLDER".into());
+    };
+    let (device, folder, mut index) = (
+        Device::open(device.parse()?)?,
+        Path::new(folder),
+        Vec::new(),
+    );
     fs::create_dir_all(folder)?;
     for op in registry()?.ops() {
         for &dtype in op.dtypes().iter().filter(|&&dtype| dtype != DType::F32) {
@@ -19,23 +25,36 @@ fn main() -> Result<(), Box<dyn Error>> {
                 if op.cost(&problem)?.bytes > 8e6 {
                     continue;
                 }
-                let (specs, mut workbench) = (op.operands(&problem)?, Workbench::new(&device, op, problem.clone(), 1)?);
+                let (specs, mut workbench) = (
+                    op.operands(&problem)?,
+                    Workbench::new(&device, op, problem.clone(), 1)?,
+                );
                 for stage in ["before", "after"] {
                     if stage == "after" {
                         selection::dispatch(op, &device, &problem, |kernel, device| {
                             kernel.run_on(device, workbench.operands())
                         })?;
                     }
-                    for spec in specs.iter().filter(|spec| spec.is_output || stage == "before") {
+                    for spec in specs
+                        .iter()
+                        .filter(|spec| spec.is_output || stage == "before")
+                    {
                         let bytes = workbench.operands().get(spec.role)?.to_bytes()?;
-                        fs::write(folder.join(format!("{}.{}.{stage}", index.len(), spec.role)), bytes)?;
+                        fs::write(
+                            folder.join(format!("{}.{}.{stage}", index.len(), spec.role)),
+                            bytes,
+                        )?;
                     }
                 }
-                let operands =
-                    specs.iter().map(|spec| json!({"role": spec.role, "dtype": spec.dtype, "dims": spec.dims}));
+                let operands = specs
+                    .iter()
+                    .map(|spec| json!({"role": spec.role, "dtype": spec.dtype, "dims": spec.dims}));
                 index.push(json!({"op": op.name(), "shape": problem.shape, "operands": Vec::from_iter(operands)}));
             }
         }
     }
-    Ok(fs::write(folder.join("index.json"), serde_json::to_vec(&index)?)?)
+    Ok(fs::write(
+        folder.join("index.json"),
+        serde_json::to_vec(&index)?,
+    )?)
 }

@@ -43,10 +43,19 @@ fn gemm(device: &Device) -> Result<impl FnMut() -> Result<()>> {
     gemm_of(device, DType::BF16, 8, 64)
 }
 
-fn gemm_of(device: &Device, dtype: DType, m: usize, width: usize) -> Result<impl FnMut() -> Result<()>> {
+fn gemm_of(
+    device: &Device,
+    dtype: DType,
+    m: usize,
+    width: usize,
+) -> Result<impl FnMut() -> Result<()>> {
     let matrix = |rows| Tensor::zeros(device, dtype, &[rows, width]);
     let (a, b, mut out) = (matrix(m)?, matrix(width)?, matrix(m)?);
-    let mm = registry()?.kernel(if device.id().is_cuda() { "mma_mm" } else { "cpu_packed_mm" })?;
+    let mm = registry()?.kernel(if device.id().is_cuda() {
+        "mma_mm"
+    } else {
+        "cpu_packed_mm"
+    })?;
     Ok(move || mm.run(device, Mm::new(a.view(), b.view(), out.view_mut())?))
 }
 
@@ -83,17 +92,24 @@ fn sample_twice() -> Result<()> {
 }
 
 fn compile(path: &Path) -> Result<()> {
-    println!("{:?}", source::compile_cached(path, &source::read(path)?, 90)?);
+    println!(
+        "{:?}",
+        source::compile_cached(path, &source::read(path)?, 90)?
+    );
     Ok(())
 }
 
 /// Prints the bytes in use after 1,000 and after 10,000 steps.
 fn windows() -> Result<()> {
     let (device, lanes) = (Device::auto()?, Lanes::new("toy", &["step"], 4, 100));
-    let mut profiler = mega_kernel_profile().schedule(schedule(1, 1, 3, 0, 0)?).start()?;
+    let mut profiler = mega_kernel_profile()
+        .schedule(schedule(1, 1, 3, 0, 0)?)
+        .start()?;
     while profiler.step_num() <= 10_000 {
         let mut call = prepare_call(&device, &lanes, "forward");
-        call.tracers().iter_mut().for_each(|tracer| (0..20).for_each(|task| tracer.begin(0, 0, task)));
+        call.tracers()
+            .iter_mut()
+            .for_each(|tracer| (0..20).for_each(|task| tracer.begin(0, 0, task)));
         call.complete();
         if [1000, 10_000].contains(&profiler.step_num()) {
             // SAFETY: it only reads the allocator's counters.
@@ -132,10 +148,14 @@ fn fork(calls_first: bool) {
 /// Both processes multiply on all cores. Prints the child's wait status.
 fn fork_between_gemms() -> Result<()> {
     let device = Device::cpu();
-    let (mut multiply, tensor) =
-        (gemm_of(&device, DType::F32, 256, 256)?, Tensor::zeros(&device, DType::F32, &[4096])?);
+    let (mut multiply, tensor) = (
+        gemm_of(&device, DType::F32, 256, 256)?,
+        Tensor::zeros(&device, DType::F32, &[4096])?,
+    );
     multiply()?;
-    for work in [&mut multiply as &mut dyn FnMut() -> Result<()>, &mut || tensor.to_f32().map(drop)] {
+    for work in [&mut multiply as &mut dyn FnMut() -> Result<()>, &mut || {
+        tensor.to_f32().map(drop)
+    }] {
         let mut status = -1;
         // SAFETY: the child only computes and exits, by an alarm if it hangs, and the parent waits for it.
         unsafe {
@@ -199,11 +219,16 @@ fn main() -> Result<()> {
             thread::sleep(Duration::from_secs(600));
         }
         "hip" => {
-            let library =
-                Library::open(std::env::var("TOKENSPEED_KERNEL_ROCTRACER_PATH").unwrap_or_default().as_ref())?;
+            let library = Library::open(
+                std::env::var("TOKENSPEED_KERNEL_ROCTRACER_PATH")
+                    .unwrap_or_default()
+                    .as_ref(),
+            )?;
             // SAFETY: the stand-in library declares it so.
             let launch = unsafe { library.function("stand_in_launch") }?;
-            [1000, 1000, 0].into_iter().for_each(|ns| hip_launch(launch, ns));
+            [1000, 1000, 0]
+                .into_iter()
+                .for_each(|ns| hip_launch(launch, ns));
         }
         _ => three_calls(),
     }

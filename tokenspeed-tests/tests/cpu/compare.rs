@@ -5,7 +5,9 @@ use serde_json::{Value, json};
 use crate::support::{Sandbox, list};
 
 fn case(kernel: &str, outcome: &str, median: f64, spread: f64) -> Value {
-    let samples: Vec<_> = (0..101).map(|index| median * (1.0 + spread * f64::from(index - 50) / 50.0)).collect();
+    let samples: Vec<_> = (0..101)
+        .map(|index| median * (1.0 + spread * f64::from(index - 50) / 50.0))
+        .collect();
     json!({
         "kernel": kernel, "solution": "s", "family": "gemm", "mode": "mm", "dtype": "torch.bfloat16", "shape": {"M": 1},
         "outcome": outcome, "is_baseline": false, "timestamp": "",
@@ -16,14 +18,25 @@ fn case(kernel: &str, outcome: &str, median: f64, spread: f64) -> Value {
 }
 
 fn save(sandbox: &Sandbox, name: &str, results: &[Value]) {
-    sandbox.write(name, json!({"format": "tokenspeed-bench", "version": 1, "results": results}).to_string());
+    sandbox.write(
+        name,
+        json!({"format": "tokenspeed-bench", "version": 1, "results": results}).to_string(),
+    );
 }
 
 #[test]
 fn each_case_gets_its_verdict() {
     let sandbox = Sandbox::new();
     let steady = |kernel, median| case(kernel, "passed", median, 0.005);
-    let old = ["same", "slower", "faster", "unclear", "now wrong", "only in old"].map(|kernel| steady(kernel, 100.0));
+    let old = [
+        "same",
+        "slower",
+        "faster",
+        "unclear",
+        "now wrong",
+        "only in old",
+    ]
+    .map(|kernel| steady(kernel, 100.0));
     let new = [
         steady("same", 100.5),
         steady("slower", 105.0),
@@ -34,14 +47,25 @@ fn each_case_gets_its_verdict() {
     ];
     save(&sandbox, "old.json", &old);
     save(&sandbox, "new.json", &new);
-    let output =
-        sandbox.run("plain-bench compare old.json new.json --format json").expect(1).says("2 of 7 cases").json();
-    assert!(list(&output["cases"]).iter().all(|case| case["kernel"] == case["verdict"]), "{output:#}");
+    let output = sandbox
+        .run("plain-bench compare old.json new.json --format json")
+        .expect(1)
+        .says("2 of 7 cases")
+        .json();
+    assert!(
+        list(&output["cases"])
+            .iter()
+            .all(|case| case["kernel"] == case["verdict"]),
+        "{output:#}"
+    );
     let [low, high] = [0, 1].map(|end| output["cases"][1]["interval_pct"][end].as_f64().unwrap());
     assert!(0.0 < low && low < 5.0 && 5.0 < high);
 
     save(&sandbox, "new.json", &new[..4]);
-    sandbox.run("plain-bench compare old.json new.json --format csv").expect(1).says("slower,100.00,105.00,+5.0%");
+    sandbox
+        .run("plain-bench compare old.json new.json --format csv")
+        .expect(1)
+        .says("slower,100.00,105.00,+5.0%");
     sandbox
         .run("plain-bench compare old.json new.json --threshold 10 --format markdown")
         .expect(0)
@@ -51,15 +75,23 @@ fn each_case_gets_its_verdict() {
 #[test]
 fn on_a_noisy_host_the_fastest_calls_settle_a_doubt() {
     let sandbox = Sandbox::new();
-    for (name, median, spread) in
-        [("old.json", 100.0, 0.3), ("all_slower.json", 128.0, 0.3), ("noisier.json", 128.0, 0.45)]
-    {
+    for (name, median, spread) in [
+        ("old.json", 100.0, 0.3),
+        ("all_slower.json", 128.0, 0.3),
+        ("noisier.json", 128.0, 0.45),
+    ] {
         let mut result = case("k", "passed", median, spread);
         result["timing"]["timer"] = "wall".into();
         save(&sandbox, name, &[result]);
     }
-    sandbox.run("plain-bench compare old.json all_slower.json").expect(1).says("| slower");
-    sandbox.run("plain-bench compare old.json noisier.json").expect(0).says("| unclear");
+    sandbox
+        .run("plain-bench compare old.json all_slower.json")
+        .expect(1)
+        .says("| slower");
+    sandbox
+        .run("plain-bench compare old.json noisier.json")
+        .expect(0)
+        .says("| unclear");
 }
 
 #[test]
@@ -79,12 +111,23 @@ fn another_card_or_timer_is_a_warning() {
 #[test]
 fn exports_compare_with_saves_and_may_hold_pythons_nan() {
     let sandbox = Sandbox::new();
-    sandbox.run(&format!("{} --shapes M=1,N=2,K=3 --save s.json --export e.json", crate::BENCH)).expect(0);
-    sandbox.run("plain-bench compare s.json e.json").expect(0).says("+0.0%");
+    sandbox
+        .run(&format!(
+            "{} --shapes M=1,N=2,K=3 --save s.json --export e.json",
+            crate::BENCH
+        ))
+        .expect(0);
+    sandbox
+        .run("plain-bench compare s.json e.json")
+        .expect(0)
+        .says("+0.0%");
     let mut export = sandbox.json("e.json");
     (export[0]["numerics_passed"], export[0]["max_abs_diff"]) = (false.into(), "bare".into());
     sandbox.write("python.json", export.to_string().replace("\"bare\"", "NaN"));
-    sandbox.run("plain-bench compare e.json python.json").expect(1).says("now wrong");
+    sandbox
+        .run("plain-bench compare e.json python.json")
+        .expect(1)
+        .says("now wrong");
 }
 
 #[test]
@@ -93,13 +136,19 @@ fn files_that_cannot_be_compared_are_refused() {
     save(&sandbox, "a.json", &[case("a", "passed", 1.0, 0.0)]);
     save(&sandbox, "b.json", &[case("b", "passed", 1.0, 0.0)]);
     save(&sandbox, "negative.json", &[case("a", "passed", -1.0, 0.0)]);
-    sandbox.write("newer.json", r#"{"format": "tokenspeed-bench", "version": 2, "results": [7]}"#);
+    sandbox.write(
+        "newer.json",
+        r#"{"format": "tokenspeed-bench", "version": 2, "results": [7]}"#,
+    );
     for (file, status, message) in [
         ("b.json", 1, "no case in common"),
         ("negative.json", 2, "not a positive number"),
         ("newer.json", 2, "version 2"),
         ("absent.json", 2, "absent.json: No such file"),
     ] {
-        sandbox.run(&format!("plain-bench compare a.json {file}")).expect(status).says(message);
+        sandbox
+            .run(&format!("plain-bench compare a.json {file}"))
+            .expect(status)
+            .says(message);
     }
 }

@@ -1,7 +1,9 @@
 //! The built-in kernels are right, and verification catches those that are not.
 
 use tokenspeed_bench::Workbench;
-use tokenspeed_kernel::{Cost, DType, Device, Purpose, Shape, Tensor, bf16, ops::gemm::Mm, registry, shape};
+use tokenspeed_kernel::{
+    Cost, DType, Device, Purpose, Shape, Tensor, bf16, ops::gemm::Mm, registry, shape,
+};
 
 use crate::support::{
     self,
@@ -13,16 +15,28 @@ fn no_right_gemm_fails_in_100_seeds_and_the_tolerance_is_tight() {
     let mut checks = Checks::default();
     checks.run_seeds(&Device::cpu(), op("gemm.mm"), 0..100);
     // With 16-bit outputs, right kernels come within a tenth of failing.
-    assert!(checks.finish().into_iter().all(|(dtype, used)| used > if dtype == DType::F32 { 0.05 } else { 0.9 }));
+    assert!(
+        checks
+            .finish()
+            .into_iter()
+            .all(|(dtype, used)| used > if dtype == DType::F32 { 0.05 } else { 0.9 })
+    );
 }
 
 #[test]
 fn the_other_ops_are_right_on_ragged_shapes_and_their_own() {
-    for op in registry().unwrap().ops().into_iter().filter(|op| op.name() != "gemm.mm") {
+    for op in registry()
+        .unwrap()
+        .ops()
+        .into_iter()
+        .filter(|op| op.name() != "gemm.mm")
+    {
         let mut checks = Checks::default();
         checks.run_seeds(&Device::cpu(), op, 0..18);
         let shapes = op.shapes(Purpose::Verify, DType::BF16, Device::cpu().info());
-        shapes.iter().for_each(|shape| checks.run(&Device::cpu(), op, DType::BF16, shape, 1, 4096));
+        shapes
+            .iter()
+            .for_each(|shape| checks.run(&Device::cpu(), op, DType::BF16, shape, 1, 4096));
         assert!(
             checks.finish()[&DType::BF16] > 0.2 || op.mode() == "argmax",
             "the tolerance of {} is slack",
@@ -36,7 +50,14 @@ fn the_smallest_and_the_threaded_gemms_are_right() {
     let mut checks = Checks::default();
     for &dtype in DType::FLOATS {
         for (m, n, k) in [(1, 1, 1), (17, 129, 257), (2, 1000, 1000), (260, 200, 300)] {
-            checks.run(&Device::cpu(), op("gemm.mm"), dtype, &shape!(M = m, N = n, K = k), 7, 4096);
+            checks.run(
+                &Device::cpu(),
+                op("gemm.mm"),
+                dtype,
+                &shape!(M = m, N = n, K = k),
+                7,
+                4096,
+            );
         }
     }
     checks.finish();
@@ -55,12 +76,24 @@ fn foreign_values_stay_out_of_attention() {
 #[test]
 fn attention_that_misses_one_key_in_8192_is_caught() {
     let (device, op) = (Device::cpu(), op("attention.decode"));
-    let problem =
-        op.problem(DType::BF16, &shape!(batch = 1, seq_len = 8192, num_q_heads = 8, num_kv_heads = 2, head_dim = 64));
-    let verdict = Workbench::new(&device, op, problem.unwrap(), 1).unwrap().check(|operands| {
-        operands.get_mut("seq_lens")?.write_bytes(&8191i32.to_ne_bytes())?;
-        registry()?.kernel("cpu_decode")?.run_on(&device, operands)
-    });
+    let problem = op.problem(
+        DType::BF16,
+        &shape!(
+            batch = 1,
+            seq_len = 8192,
+            num_q_heads = 8,
+            num_kv_heads = 2,
+            head_dim = 64
+        ),
+    );
+    let verdict = Workbench::new(&device, op, problem.unwrap(), 1)
+        .unwrap()
+        .check(|operands| {
+            operands
+                .get_mut("seq_lens")?
+                .write_bytes(&8191i32.to_ne_bytes())?;
+            registry()?.kernel("cpu_decode")?.run_on(&device, operands)
+        });
     assert!(verdict.unwrap().mismatches > 0);
 }
 
@@ -68,7 +101,9 @@ fn attention_that_misses_one_key_in_8192_is_caught() {
 #[test]
 fn every_op_describes_the_problem_that_it_was_made_from() {
     let sandbox = support::Sandbox::new();
-    sandbox.run("@CAPTURE_SHAPES=1 operand-dump cpu dump").expect(0);
+    sandbox
+        .run("@CAPTURE_SHAPES=1 operand-dump cpu dump")
+        .expect(0);
     let (records, index) = (sandbox.json("shapes.json"), sandbox.json("dump/index.json"));
     assert_eq!(support::list(&records).len(), support::list(&index).len());
     for (record, case) in support::list(&records).iter().zip(support::list(&index)) {
@@ -80,7 +115,12 @@ fn every_op_describes_the_problem_that_it_was_made_from() {
 
 #[test]
 fn costs_are_those_worked_by_hand() {
-    let heads = |shape: Shape| shape.with("num_q_heads", 4).with("num_kv_heads", 2).with("head_dim", 8);
+    let heads = |shape: Shape| {
+        shape
+            .with("num_q_heads", 4)
+            .with("num_kv_heads", 2)
+            .with("head_dim", 8)
+    };
     for (name, shape, flops, bytes) in [
         (
             "attention.decode",
@@ -97,34 +137,65 @@ fn costs_are_those_worked_by_hand() {
         // Sequences of 3 and 1 tokens have 1 + 2 + 2 and 1 pairs.
         (
             "attention.mha_prefill",
-            heads(shape!(batch_size = 2, total_q = 4, max_seqlen = 3, window = 2)),
+            heads(shape!(
+                batch_size = 2,
+                total_q = 4,
+                max_seqlen = 3,
+                window = 2
+            )),
             4 * 6 * 32,
             4 * 96 * 2 + 12,
         ),
-        ("norm.rmsnorm", shape!(M = 2, N = 5, residual = true), 40, (4 * 10 + 5) * 2),
-        ("quantization.fp8_with_scale", shape!(M = 2, K = 130, granularity = "token_group"), 260, 3 * 260 + 4 * 4),
+        (
+            "norm.rmsnorm",
+            shape!(M = 2, N = 5, residual = true),
+            40,
+            (4 * 10 + 5) * 2,
+        ),
+        (
+            "quantization.fp8_with_scale",
+            shape!(M = 2, K = 130, granularity = "token_group"),
+            260,
+            3 * 260 + 4 * 4,
+        ),
     ] {
-        let cost = op(name).cost(&op(name).problem(DType::BF16, &shape).unwrap()).unwrap();
-        assert_eq!(cost, Cost::new(flops.into(), bytes.into()), "{name} {shape}");
+        let cost = op(name)
+            .cost(&op(name).problem(DType::BF16, &shape).unwrap())
+            .unwrap();
+        assert_eq!(
+            cost,
+            Cost::new(flops.into(), bytes.into()),
+            "{name} {shape}"
+        );
     }
 }
 
 #[test]
 fn fp32_with_inputs_rounded_to_tf32_is_caught() {
     let (device, op) = (Device::cpu(), registry().unwrap().op("gemm.mm").unwrap());
-    let mut workbench =
-        Workbench::new(&device, op, op.problem(DType::F32, &shape!(M = 16, N = 64, K = 4096)).unwrap(), 1).unwrap();
+    let mut workbench = Workbench::new(
+        &device,
+        op,
+        op.problem(DType::F32, &shape!(M = 16, N = 64, K = 4096))
+            .unwrap(),
+        1,
+    )
+    .unwrap();
     let verdict = workbench.check(|operands| {
         let rounded = |role| {
             let tensor = operands.get(role)?;
-            let values: Vec<_> =
-                tensor.to_f32()?.iter().map(|value| f32::from_bits((value.to_bits() + 0x1000) & !0x1fff)).collect();
+            let values: Vec<_> = tensor
+                .to_f32()?
+                .iter()
+                .map(|value| f32::from_bits((value.to_bits() + 0x1000) & !0x1fff))
+                .collect();
             Tensor::from_slice(&device, &values, tensor.dims())
         };
         let (a, b) = (rounded("a")?, rounded("b")?);
-        registry()?
-            .kernel("cpu_packed_mm")?
-            .run(&device, Mm::new(a.view(), b.view(), operands.get_mut("out")?.view_mut())?)
+        registry()?.kernel("cpu_packed_mm")?.run(
+            &device,
+            Mm::new(a.view(), b.view(), operands.get_mut("out")?.view_mut())?,
+        )
     });
     assert!(verdict.unwrap().mismatches > 100);
 }
@@ -132,17 +203,30 @@ fn fp32_with_inputs_rounded_to_tf32_is_caught() {
 #[test]
 fn one_element_two_steps_off_is_caught() {
     let (device, op) = (Device::cpu(), registry().unwrap().op("gemm.mm").unwrap());
-    let mut workbench =
-        Workbench::new(&device, op, op.problem(DType::BF16, &shape!(M = 4, N = 8, K = 256)).unwrap(), 1).unwrap();
+    let mut workbench = Workbench::new(
+        &device,
+        op,
+        op.problem(DType::BF16, &shape!(M = 4, N = 8, K = 256))
+            .unwrap(),
+        1,
+    )
+    .unwrap();
     for at in 0..32 {
         let verdict = workbench.check(|operands| {
-            registry()?.kernel("cpu_dot_mm")?.run_on(&device, operands)?;
+            registry()?
+                .kernel("cpu_dot_mm")?
+                .run_on(&device, operands)?;
             let out = operands.get_mut("out")?.view_mut().into_slice::<bf16>()?;
             out[at] = bf16::from_bits(out[at].to_bits() + 2);
             Ok(())
         });
         assert_eq!(
-            verdict.unwrap().worst.iter().map(|worst| &worst.coordinates).collect::<Vec<_>>(),
+            verdict
+                .unwrap()
+                .worst
+                .iter()
+                .map(|worst| &worst.coordinates)
+                .collect::<Vec<_>>(),
             [&[at / 8, at % 8]]
         );
     }
@@ -151,25 +235,47 @@ fn one_element_two_steps_off_is_caught() {
 #[test]
 fn operands_that_do_not_fit_are_refused_by_name() {
     let tensor = |dtype, dims: &[usize]| Tensor::zeros(&Device::cpu(), dtype, dims).unwrap();
-    let (a, fp8, mut out) =
-        (tensor(DType::BF16, &[2, 4]), tensor(DType::F8E4M3, &[2, 4]), tensor(DType::BF16, &[2, 2]));
+    let (a, fp8, mut out) = (
+        tensor(DType::BF16, &[2, 4]),
+        tensor(DType::F8E4M3, &[2, 4]),
+        tensor(DType::BF16, &[2, 2]),
+    );
     let refusal = |op: tokenspeed_kernel::Result<Mm<'_>>| op.unwrap_err().to_string();
     assert_eq!(
-        refusal(Mm::new(a.view(), tensor(DType::BF16, &[2, 5]).view(), out.view_mut())),
+        refusal(Mm::new(
+            a.view(),
+            tensor(DType::BF16, &[2, 5]).view(),
+            out.view_mut()
+        )),
         "b must be bf16 [2, 4], not bf16 [2, 5]"
     );
     assert_eq!(
-        refusal(Mm::new(tensor(DType::BF16, &[0, 4]).view(), a.view(), out.view_mut())),
+        refusal(Mm::new(
+            tensor(DType::BF16, &[0, 4]).view(),
+            a.view(),
+            out.view_mut()
+        )),
         "M must be a positive integer, not 0"
     );
     assert!(refusal(Mm::new(fp8.view(), fp8.view(), out.view_mut())).contains("need scales"));
     let (one, three) = (tensor(DType::F32, &[1]), tensor(DType::F32, &[3]));
     assert!(
-        refusal(Mm::scaled(fp8.view(), one.view(), fp8.view(), three.view(), out.view_mut()))
-            .starts_with("b_scales must be fp32 [2]")
+        refusal(Mm::scaled(
+            fp8.view(),
+            one.view(),
+            fp8.view(),
+            three.view(),
+            out.view_mut()
+        ))
+        .starts_with("b_scales must be fp32 [2]")
     );
     assert!(
-        refusal(Mm::new(a.view(), a.view(), out.view_mut()).unwrap().with_bias(one.view())).starts_with("bias must be")
+        refusal(
+            Mm::new(a.view(), a.view(), out.view_mut())
+                .unwrap()
+                .with_bias(one.view())
+        )
+        .starts_with("bias must be")
     );
 }
 

@@ -25,9 +25,16 @@ const BENCH: &str = "plain-bench --device cpu --bench-iters 3 --warmup-iters 1 -
 
 /// Compiles a stand-in for a vendor's library into the sandbox, and returns its path.
 fn build_stand_in(sandbox: &support::Sandbox, name: &str) -> String {
-    let (source, library) =
-        (format!("{}/tests/data/{name}.c", env!("CARGO_MANIFEST_DIR")), sandbox.path(&format!("{name}.so")));
-    support::finish(std::process::Command::new("cc").args(["-shared", "-fPIC", &source, "-o"]).arg(&library)).expect(0);
+    let (source, library) = (
+        format!("{}/tests/data/{name}.c", env!("CARGO_MANIFEST_DIR")),
+        sandbox.path(&format!("{name}.so")),
+    );
+    support::finish(
+        std::process::Command::new("cc")
+            .args(["-shared", "-fPIC", &source, "-o"])
+            .arg(&library),
+    )
+    .expect(0);
     library.display().to_string()
 }
 

@@ -13,10 +13,22 @@ fn ranges_stay_paired_through_a_flipped_switch_and_a_panic() {
     let expected = format!(
         "category 1 model\n{forward}{calls}{pop}push tokenspeed odd ff0000ff 0\n{pop}{forward}{pop}{forward}{pop}"
     );
-    assert_eq!(sandbox.run(&format!("{tool} TOKENSPEED_NVTX=Y workload ranges")).expect(0).out, expected);
+    assert_eq!(
+        sandbox
+            .run(&format!("{tool} TOKENSPEED_NVTX=Y workload ranges"))
+            .expect(0)
+            .out,
+        expected
+    );
 }
 
 #[test]
 fn without_a_tool_ranges_do_nothing() {
-    assert_eq!(Sandbox::new().run("TOKENSPEED_NVTX=1 workload").expect(0).err, "");
+    assert_eq!(
+        Sandbox::new()
+            .run("TOKENSPEED_NVTX=1 workload")
+            .expect(0)
+            .err,
+        ""
+    );
 }

@@ -41,12 +41,29 @@ fn every_spelling_gives_the_clean_files_shapes() {
         utf16(texts[11], u16::to_le_bytes),
         [b"Gr\xf6\xdfen\n", texts[0].as_bytes()].concat(),
     ];
-    for content in texts.iter().map(|text| text.as_bytes()).chain(encoded.iter().map(Vec::as_slice)) {
+    for content in texts
+        .iter()
+        .map(|text| text.as_bytes())
+        .chain(encoded.iter().map(Vec::as_slice))
+    {
         let finished = run(content);
-        assert_eq!(finished.status, Some(0), "{}\n{}", content.escape_ascii(), finished.err);
-        let shapes: Vec<_> =
-            list(&finished.json()["results"]).iter().map(|result| result["shape"].to_string()).collect();
-        assert_eq!(shapes, [r#"{"K":1024,"M":1,"N":2}"#, r#"{"K":6,"M":4,"N":5}"#], "{}", content.escape_ascii());
+        assert_eq!(
+            finished.status,
+            Some(0),
+            "{}\n{}",
+            content.escape_ascii(),
+            finished.err
+        );
+        let shapes: Vec<_> = list(&finished.json()["results"])
+            .iter()
+            .map(|result| result["shape"].to_string())
+            .collect();
+        assert_eq!(
+            shapes,
+            [r#"{"K":1024,"M":1,"N":2}"#, r#"{"K":6,"M":4,"N":5}"#],
+            "{}",
+            content.escape_ascii()
+        );
     }
 }
 
@@ -54,14 +71,26 @@ fn every_spelling_gives_the_clean_files_shapes() {
 fn a_bad_file_is_refused_with_its_line_and_cause() {
     for (content, message) in [
         ("M,N,K\n1,2,3\n\n\n1,2,\n", "shapes.txt:5: K is missing"),
-        ("title\n\nM,N,K,Q\n1,2,3,4\n", "shapes.txt:4: unknown key \"Q\""),
+        (
+            "title\n\nM,N,K,Q\n1,2,3,4\n",
+            "shapes.txt:4: unknown key \"Q\"",
+        ),
         ("M;N;K\n1;2;4,096\n", "shapes.txt:2: K=4,096 is ambiguous"),
-        ("M,N,K\n1,2,4,096\n", "shapes.txt:2: the value 096 in column 4 has no name"),
+        (
+            "M,N,K\n1,2,4,096\n",
+            "shapes.txt:2: the value 096 in column 4 has no name",
+        ),
         ("M,N,K,m\n1,2,3,4\n", "shapes.txt:2: M is given twice"),
         ("M,N,K,dtype\n1,2,3,fp4\n", "shapes.txt:2: unknown dtype"),
-        ("M,N,K\n# old\n#REF!,2,3\n1,2,3\n", "shapes.txt:3: M=#REF! is not a positive integer"),
+        (
+            "M,N,K\n# old\n#REF!,2,3\n1,2,3\n",
+            "shapes.txt:3: M=#REF! is not a positive integer",
+        ),
         ("1,2,3\n", "shapes.txt:1: no line names the columns"),
-        ("1,2,3\nM,N,K\n4,5,6\n", "shapes.txt:1: these values come before the header"),
+        (
+            "1,2,3\nM,N,K\n4,5,6\n",
+            "shapes.txt:1: these values come before the header",
+        ),
         ("M,N,K\n", "no shapes"),
         ("", "no shapes"),
         (
@@ -74,7 +103,10 @@ fn a_bad_file_is_refused_with_its_line_and_cause() {
         ("{\"M\":[1,2],\"N\":[1],\"K\":[1]}", "N has 1 values"),
         (&"[".repeat(100_000), "invalid JSON"),
         ("PK\x03\x04", "save a workbook as CSV"),
-        (&format!("M,N,K\n{}", "1,1,1\n".repeat(100_001)), "limit of 100000 shapes"),
+        (
+            &format!("M,N,K\n{}", "1,1,1\n".repeat(100_001)),
+            "limit of 100000 shapes",
+        ),
     ] {
         run(content.as_bytes()).expect(2).says(message);
     }

@@ -10,7 +10,10 @@ fn run(sandbox: &Sandbox, line: &str) -> Finished {
     for name in ["libcuda.so", "libcuda.so.1"] {
         let _ = std::os::unix::fs::symlink(&library, sandbox.path(name));
     }
-    sandbox.run(&format!("LD_LIBRARY_PATH={} @CUPTI_PATH={library} {line}", sandbox.path("").display()))
+    sandbox.run(&format!(
+        "LD_LIBRARY_PATH={} @CUPTI_PATH={library} {line}",
+        sandbox.path("").display()
+    ))
 }
 
 #[test]
@@ -22,8 +25,14 @@ fn device_timers_leave_out_the_gate_the_cache_clear_and_host_gaps() {
             );
             let save = run(&Sandbox::new(), &line).expect(0).json();
             let timing = |kernel| &result_of(&save, kernel)["timing"];
-            for kernel in ["spin", "spin_after_host_delay", "spin_in_halves_with_host_gap", "spin_on_side_stream"] {
-                let is_five = |time: &serde_json::Value| (time.as_f64().unwrap() - 5.0).abs() < 1e-3;
+            for kernel in [
+                "spin",
+                "spin_after_host_delay",
+                "spin_in_halves_with_host_gap",
+                "spin_on_side_stream",
+            ] {
+                let is_five =
+                    |time: &serde_json::Value| (time.as_f64().unwrap() - 5.0).abs() < 1e-3;
                 assert!(
                     list(&timing(kernel)["samples_us"]).iter().all(is_five),
                     "{timer} {cache} {kernel}: {}",
@@ -31,32 +40,63 @@ fn device_timers_leave_out_the_gate_the_cache_clear_and_host_gaps() {
                 );
             }
             assert!(timing("spin")["timer"] == timer && list(&timing("spin")["notes"]).is_empty());
-            assert!(timing("spin_and_synchronize")["notes"].to_string().contains("waits for the device"));
-            assert_eq!(timing("spin_on_side_stream")["timer"], if timer == "graph" { "events" } else { timer });
+            assert!(
+                timing("spin_and_synchronize")["notes"]
+                    .to_string()
+                    .contains("waits for the device")
+            );
+            assert_eq!(
+                timing("spin_on_side_stream")["timer"],
+                if timer == "graph" { "events" } else { timer }
+            );
         }
     }
 }
 
 #[test]
 fn a_held_cupti_is_named_and_the_work_goes_on() {
-    let (sandbox, bench) =
-        (Sandbox::new(), "STAND_IN_HELD=1 fixture-bench spin --shapes len=1,ns=5000 --bench-iters 3");
-    run(&sandbox, bench).expect(0).says("timed by events").says("held by another tool");
-    run(&sandbox, &format!("{bench} --timer cupti")).expect(1).says("held by another tool");
-    assert_eq!(run(&sandbox, "STAND_IN_HELD=1 @PROFILE=1 workload layers").expect(0).says("Nsight").warnings(), 1);
+    let (sandbox, bench) = (
+        Sandbox::new(),
+        "STAND_IN_HELD=1 fixture-bench spin --shapes len=1,ns=5000 --bench-iters 3",
+    );
+    run(&sandbox, bench)
+        .expect(0)
+        .says("timed by events")
+        .says("held by another tool");
+    run(&sandbox, &format!("{bench} --timer cupti"))
+        .expect(1)
+        .says("held by another tool");
+    assert_eq!(
+        run(&sandbox, "STAND_IN_HELD=1 @PROFILE=1 workload layers")
+            .expect(0)
+            .says("Nsight")
+            .warnings(),
+        1
+    );
 }
 
 #[test]
 fn graph_replays_count_in_the_profile_and_the_capture() {
     let sandbox = Sandbox::new();
-    assert_eq!(run(&sandbox, "@PROFILE=1 @CAPTURE_SHAPES=1 workload graph").expect(0).err, "");
+    assert_eq!(
+        run(&sandbox, "@PROFILE=1 @CAPTURE_SHAPES=1 workload graph")
+            .expect(0)
+            .err,
+        ""
+    );
     let tree = sandbox.json("profile.hatchet");
     let captured = frame(&tree, &["captured", "gemm.mm[mma_mm]"]);
     assert_eq!(
         ["count", "time (ns)", "calls", "flops16"].map(|metric| total(captured, metric)),
         [300, 300_000, 300, 300 * 2 * 8 * 64 * 64]
     );
-    assert_eq!((total(&tree[0], "count"), list(&sandbox.json("shapes.json")).len()), (300, 300));
+    assert_eq!(
+        (
+            total(&tree[0], "count"),
+            list(&sandbox.json("shapes.json")).len()
+        ),
+        (300, 300)
+    );
     assert_eq!(tree[1]["CUDA"]["0"]["arch"], "80");
 }
 
@@ -64,25 +104,48 @@ fn graph_replays_count_in_the_profile_and_the_capture() {
 fn refused_pc_sampling_is_one_warning_and_kernels_are_still_timed() {
     let sandbox = Sandbox::new();
     assert_eq!(
-        run(&sandbox, "@PROFILE=1 @PROFILE_MODE=pcsampling workload layers").expect(0).says("only timed").warnings(),
+        run(
+            &sandbox,
+            "@PROFILE=1 @PROFILE_MODE=pcsampling workload layers"
+        )
+        .expect(0)
+        .says("only timed")
+        .warnings(),
         1
     );
-    assert_eq!(total(frame(&sandbox.json("profile.hatchet"), &["layer", "gemm.mm[mma_mm]"]), "count"), 2);
+    assert_eq!(
+        total(
+            frame(
+                &sandbox.json("profile.hatchet"),
+                &["layer", "gemm.mm[mma_mm]"]
+            ),
+            "count"
+        ),
+        2
+    );
 }
 
 #[test]
 fn lost_pc_samples_are_counted_in_a_warning() {
-    run(&Sandbox::new(), "STAND_IN_LOSES_SAMPLES=1 @PROFILE=1 @PROFILE_MODE=pcsampling workload layers")
-        .expect(0)
-        .says("no samples of 2 of 2 launches")
-        .says("dropped 14 PC samples");
+    run(
+        &Sandbox::new(),
+        "STAND_IN_LOSES_SAMPLES=1 @PROFILE=1 @PROFILE_MODE=pcsampling workload layers",
+    )
+    .expect(0)
+    .says("no samples of 2 of 2 launches")
+    .says("dropped 14 PC samples");
 }
 
 #[test]
 fn the_profiler_and_the_timer_share_cupti() {
     let sandbox = Sandbox::new();
     let line = "fixture-bench spin --shapes len=1,ns=5000 --warmup-iters 1 --bench-iters 3 --proton --format json";
-    assert_eq!(result_of(&run(&sandbox, line).expect(0).json(), "spin")["latency"]["p50"], 5.0);
-    let summary = sandbox.run("plain-bench summary bench_spin.chrome_trace --format csv").expect(0);
+    assert_eq!(
+        result_of(&run(&sandbox, line).expect(0).json(), "spin")["latency"]["p50"],
+        5.0
+    );
+    let summary = sandbox
+        .run("plain-bench summary bench_spin.chrome_trace --format csv")
+        .expect(0);
     summary.says("test.first[spin],\"fp32: len=1, ns=5000\",7,0.035,5.00,");
 }

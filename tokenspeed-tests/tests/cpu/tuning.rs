@@ -11,33 +11,47 @@ const LLAMA: &str = "llama --random-weights tiny --device cpu --prompt a --max-t
 fn only_a_right_kernel_enters_the_table_and_other_entries_stay() {
     let sandbox = Sandbox::new();
     sandbox
-        .run(&format!("fixture-bench tune --op gemm.mm --shapes M=17,N=33,K=257 {QUICKLY}"))
+        .run(&format!(
+            "fixture-bench tune --op gemm.mm --shapes M=17,N=33,K=257 {QUICKLY}"
+        ))
         .expect(1)
         .says("TOKENSPEED_KERNEL_TUNING=tuning.json");
     sandbox.run(&format!("@CAPTURE_SHAPES=1 {LLAMA}")).expect(0);
     for _ in 0..2 {
         sandbox
-            .run(&format!("plain-bench tune shapes.json --op norm.rmsnorm --top 1 {QUICKLY}"))
+            .run(&format!(
+                "plain-bench tune shapes.json --op norm.rmsnorm --top 1 {QUICKLY}"
+            ))
             .expect(0)
             .says("cpu_rmsnorm@portable");
     }
     let table = sandbox.json("tuning.json");
-    let [first, second] = list(&table["entries"]) else { panic!("{table}") };
+    let [first, second] = list(&table["entries"]) else {
+        panic!("{table}")
+    };
     assert!(
         !first["kernel"].as_str().unwrap().starts_with("wrong")
             && first["shape"] == json!({"M": 17, "N": 33, "K": 257})
     );
     assert_eq!(
         (&second["op"], &second["shape"]),
-        (&json!("norm.rmsnorm"), &json!({"M": 1, "N": 256, "residual": true}))
+        (
+            &json!("norm.rmsnorm"),
+            &json!({"M": 1, "N": 256, "residual": true})
+        )
     );
 
     sandbox.write("notes.json", "{}");
     sandbox
-        .run(&format!("plain-bench tune --op norm.rmsnorm -o notes.json {QUICKLY}"))
+        .run(&format!(
+            "plain-bench tune --op norm.rmsnorm -o notes.json {QUICKLY}"
+        ))
         .expect(2)
         .says("not a tuning table");
-    sandbox.run("plain-bench tune shapes.json -o shapes.json").expect(2).says("would overwrite");
+    sandbox
+        .run("plain-bench tune shapes.json -o shapes.json")
+        .expect(2)
+        .says("would overwrite");
     assert_eq!(sandbox.json("notes.json"), json!({}));
 }
 
@@ -49,18 +63,34 @@ fn selection_follows_a_table_and_ignores_a_bad_one_with_a_warning() {
         let entry = json!({"device": device, "op": "gemm.mm", "dtype": "bf16", "shape": shape, "kernel": "cpu_packed_mm", "config": config});
         sandbox.write(
             "t.json",
-            json!({"format": "tokenspeed-tuning", "version": version, "entries": [entry]}).to_string(),
+            json!({"format": "tokenspeed-tuning", "version": version, "entries": [entry]})
+                .to_string(),
         );
     };
     let run = |variables: &str| {
-        let run = sandbox.run(&format!("{variables} @TUNING=t.json @CAPTURE_SHAPES=1 {LLAMA}")).expect(0);
+        let run = sandbox
+            .run(&format!(
+                "{variables} @TUNING=t.json @CAPTURE_SHAPES=1 {LLAMA}"
+            ))
+            .expect(0);
         let is_packed = |record: &&Value| record["kernel_name"] == "cpu_packed_mm";
-        (list(&sandbox.json("shapes.json")).iter().filter(is_packed).count(), run)
+        (
+            list(&sandbox.json("shapes.json"))
+                .iter()
+                .filter(is_packed)
+                .count(),
+            run,
+        )
     };
     write(&cpu.info().name, "portable", 1);
-    assert_eq!([run(""), run("@OVERRIDE_GEMM_MM=cpu")].map(|(tuned, run)| (tuned, run.warnings())), [(1, 0), (0, 0)]);
+    assert_eq!(
+        [run(""), run("@OVERRIDE_GEMM_MM=cpu")].map(|(tuned, run)| (tuned, run.warnings())),
+        [(1, 0), (0, 0)]
+    );
     sandbox
-        .run("@TUNING=t.json plain-bench explain --device cpu --op gemm.mm --shapes M=1,N=500,K=256")
+        .run(
+            "@TUNING=t.json plain-bench explain --device cpu --op gemm.mm --shapes M=1,N=500,K=256",
+        )
         .expect(0)
         .says("cpu_packed_mm@portable (tuned)");
 
@@ -73,12 +103,17 @@ fn selection_follows_a_table_and_ignores_a_bad_one_with_a_warning() {
         let (tuned, run) = run("");
         assert_eq!((tuned, run.says(cause).warnings()), (0, 1));
     }
-    for (edit, expected) in
-        [(json!({"K": "n/a"}), (0, 1)), (json!({"k2": 1}), (0, 1)), (json!({"bias": false}), (1, 0))]
-    {
+    for (edit, expected) in [
+        (json!({"K": "n/a"}), (0, 1)),
+        (json!({"k2": 1}), (0, 1)),
+        (json!({"bias": false}), (1, 0)),
+    ] {
         write(&cpu.info().name, "portable", 1);
         let mut table = sandbox.json("t.json");
-        table["entries"][0]["shape"].as_object_mut().unwrap().extend(edit.as_object().unwrap().clone());
+        table["entries"][0]["shape"]
+            .as_object_mut()
+            .unwrap()
+            .extend(edit.as_object().unwrap().clone());
         sandbox.write("t.json", table.to_string());
         let (tuned, run) = run("");
         assert_eq!((tuned, run.warnings()), expected, "{edit}");
@@ -91,17 +126,45 @@ fn selection_follows_a_table_and_ignores_a_bad_one_with_a_warning() {
 fn shards_write_files_of_their_own_even_if_idle_and_their_tables_merge() {
     let (sandbox, shapes) = (Sandbox::new(), "--op norm.rmsnorm --shapes M=1,N=8;M=2,N=8");
     for shard in 0..3 {
-        sandbox.run(&format!("plain-bench tune {shapes} {QUICKLY} --shard {shard}/3 -o t{{rank}}.json")).expect(0);
+        sandbox
+            .run(&format!(
+                "plain-bench tune {shapes} {QUICKLY} --shard {shard}/3 -o t{{rank}}.json"
+            ))
+            .expect(0);
     }
-    sandbox.run("plain-bench merge t0.json t1.json t2.json -o all.json").expect(0);
+    sandbox
+        .run("plain-bench merge t0.json t1.json t2.json -o all.json")
+        .expect(0);
     assert_eq!(
-        Vec::from_iter(list(&sandbox.json("all.json")["entries"]).iter().map(|entry| &entry["shape"]["M"])),
+        Vec::from_iter(
+            list(&sandbox.json("all.json")["entries"])
+                .iter()
+                .map(|entry| &entry["shape"]["M"])
+        ),
         [1, 2]
     );
 
     let mlp = "--op mlp.decode --shapes M=1,hidden=32,intermediate=32,blocks=1";
     let outputs = "--cycle-trace c{rank}.json --save s{rank}.json --proton-output p{rank}";
-    sandbox.run(&format!("plain-bench {mlp} {QUICKLY} --shard 1/2 {outputs}")).expect(0);
-    assert_eq!(sandbox.files(), ["all.json", "c1.json", "p1.chrome_trace", "s1.json", "t0.json", "t1.json", "t2.json"]);
-    sandbox.run("plain-bench merge t0.json s1.json -o mixed.json").expect(2).says("s1.json: this is a save");
+    sandbox
+        .run(&format!(
+            "plain-bench {mlp} {QUICKLY} --shard 1/2 {outputs}"
+        ))
+        .expect(0);
+    assert_eq!(
+        sandbox.files(),
+        [
+            "all.json",
+            "c1.json",
+            "p1.chrome_trace",
+            "s1.json",
+            "t0.json",
+            "t1.json",
+            "t2.json"
+        ]
+    );
+    sandbox
+        .run("plain-bench merge t0.json s1.json -o mixed.json")
+        .expect(2)
+        .says("s1.json: this is a save");
 }

@@ -14,8 +14,9 @@ use support::{
 };
 use tokenspeed_bench::Workbench;
 use tokenspeed_kernel::{
-    DType, Data, Device, Graph, ProfilingConfig, Result, Tensor, View, ViewMut, cuda::cudarc::driver::CudaContext,
-    ops::gemm::Mm, profiling, registry, scope, shape, shape_capture,
+    DType, Data, Device, Graph, ProfilingConfig, Result, Tensor, View, ViewMut,
+    cuda::cudarc::driver::CudaContext, ops::gemm::Mm, profiling, registry, scope, shape,
+    shape_capture,
 };
 
 fn gpu() -> Device {
@@ -25,17 +26,35 @@ fn gpu() -> Device {
 #[test]
 #[ignore = "needs a GPU"]
 fn the_gpus_references_match_the_hosts_f64() {
-    for op in ["gemm.mm", "gemm.bmm", "attention.decode", "attention.mha_prefill"].map(op) {
-        for (seed, &dtype) in (0..8).flat_map(|seed| op.dtypes().iter().map(move |dtype| (seed, dtype))) {
+    for op in [
+        "gemm.mm",
+        "gemm.bmm",
+        "attention.decode",
+        "attention.mha_prefill",
+    ]
+    .map(op)
+    {
+        for (seed, &dtype) in
+            (0..8).flat_map(|seed| op.dtypes().iter().map(move |dtype| (seed, dtype)))
+        {
             let shape = ragged_shape(&op.name(), seed, dtype);
             let [on_host, on_gpu] = [Device::cpu(), gpu()].map(|device| {
-                let mut workbench = Workbench::new(&device, op, op.problem(dtype, &shape).unwrap(), 5).unwrap();
-                op.reference(&device, workbench.operands()).unwrap().remove(0)
+                let mut workbench =
+                    Workbench::new(&device, op, op.problem(dtype, &shape).unwrap(), 5).unwrap();
+                op.reference(&device, workbench.operands())
+                    .unwrap()
+                    .remove(0)
             });
             for (at, &bound) in on_host.arithmetic_errors.iter().enumerate() {
                 // Two orders of summing in f64 differ by far less than a millionth of what fp32 may.
-                assert!((on_gpu.values[at] - on_host.values[at]).abs() <= 1e-6 * f64::from(bound), "{dtype} {shape}");
-                assert!(dtype == DType::F8E4M3 || (on_gpu.arithmetic_errors[at] - bound).abs() <= 1e-6 * bound);
+                assert!(
+                    (on_gpu.values[at] - on_host.values[at]).abs() <= 1e-6 * f64::from(bound),
+                    "{dtype} {shape}"
+                );
+                assert!(
+                    dtype == DType::F8E4M3
+                        || (on_gpu.arithmetic_errors[at] - bound).abs() <= 1e-6 * bound
+                );
             }
         }
     }
@@ -48,8 +67,21 @@ fn the_gpus_references_match_the_hosts_f64() {
 fn exact_gemms_are_right_on_ragged_shapes() {
     let (device, mut checks) = (gpu(), Checks::default());
     for &dtype in DType::FLOATS {
-        for (m, n, k) in [(1, 1, 1), (17, 129, 257), (1000, 1000, 1000), (9, 77, 1040), (200, 300, 144)] {
-            checks.run(&device, op("gemm.mm"), dtype, &shape!(M = m, N = n, K = k), 1, 0);
+        for (m, n, k) in [
+            (1, 1, 1),
+            (17, 129, 257),
+            (1000, 1000, 1000),
+            (9, 77, 1040),
+            (200, 300, 144),
+        ] {
+            checks.run(
+                &device,
+                op("gemm.mm"),
+                dtype,
+                &shape!(M = m, N = n, K = k),
+                1,
+                0,
+            );
         }
     }
     checks.finish();
@@ -129,7 +161,11 @@ fn each_timer_sees_all_of_the_work_and_none_hangs() {
             "spin_after_host_delay",
             "spin_in_halves_with_host_gap",
         ] {
-            assert!(median(kernel) >= 50.0, "{timer} {kernel}: {}", median(kernel));
+            assert!(
+                median(kernel) >= 50.0,
+                "{timer} {kernel}: {}",
+                median(kernel)
+            );
         }
         assert_eq!(result_of(&save, "spin")["timing"]["timer"], timer);
         if timer != "wall" {
@@ -146,9 +182,16 @@ fn each_timer_sees_all_of_the_work_and_none_hangs() {
 #[ignore = "needs a GPU"]
 fn without_cupti_the_bench_says_so_and_a_program_goes_on() {
     let sandbox = Sandbox::new();
-    sandbox.run("@CUPTI_PATH=absent.so fixture-bench spin --shapes len=1,ns=1000").expect(0).says("timed by events");
+    sandbox
+        .run("@CUPTI_PATH=absent.so fixture-bench spin --shapes len=1,ns=1000")
+        .expect(0)
+        .says("timed by events");
     assert_eq!(
-        sandbox.run("@CUPTI_PATH=absent.so @PROFILE=1 workload layers").expect(0).says("absent.so").warnings(),
+        sandbox
+            .run("@CUPTI_PATH=absent.so @PROFILE=1 workload layers")
+            .expect(0)
+            .says("absent.so")
+            .warnings(),
         1
     );
 }
@@ -158,8 +201,11 @@ fn without_cupti_the_bench_says_so_and_a_program_goes_on() {
 fn kernels_run_on_the_applications_own_stream_and_slices() -> Result<()> {
     let stream = CudaContext::new(0)?.new_stream()?;
     let device = Device::from_stream(stream.clone())?;
-    let (a, b, mut out) =
-        (stream.clone_htod(&[1f32, 2.0])?, stream.clone_htod(&[3f32, 4.0])?, stream.alloc_zeros::<f32>(1)?);
+    let (a, b, mut out) = (
+        stream.clone_htod(&[1f32, 2.0])?,
+        stream.clone_htod(&[3f32, 4.0])?,
+        stream.alloc_zeros::<f32>(1)?,
+    );
     let op = Mm::new(
         View::from_cuda(&device, &a, &[1, 2])?,
         View::from_cuda(&device, &b, &[1, 2])?,
@@ -177,19 +223,26 @@ struct Matrices(Device, [Tensor; 3]);
 impl Matrices {
     fn new(m: usize, width: usize) -> Self {
         let device = gpu();
-        let tensors = [m, width, m].map(|rows| Tensor::zeros(&device, DType::BF16, &[rows, width]).unwrap());
+        let tensors =
+            [m, width, m].map(|rows| Tensor::zeros(&device, DType::BF16, &[rows, width]).unwrap());
         Self(device, tensors)
     }
 
     fn multiply(&mut self, kernel: &str) -> Result<()> {
         let Self(device, [a, b, out]) = self;
-        registry()?.kernel(kernel)?.run(device, Mm::new(a.view(), b.view(), out.view_mut())?)
+        registry()?
+            .kernel(kernel)?
+            .run(device, Mm::new(a.view(), b.view(), out.view_mut())?)
     }
 
     fn graph(&mut self, kernels: &[&str]) -> Graph {
         // SAFETY: each test keeps its matrices for as long as its graph.
-        unsafe { Graph::capture(&self.0.clone(), || kernels.iter().try_for_each(|kernel| self.multiply(kernel))) }
-            .unwrap()
+        unsafe {
+            Graph::capture(&self.0.clone(), || {
+                kernels.iter().try_for_each(|kernel| self.multiply(kernel))
+            })
+        }
+        .unwrap()
     }
 }
 
@@ -207,15 +260,25 @@ fn work_lands_under_its_scope_across_threads_and_rounds() {
         let work = |name: &str| {
             let mut matrices = Matrices::new(8, 256);
             let _scope = scope(name);
-            (0..1000 * round).for_each(|_| matrices.multiply("mma_mm").and(matrices.multiply("cublas_mm")).unwrap());
+            (0..1000 * round).for_each(|_| {
+                matrices
+                    .multiply("mma_mm")
+                    .and(matrices.multiply("cublas_mm"))
+                    .unwrap()
+            });
             let _copies = scope("copies");
-            matrices.1[0].fill_bytes(0).and(matrices.1[0].to_bytes()).unwrap();
+            matrices.1[0]
+                .fill_bytes(0)
+                .and(matrices.1[0].to_bytes())
+                .unwrap();
         };
         let tree = profiled(
             |config| config,
             || {
                 std::thread::scope(|threads| {
-                    ["one", "two"].into_iter().for_each(|name| drop(threads.spawn(move || work(name))))
+                    ["one", "two"]
+                        .into_iter()
+                        .for_each(|name| drop(threads.spawn(move || work(name))))
                 })
             },
         );
@@ -230,7 +293,8 @@ fn work_lands_under_its_scope_across_threads_and_rounds() {
                     && total(ours, "time (ns)") > 0
             );
             assert_eq!(
-                ["memset", "memcpy DtoH"].map(|copy| total(frame(&tree, &[thread, "copies", copy]), "count")),
+                ["memset", "memcpy DtoH"]
+                    .map(|copy| total(frame(&tree, &[thread, "copies", copy]), "count")),
                 [1, 1]
             );
         }
@@ -259,7 +323,10 @@ fn a_hundred_replays_of_three_kernels_give_300_records() {
         },
     );
     assert_eq!(total(frame(&tree, &["captured"]), "count"), 300);
-    assert_eq!(total(frame(&tree, &["captured", "gemm.mm[skinny_mm]"]), "flops16"), 100 * 2 * 8 * 256 * 256);
+    assert_eq!(
+        total(frame(&tree, &["captured", "gemm.mm[skinny_mm]"]), "flops16"),
+        100 * 2 * 8 * 256 * 256
+    );
     assert_eq!(total(frame(&tree, &["step", "<graph>"]), "count"), 300);
     assert_eq!(list(&sandbox.json("shapes.json")).len(), 300);
 }
@@ -268,8 +335,10 @@ fn a_hundred_replays_of_three_kernels_give_300_records() {
 #[ignore = "needs a GPU"]
 fn a_trace_has_each_kernel_after_its_launch() {
     let mut matrices = Matrices::new(8, 256);
-    let trace =
-        profiled(|config| config.data(Data::Trace), || (0..50).for_each(|_| matrices.multiply("mma_mm").unwrap()));
+    let trace = profiled(
+        |config| config.data(Data::Trace),
+        || (0..50).for_each(|_| matrices.multiply("mma_mm").unwrap()),
+    );
     let times = |key: &str, value: &str| -> Vec<f64> {
         list(&trace["traceEvents"])
             .iter()
@@ -277,9 +346,15 @@ fn a_trace_has_each_kernel_after_its_launch() {
             .map(|event| event["ts"].as_f64().unwrap())
             .collect()
     };
-    assert_eq!((times("cat", "kernel").len(), times("ph", "f")), (50, times("cat", "kernel")));
+    assert_eq!(
+        (times("cat", "kernel").len(), times("ph", "f")),
+        (50, times("cat", "kernel"))
+    );
     assert!(
-        times("ph", "s").iter().zip(times("ph", "f")).all(|(launch, start)| (0.0..1e6).contains(&(start - launch))),
+        times("ph", "s")
+            .iter()
+            .zip(times("ph", "f"))
+            .all(|(launch, start)| (0.0..1e6).contains(&(start - launch))),
         "{trace}"
     );
 }
@@ -291,9 +366,21 @@ fn pc_sampling_gives_stall_reasons_or_says_why_not() {
     let sandbox = Sandbox::new();
     let run = sandbox.run("workload samples").expect(0);
     let was_sampled_later = total(&sandbox.json("fp16.hatchet")[0], "num_samples") > 0;
-    assert_eq!(run.err.matches("no samples of 3 of 3").count(), usize::from(!was_sampled_later), "{}", run.err);
+    assert_eq!(
+        run.err.matches("no samples of 3 of 3").count(),
+        usize::from(!was_sampled_later),
+        "{}",
+        run.err
+    );
     let tree = sandbox.json("bf16.hatchet");
-    let metrics = &frame(&tree, &["gemm.mm[mma_mm]", "<bf16: K=2048, M=2048, N=2048>", "mma_mm_bf16_128"])["metrics"];
+    let metrics = &frame(
+        &tree,
+        &[
+            "gemm.mm[mma_mm]",
+            "<bf16: K=2048, M=2048, N=2048>",
+            "mma_mm_bf16_128",
+        ],
+    )["metrics"];
     println!("{metrics}");
     let stalls = metrics
         .as_object()
@@ -313,40 +400,89 @@ fn pc_sampling_gives_stall_reasons_or_says_why_not() {
 fn an_unchanged_program_is_profiled_at_exit() {
     let sandbox = Sandbox::new();
     assert_eq!(sandbox.run("@PROFILE=1 workload layers").expect(0).err, "");
-    assert_eq!(total(frame(&sandbox.json("profile.hatchet"), &["layer", "gemm.mm[mma_mm]"]), "count"), 2);
+    assert_eq!(
+        total(
+            frame(
+                &sandbox.json("profile.hatchet"),
+                &["layer", "gemm.mm[mma_mm]"]
+            ),
+            "count"
+        ),
+        2
+    );
     sandbox
         .run("plain-bench mma_mm --shapes M=64,N=64,K=64 --proton --format json")
         .expect(0)
         .says(r#""timer": "cupti""#);
-    sandbox.run("plain-bench summary bench_mma_mm.chrome_trace").expect(0).says("gemm.mm[mma_mm]");
+    sandbox
+        .run("plain-bench summary bench_mma_mm.chrome_trace")
+        .expect(0)
+        .says("gemm.mm[mma_mm]");
 }
 
 /// fp32 on the CPU is the truth, and the CPU in the same dtype shows how far rounding alone moves the logits.
 fn check_logits_against_the_cpu(geometry: &str, dtype: DType, prompt_len: i32) {
-    let (config, prompt) = (Config::named(geometry).unwrap(), Vec::from_iter(0..prompt_len));
-    let load = |device: &Device, dtype| Weights::load(config.clone(), &Source::Random, device, dtype).unwrap();
+    let (config, prompt) = (
+        Config::named(geometry).unwrap(),
+        Vec::from_iter(0..prompt_len),
+    );
+    let load = |device: &Device, dtype| {
+        Weights::load(config.clone(), &Source::Random, device, dtype).unwrap()
+    };
     let (device, cpu) = (gpu(), Device::cpu());
     let weights = load(&device, dtype);
     let run = |overlaps| {
-        let mut generator =
-            Decoder::new(&device.with_overlap(overlaps), &weights, 500).unwrap().prefill(&prompt).unwrap();
-        let mut tokens = [&prompt[..], &[generator.chosen().unwrap()], &generator.generate(20).unwrap()].concat();
+        let mut generator = Decoder::new(&device.with_overlap(overlaps), &weights, 500)
+            .unwrap()
+            .prefill(&prompt)
+            .unwrap();
+        let mut tokens = [
+            &prompt[..],
+            &[generator.chosen().unwrap()],
+            &generator.generate(20).unwrap(),
+        ]
+        .concat();
         tokens.pop();
         (tokens, generator.logits().unwrap())
     };
     let (tokens, logits) = run(false);
-    assert!(run(true) == (tokens.clone(), logits.clone()), "overlapping changes the result");
-    let [exact, rounded] = [DType::F32, dtype]
-        .map(|dtype| Decoder::new(&cpu, &load(&cpu, dtype), 500).unwrap().prefill(&tokens).unwrap().logits().unwrap());
-    let worst = |logits: &[f32]| logits.iter().zip(&exact).map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap();
-    println!("{geometry} in {dtype}: the GPU is off by {}, the CPU by {}", worst(&logits), worst(&rounded));
-    assert!(worst(&logits) <= 2.0 * worst(&rounded) && worst(&rounded) < 0.1 * worst(&vec![0.0; exact.len()]));
+    assert!(
+        run(true) == (tokens.clone(), logits.clone()),
+        "overlapping changes the result"
+    );
+    let [exact, rounded] = [DType::F32, dtype].map(|dtype| {
+        Decoder::new(&cpu, &load(&cpu, dtype), 500)
+            .unwrap()
+            .prefill(&tokens)
+            .unwrap()
+            .logits()
+            .unwrap()
+    });
+    let worst = |logits: &[f32]| {
+        logits
+            .iter()
+            .zip(&exact)
+            .map(|(a, b)| (a - b).abs())
+            .max_by(f32::total_cmp)
+            .unwrap()
+    };
+    println!(
+        "{geometry} in {dtype}: the GPU is off by {}, the CPU by {}",
+        worst(&logits),
+        worst(&rounded)
+    );
+    assert!(
+        worst(&logits) <= 2.0 * worst(&rounded)
+            && worst(&rounded) < 0.1 * worst(&vec![0.0; exact.len()])
+    );
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn a_tiny_models_logits_match_the_cpus() {
-    [DType::BF16, DType::F16].into_iter().for_each(|dtype| check_logits_against_the_cpu("tiny", dtype, 180));
+    [DType::BF16, DType::F16]
+        .into_iter()
+        .for_each(|dtype| check_logits_against_the_cpu("tiny", dtype, 180));
 }
 
 #[test]

@@ -35,14 +35,29 @@ pub struct Record<'a> {
 pub fn read(input: &Input, mut visit: impl FnMut(&Record<'_>) -> Result<(), String>) -> Result<()> {
     match Kind::of(input)? {
         Kind::Capture | Kind::EmptyList => {}
-        other => return Err(input.error(format_args!("this is {}, not a shape capture", other.name()))),
+        other => {
+            return Err(input.error(format_args!(
+                "this is {}, not a shape capture",
+                other.name()
+            )));
+        }
     }
     let mut outcome = Ok(());
     let was_partial = tokenspeed_kernel::read_partial_capture(input.location(), |call| {
-        if let (Ok(()), Ok(shape)) = (&outcome, serde_json::value::to_raw_value(&call.shape_params)) {
+        if let (Ok(()), Ok(shape)) = (
+            &outcome,
+            serde_json::value::to_raw_value(&call.shape_params),
+        ) {
             let [family, mode, kernel_name, dtype] =
                 [&call.family, &call.mode, &call.kernel_name, &call.dtype].map(Cow::from);
-            outcome = visit(&Record { family, mode, kernel_name, dtype, shape_params: &shape, count: call.count });
+            outcome = visit(&Record {
+                family,
+                mode,
+                kernel_name,
+                dtype,
+                shape_params: &shape,
+                count: call.count,
+            });
         }
     });
     if was_partial.map_err(crate::Error::usage)? {
@@ -52,19 +67,32 @@ pub fn read(input: &Input, mut visit: impl FnMut(&Record<'_>) -> Result<(), Stri
     }
 }
 
-fn read_json(input: &Input, mut visit: impl FnMut(&Record<'_>) -> Result<(), String>) -> Result<()> {
+fn read_json(
+    input: &Input,
+    mut visit: impl FnMut(&Record<'_>) -> Result<(), String>,
+) -> Result<()> {
     let lines = |bytes: &[u8]| memchr::memchr_iter(b'\n', bytes).count();
     let (mut reader, mut buffer, mut repeats) = (input.text()?, Vec::new(), Repeats::new());
     let (mut first_line, mut records, mut is_list_open) = (1, 0u64, false);
     loop {
-        let is_last =
-            reader.by_ref().take(READ_BYTES).read_to_end(&mut buffer).map_err(|error| input.error(error))? == 0;
+        let is_last = reader
+            .by_ref()
+            .take(READ_BYTES)
+            .read_to_end(&mut buffer)
+            .map_err(|error| input.error(error))?
+            == 0;
         let mut at = 0;
         let error_at = |at: usize, more_lines, cause: &str| {
-            input.error(format_args!("line {}: {cause}", first_line + lines(&buffer[..at]) + more_lines))
+            input.error(format_args!(
+                "line {}: {cause}",
+                first_line + lines(&buffer[..at]) + more_lines
+            ))
         };
         while let Some(&byte) = buffer.get(at) {
-            if byte.is_ascii_whitespace() || byte == b',' || byte == if is_list_open { b']' } else { b'[' } {
+            if byte.is_ascii_whitespace()
+                || byte == b','
+                || byte == if is_list_open { b']' } else { b'[' }
+            {
                 is_list_open ^= matches!(byte, b'[' | b']');
                 at += 1;
                 continue;
@@ -77,14 +105,19 @@ fn read_json(input: &Input, mut visit: impl FnMut(&Record<'_>) -> Result<(), Str
                 (at, records) = (at + len, records + 1);
                 continue;
             }
-            let mut values = serde_json::Deserializer::from_slice(&buffer[at..]).into_iter::<Record<'_>>();
+            let mut values =
+                serde_json::Deserializer::from_slice(&buffer[at..]).into_iter::<Record<'_>>();
             match values.next() {
                 Some(Ok(record)) => {
                     visit(&record).map_err(|cause| error_at(at, 0, &cause))?;
                     repeats.remember(&buffer[at..][..values.byte_offset()], &record);
                 }
                 Some(Err(error)) if !error.is_eof() && !ends_at(&buffer[at..], &error) => {
-                    return Err(error_at(at, error.line().saturating_sub(1), &super::shapes::without_position(&error)));
+                    return Err(error_at(
+                        at,
+                        error.line().saturating_sub(1),
+                        &super::shapes::without_position(&error),
+                    ));
                 }
                 _ if buffer.len() - at > MAX_RECORD_BYTES => {
                     return Err(error_at(at, 0, "a record may take at most 1 MiB"));
@@ -98,7 +131,10 @@ fn read_json(input: &Input, mut visit: impl FnMut(&Record<'_>) -> Result<(), Str
             if is_list_open || at < buffer.len() {
                 terminal::remark(
                     "warning",
-                    format_args!("{} is cut short; using its {records} complete records", input.name().display()),
+                    format_args!(
+                        "{} is cut short; using its {records} complete records",
+                        input.name().display()
+                    ),
                 );
             }
             return Ok(());
@@ -110,7 +146,8 @@ fn read_json(input: &Input, mut visit: impl FnMut(&Record<'_>) -> Result<(), Str
 
 /// A number that the buffer cuts after its `-` or `.` reads as invalid rather than as unfinished.
 fn ends_at(bytes: &[u8], error: &serde_json::Error) -> bool {
-    let (line_count, last_line) =
-        bytes.split(|&byte| byte == b'\n').fold((0, 0), |(count, _), line| (count + 1, line.len()));
+    let (line_count, last_line) = bytes
+        .split(|&byte| byte == b'\n')
+        .fold((0, 0), |(count, _), line| (count + 1, line.len()));
     error.is_syntax() && (error.line(), error.column()) >= (line_count, last_line)
 }

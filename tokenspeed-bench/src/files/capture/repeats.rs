@@ -27,35 +27,70 @@ pub struct Repeats {
 
 impl Repeats {
     pub fn new() -> Self {
-        Self { key: Finder::new(TIMESTAMP_KEY), known: HashMap::new() }
+        Self {
+            key: Finder::new(TIMESTAMP_KEY),
+            known: HashMap::new(),
+        }
     }
 
     /// If `text` starts with an object that ends in a timestamp: what comes before that, and the object's length.
     fn split<'a>(&self, text: &'a [u8]) -> Option<(&'a [u8], usize)> {
         let (head, rest) = text.split_at(self.key.find(&text[..text.len().min(MAX_BYTES)])?);
         let number = rest[TIMESTAMP_KEY.len()..].trim_ascii_start();
-        let digits = number.iter().take_while(|byte| byte.is_ascii_digit()).count();
-        let after = number[digits..].trim_ascii_start().strip_prefix(b"}").filter(|_| digits > 0)?;
+        let digits = number
+            .iter()
+            .take_while(|byte| byte.is_ascii_digit())
+            .count();
+        let after = number[digits..]
+            .trim_ascii_start()
+            .strip_prefix(b"}")
+            .filter(|_| digits > 0)?;
         Some((head, text.len() - after.len()))
     }
 
     /// The record that `text` starts with, and its length, if one like it was remembered.
     pub fn find(&self, text: &[u8]) -> Option<(Record<'_>, usize)> {
         let (head, len) = self.split(text)?;
-        let Known { names, shape_params, count } = self.known.get(head)?;
+        let Known {
+            names,
+            shape_params,
+            count,
+        } = self.known.get(head)?;
         let [family, mode, kernel_name, dtype] = names.each_ref().map(Cow::from);
-        Some((Record { family, mode, kernel_name, dtype, shape_params, count: *count }, len))
+        Some((
+            Record {
+                family,
+                mode,
+                kernel_name,
+                dtype,
+                shape_params,
+                count: *count,
+            },
+            len,
+        ))
     }
 
     /// `text` is all of `record`.
     pub fn remember(&mut self, text: &[u8], record: &Record<'_>) {
         // A shorter object is one inside the record, and says nothing about the rest.
-        let Some((head, _)) = self.split(text).filter(|&(_, len)| len == text.len()) else { return };
+        let Some((head, _)) = self.split(text).filter(|&(_, len)| len == text.len()) else {
+            return;
+        };
         if self.known.len() == MAX_KNOWN {
             self.known.clear();
         }
-        let names = [&record.family, &record.mode, &record.kernel_name, &record.dtype].map(Cow::to_string);
-        let known = Known { names, shape_params: record.shape_params.to_owned(), count: record.count };
+        let names = [
+            &record.family,
+            &record.mode,
+            &record.kernel_name,
+            &record.dtype,
+        ]
+        .map(Cow::to_string);
+        let known = Known {
+            names,
+            shape_params: record.shape_params.to_owned(),
+            count: record.count,
+        };
         self.known.insert(head.into(), known);
     }
 }
@@ -66,17 +101,30 @@ mod tests {
 
     /// The count and length that `later` is found with, after `earlier` was remembered.
     fn found(earlier: &str, later: &str) -> Option<(Option<u64>, usize)> {
-        let whole = |end: &str| format!(r#"{{"family":"f","mode":"m","kernel_name":"k","dtype":"d",{end}"#);
+        let whole =
+            |end: &str| format!(r#"{{"family":"f","mode":"m","kernel_name":"k","dtype":"d",{end}"#);
         let (mut repeats, earlier, later) = (Repeats::new(), whole(earlier), whole(later));
         repeats.remember(earlier.as_bytes(), &serde_json::from_str(&earlier).unwrap());
-        repeats.find(later.as_bytes()).map(|(record, len)| (record.count, later.len() - len))
+        repeats
+            .find(later.as_bytes())
+            .map(|(record, len)| (record.count, later.len() - len))
     }
 
     #[test]
     fn only_the_same_text_with_another_timestamp_is_a_repeat() {
         let first = r#""count":7,"shape_params":{"M":1},"timestamp_ns":5}"#;
-        assert_eq!(found(first, &(first.replace("5}", " 123\n}") + ",{")), Some((Some(7), 2)));
-        for (old, new) in [("7", "8"), ("1", "2"), ("5}", "5"), ("5}", "}"), ("5}", "5.5}"), ("5}", r#"5,"x":1}"#)] {
+        assert_eq!(
+            found(first, &(first.replace("5}", " 123\n}") + ",{")),
+            Some((Some(7), 2))
+        );
+        for (old, new) in [
+            ("7", "8"),
+            ("1", "2"),
+            ("5}", "5"),
+            ("5}", "}"),
+            ("5}", "5.5}"),
+            ("5}", r#"5,"x":1}"#),
+        ] {
             assert_eq!(found(first, &first.replace(old, new)), None, "{new}");
         }
         let inner = r#""shape_params":{"timestamp_ns":5},"count":7}"#;

@@ -24,21 +24,34 @@ struct Flags {
 
 /// Adds the command `merge`.
 pub fn merge(app: &mut App) {
-    app.add_command("merge", "Join results, tuning tables, or per-rank traces on one time axis", run);
+    app.add_command(
+        "merge",
+        "Join results, tuning tables, or per-rank traces on one time axis",
+        run,
+    );
 }
 
-fn run(Flags { files: paths, output }: Flags) -> Result<()> {
+fn run(
+    Flags {
+        files: paths,
+        output,
+    }: Flags,
+) -> Result<()> {
     files::check_output(&output, &paths)?;
-    let inputs = paths.iter().map(|path| Input::open(path)).collect::<Result<Vec<_>>>()?;
+    let inputs = paths
+        .iter()
+        .map(|path| Input::open(path))
+        .collect::<Result<Vec<_>>>()?;
     let kinds = inputs.iter().map(Kind::of).collect::<Result<Vec<_>>>()?;
     let fits = |kind: Kind| {
         matches!(kind, Kind::Trace | Kind::Tuning) && kind == kinds[0]
             || kind.holds_results() && kinds[0].holds_results()
     };
     if let Some((input, kind)) = inputs.iter().zip(&kinds).find(|(_, kind)| !fits(**kind)) {
-        return Err(
-            input.error(format_args!("this is {}; merge takes either results, tuning tables or traces", kind.name()))
-        );
+        return Err(input.error(format_args!(
+            "this is {}; merge takes either results, tuning tables or traces",
+            kind.name()
+        )));
     }
     if kinds[0] == Kind::Trace {
         return traces::merge(&inputs, &output);
@@ -46,7 +59,11 @@ fn run(Flags { files: paths, output }: Flags) -> Result<()> {
     if kinds[0] == Kind::Tuning {
         return merge_tables(&inputs, &output);
     }
-    let results = inputs.iter().map(files::read_results).collect::<Result<Vec<_>>>()?.concat();
+    let results = inputs
+        .iter()
+        .map(files::read_results)
+        .collect::<Result<Vec<_>>>()?
+        .concat();
     if kinds.contains(&Kind::Save) {
         files::write_json(&output, &Save::of(&results))
     } else {
@@ -58,7 +75,13 @@ fn run(Flags { files: paths, output }: Flags) -> Result<()> {
 fn merge_tables(inputs: &[Input], output: &Path) -> Result<()> {
     let mut all = TuningTable::default();
     for input in inputs {
-        all.extend(TuningTable::read(input.location()).map_err(Error::usage)?.entries().iter().cloned());
+        all.extend(
+            TuningTable::read(input.location())
+                .map_err(Error::usage)?
+                .entries()
+                .iter()
+                .cloned(),
+        );
     }
     Ok(all.write(output)?)
 }

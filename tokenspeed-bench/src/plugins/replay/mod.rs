@@ -24,29 +24,49 @@ struct Flags {
 
 /// Adds the command `replay`.
 pub fn replay(app: &mut App) {
-    app.add_run_command(REPLAY, "Benchmark the shapes of a capture, and weigh the kernels by its calls");
+    app.add_run_command(
+        REPLAY,
+        "Benchmark the shapes of a capture, and weigh the kernels by its calls",
+    );
     app.add_flags_to::<Flags>(REPLAY);
-    app.add_system(
-        Stage::Plan,
-        |world: &mut World| if world.command() == REPLAY { plan_replay(world) } else { Ok(()) },
-    );
-    app.add_system(
-        Stage::Finish,
-        |world: &mut World| if world.command() == REPLAY { verdict::print(world) } else { Ok(()) },
-    );
+    app.add_system(Stage::Plan, |world: &mut World| {
+        if world.command() == REPLAY {
+            plan_replay(world)
+        } else {
+            Ok(())
+        }
+    });
+    app.add_system(Stage::Finish, |world: &mut World| {
+        if world.command() == REPLAY {
+            verdict::print(world)
+        } else {
+            Ok(())
+        }
+    });
 }
 
 /// A guess at one call's seconds, which only orders the shapes: a launch, then the roofline of a
 /// typical device of that kind.
 fn weight(op: &OpTable, problem: &Problem, device: &DeviceInfo) -> f64 {
-    let (launch, flops, bytes) =
-        if device.id.is_cuda() { (2e-6, 1.5e15 / problem.dtype.size() as f64, 3e12) } else { (2e-7, 3e11, 4e10) };
-    launch + op.cost(problem).map_or(0.0, |cost| (cost.flops / flops).max(cost.bytes / bytes))
+    let (launch, flops, bytes) = if device.id.is_cuda() {
+        (2e-6, 1.5e15 / problem.dtype.size() as f64, 3e12)
+    } else {
+        (2e-7, 3e11, 4e10)
+    };
+    launch
+        + op.cost(problem)
+            .map_or(0.0, |cost| (cost.flops / flops).max(cost.bytes / bytes))
 }
 
 fn plan_replay(world: &mut World) -> Result<()> {
     let Flags { files, top } = world.flags()?;
-    add_tasks(world, files, None, top, world.flags::<plan::ConfigFlags>()?.sweep())
+    add_tasks(
+        world,
+        files,
+        None,
+        top,
+        world.flags::<plan::ConfigFlags>()?.sweep(),
+    )
 }
 
 /// A task for each of the `top` heaviest problems in the captures, of `only` that op if one is given.
@@ -58,9 +78,13 @@ pub(super) fn add_tasks(
     sweep: plan::Sweep,
 ) -> Result<()> {
     let mut traffic = Traffic::default();
-    files.iter().try_for_each(|path| traffic.read(&Input::open(path)?))?;
+    files
+        .iter()
+        .try_for_each(|path| traffic.read(&Input::open(path)?))?;
     if traffic.calls == 0 {
-        return Err(Error::failure("nothing matches: the capture holds no calls"));
+        return Err(Error::failure(
+            "nothing matches: the capture holds no calls",
+        ));
     }
     if !traffic.ignored_keys.is_empty() {
         terminal::remark(
@@ -71,11 +95,18 @@ pub(super) fn add_tasks(
             ),
         );
     }
-    let (device, host) = (world.get::<DeviceInfo>()?.clone(), DeviceInfo::query(DeviceId::Cpu)?);
-    let weighed = traffic
-        .problems
-        .drain(..)
-        .map(|(op, problem, usage)| (usage.total() as f64 * weight(op, &problem, &device), op, problem, usage));
+    let (device, host) = (
+        world.get::<DeviceInfo>()?.clone(),
+        DeviceInfo::query(DeviceId::Cpu)?,
+    );
+    let weighed = traffic.problems.drain(..).map(|(op, problem, usage)| {
+        (
+            usage.total() as f64 * weight(op, &problem, &device),
+            op,
+            problem,
+            usage,
+        )
+    });
     let mut problems: Vec<_> = weighed.filter(|(weight, ..)| *weight > 0.0).collect();
     problems.sort_by(|a, b| b.0.total_cmp(&a.0));
 
@@ -84,9 +115,11 @@ pub(super) fn add_tasks(
         let fits = plan::check_memory(op, &problem, &device, &host);
         let mut task = Task::new(op, problem, &plan::rivals(op, &device)?, &device, sweep);
         match fits {
-            Err(cause) => {
-                traffic.add_unrunnable(op.name(), format!("{} is {cause}", task.problem.shape), usage.total())
-            }
+            Err(cause) => traffic.add_unrunnable(
+                op.name(),
+                format!("{} is {cause}", task.problem.shape),
+                usage.total(),
+            ),
             Ok(()) if task.active_cases().is_empty() => {
                 traffic.add_unrunnable(op.name(), verdict::no_kernel(&task), usage.total())
             }

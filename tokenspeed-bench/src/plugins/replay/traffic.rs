@@ -31,7 +31,9 @@ pub struct Usage {
 
 impl Usage {
     pub fn total(&self) -> u64 {
-        self.calls.iter().fold(0, |total, (_, calls)| total.saturating_add(*calls))
+        self.calls
+            .iter()
+            .fold(0, |total, (_, calls)| total.saturating_add(*calls))
     }
 }
 
@@ -58,11 +60,23 @@ impl Traffic {
     pub fn read(&mut self, input: &Input) -> Result<()> {
         let (ops, mut spelling) = (tokenspeed_kernel::registry()?.ops(), String::new());
         capture::read(input, |record| {
-            let op = ops.iter().copied().find(|op| op.is_called(&record.family, &record.mode));
+            let op = ops
+                .iter()
+                .copied()
+                .find(|op| op.is_called(&record.family, &record.mode));
             // The shapes of an op that cannot run do not matter, however many there are.
-            let parts = [&record.family, &record.mode, &record.kernel_name, &record.dtype, record.shape_params.get()];
+            let parts = [
+                &record.family,
+                &record.mode,
+                &record.kernel_name,
+                &record.dtype,
+                record.shape_params.get(),
+            ];
             spelling.clear();
-            parts.iter().take(if op.is_some() { 5 } else { 2 }).for_each(|part| spelling.extend([part, "\0"]));
+            parts
+                .iter()
+                .take(if op.is_some() { 5 } else { 2 })
+                .for_each(|part| spelling.extend([part, "\0"]));
             if !self.spellings.contains_key(&spelling) {
                 let tally = self.resolve(op, record)?;
                 if self.spellings.len() == MAX_SPELLINGS {
@@ -71,46 +85,82 @@ impl Traffic {
                 self.spellings.insert(spelling.clone(), tally);
             }
             let count = record.count.unwrap_or(1);
-            self.calls = self.calls.checked_add(count).ok_or("the counts add up to more than 2^64")?;
+            self.calls = self
+                .calls
+                .checked_add(count)
+                .ok_or("the counts add up to more than 2^64")?;
             match &self.spellings[&spelling] {
-                &Tally::Problem { index, kernel } => self.problems[index].2.calls[kernel].1 += count,
-                Tally::Unrunnable(op, reason) => self.add_unrunnable(op.clone(), reason.clone(), count),
+                &Tally::Problem { index, kernel } => {
+                    self.problems[index].2.calls[kernel].1 += count
+                }
+                Tally::Unrunnable(op, reason) => {
+                    self.add_unrunnable(op.clone(), reason.clone(), count)
+                }
             }
             Ok(())
         })
     }
 
     pub fn add_unrunnable(&mut self, op: String, reason: String, calls: u64) {
-        let key =
-            Some((op, reason)).filter(|key| self.unrunnable.len() < MAX_REASONS || self.unrunnable.contains_key(key));
-        *self.unrunnable.entry(key.unwrap_or(("other ops".into(), "various".into()))).or_default() += calls;
+        let key = Some((op, reason))
+            .filter(|key| self.unrunnable.len() < MAX_REASONS || self.unrunnable.contains_key(key));
+        *self
+            .unrunnable
+            .entry(key.unwrap_or(("other ops".into(), "various".into())))
+            .or_default() += calls;
     }
 
-    fn resolve(&mut self, op: Option<&'static OpTable>, record: &Record<'_>) -> Result<Tally, String> {
+    fn resolve(
+        &mut self,
+        op: Option<&'static OpTable>,
+        record: &Record<'_>,
+    ) -> Result<Tally, String> {
         let name = format!("{}.{}", record.family, record.mode);
-        let cells = cells_of_object(record.shape_params).map_err(|cause| format!("shape_params: {cause}"))?;
-        let Some(op) = op else { return Ok(Tally::Unrunnable(name, "no kernel here takes this op".into())) };
+        let cells = cells_of_object(record.shape_params)
+            .map_err(|cause| format!("shape_params: {cause}"))?;
+        let Some(op) = op else {
+            return Ok(Tally::Unrunnable(
+                name,
+                "no kernel here takes this op".into(),
+            ));
+        };
         let (problem, is_bound) = match self.problem_of(op, &record.dtype, &cells) {
             Ok(found) => found,
             Err(reason) => return Ok(Tally::Unrunnable(name, reason)),
         };
-        let index = *self.positions.entry((op.name(), problem.clone())).or_insert(self.problems.len());
+        let index = *self
+            .positions
+            .entry((op.name(), problem.clone()))
+            .or_insert(self.problems.len());
         if index == MAX_PROBLEMS {
-            return Err(format!("more than the limit of {MAX_PROBLEMS} distinct shapes"));
+            return Err(format!(
+                "more than the limit of {MAX_PROBLEMS} distinct shapes"
+            ));
         } else if index == self.problems.len() {
             self.problems.push((op, problem, Usage::default()));
         }
         let usage = &mut self.problems[index].2;
         usage.is_bound |= is_bound;
-        let kernel = usage.calls.iter().position(|(known, _)| *known == record.kernel_name).unwrap_or_else(|| {
-            usage.calls.push((record.kernel_name.to_string(), 0));
-            usage.calls.len() - 1
-        });
+        let kernel = usage
+            .calls
+            .iter()
+            .position(|(known, _)| *known == record.kernel_name)
+            .unwrap_or_else(|| {
+                usage.calls.push((record.kernel_name.to_string(), 0));
+                usage.calls.len() - 1
+            });
         Ok(Tally::Problem { index, kernel })
     }
 
-    fn problem_of(&mut self, op: &OpTable, dtype: &str, cells: &[(String, Cell)]) -> Result<(Problem, bool), String> {
-        let dtype = dtype.parse().map_err(|_| format!("no kernel here takes the dtype {dtype:.40}"))?;
+    fn problem_of(
+        &mut self,
+        op: &OpTable,
+        dtype: &str,
+        cells: &[(String, Cell)],
+    ) -> Result<(Problem, bool), String> {
+        let dtype = dtype
+            .parse()
+            .map_err(|_| format!("no kernel here takes the dtype {dtype:.40}"))?;
         let mut keyed: Vec<_> = cells
             .iter()
             .filter(|(_, cell)| *cell != Cell::Empty)
@@ -127,11 +177,16 @@ impl Traffic {
                     is_bound |= is_maximum;
                 }
                 None if self.ignored_keys.len() < 20 => {
-                    self.ignored_keys.insert(format!("{name:.40} of {}", op.name()));
+                    self.ignored_keys
+                        .insert(format!("{name:.40} of {}", op.name()));
                 }
                 None => {}
             }
         }
-        Ok((op.problem(dtype, &shape).map_err(|error| error.to_string())?, is_bound))
+        Ok((
+            op.problem(dtype, &shape)
+                .map_err(|error| error.to_string())?,
+            is_bound,
+        ))
     }
 }

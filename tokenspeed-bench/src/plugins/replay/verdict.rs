@@ -55,14 +55,26 @@ struct Summary {
 }
 
 pub fn no_kernel(task: &Task) -> String {
-    format!("no kernel here runs it in {} with this shape", task.problem.dtype)
+    format!(
+        "no kernel here runs it in {} with this shape",
+        task.problem.dtype
+    )
 }
 
 fn summarize(world: &World) -> Result<Summary> {
     let (traffic, device) = (world.get::<Traffic>()?, world.get::<DeviceInfo>()?);
-    let (mut summary, mut not_run) =
-        (Summary { captured_calls: traffic.calls, ..Summary::default() }, traffic.unrunnable.clone());
-    for (task, usage) in world.tasks.iter().filter_map(|task| Some((task, task.components.get::<Usage>()?))) {
+    let (mut summary, mut not_run) = (
+        Summary {
+            captured_calls: traffic.calls,
+            ..Summary::default()
+        },
+        traffic.unrunnable.clone(),
+    );
+    for (task, usage) in world
+        .tasks
+        .iter()
+        .filter_map(|task| Some((task, task.components.get::<Usage>()?)))
+    {
         let results = CaseResult::of_task(task, device);
         let timed = |wanted: &dyn Fn(&CaseResult) -> bool| {
             results
@@ -70,16 +82,26 @@ fn summarize(world: &World) -> Result<Summary> {
                 .filter(|result| wanted(result))
                 .find_map(|result| Some((result.kernel.clone(), result.median_us()?)))
         };
-        let (Some((best, best_us)), Some(baseline)) =
-            (timed(&|_| true), timed(&|result| result.is_baseline).or(timed(&|_| true)))
-        else {
-            *not_run.entry((task.op.name(), no_kernel(task))).or_default() += usage.total();
+        let (Some((best, best_us)), Some(baseline)) = (
+            timed(&|_| true),
+            timed(&|result| result.is_baseline).or(timed(&|_| true)),
+        ) else {
+            *not_run
+                .entry((task.op.name(), no_kernel(task)))
+                .or_default() += usage.total();
             continue;
         };
         for (recorded, calls) in usage.calls {
             let own = timed(&|result| result.kernel == recorded);
-            let (stand_in, recorded_us) = own.map_or((Some(baseline.0.clone()), baseline.1), |(_, time)| (None, time));
-            let (op, dtype, shape) = (task.op.name(), task.problem.dtype.name(), task.problem.shape.clone());
+            let (stand_in, recorded_us) = own
+                .map_or((Some(baseline.0.clone()), baseline.1), |(_, time)| {
+                    (None, time)
+                });
+            let (op, dtype, shape) = (
+                task.op.name(),
+                task.problem.dtype.name(),
+                task.problem.shape.clone(),
+            );
             summary.replayed_calls += calls;
             summary.recorded_us += calls as f64 * recorded_us;
             summary.best_us += calls as f64 * best_us;
@@ -97,9 +119,16 @@ fn summarize(world: &World) -> Result<Summary> {
             });
         }
     }
-    summary.shapes.sort_by(|a, b| b.saving_us().total_cmp(&a.saving_us()));
-    summary.not_run = not_run.into_iter().map(|((op, reason), calls)| NotRun { op, reason, calls }).collect();
-    summary.not_run.sort_by_key(|entry| std::cmp::Reverse(entry.calls));
+    summary
+        .shapes
+        .sort_by(|a, b| b.saving_us().total_cmp(&a.saving_us()));
+    summary.not_run = not_run
+        .into_iter()
+        .map(|((op, reason), calls)| NotRun { op, reason, calls })
+        .collect();
+    summary
+        .not_run
+        .sort_by_key(|entry| std::cmp::Reverse(entry.calls));
     Ok(summary)
 }
 
@@ -129,26 +158,50 @@ impl Summary {
         let paragraph = |words: String| {
             format!(
                 "\n{}\n",
-                if format == Format::Markdown { escape_markdown(&words) + "\n" } else { terminal::plain(&words) }
+                if format == Format::Markdown {
+                    escape_markdown(&words) + "\n"
+                } else {
+                    terminal::plain(&words)
+                }
             )
         };
         if !self.not_run.is_empty() {
             let mut table = Table::new(&["Op", "Calls", "Share of calls", "Reason"]);
             self.not_run.iter().for_each(|entry| {
-                table.push([entry.op.clone(), entry.calls.to_string(), self.share(entry.calls), entry.reason.clone()])
+                table.push([
+                    entry.op.clone(),
+                    entry.calls.to_string(),
+                    self.share(entry.calls),
+                    entry.reason.clone(),
+                ])
             });
             text += &(paragraph("Not replayed:".into()) + &table.for_people(format));
         }
-        let mut table =
-            Table::new(&["Op", "Dtype", "Shape", "Calls", "Recorded", "p50 (us)", "Best", "p50 (us)", "Saves (us)"]);
+        let mut table = Table::new(&[
+            "Op",
+            "Dtype",
+            "Shape",
+            "Calls",
+            "Recorded",
+            "p50 (us)",
+            "Best",
+            "p50 (us)",
+            "Saves (us)",
+        ]);
         for line in self.shapes.iter().filter(|line| line.saving_us() > 0.0) {
-            let shape = format!("{}{}", line.shape, if line.is_bound { " (bound)" } else { "" });
+            let shape = format!(
+                "{}{}",
+                line.shape,
+                if line.is_bound { " (bound)" } else { "" }
+            );
             let recorded = line
                 .stand_in
                 .as_ref()
-                .map_or(line.recorded.clone(), |stand_in| format!("{stand_in} for {}", line.recorded));
-            let [recorded_us, best_us, saving] =
-                [line.recorded_us, line.best_us, line.saving_us()].map(|time| figure(Some(time), 2));
+                .map_or(line.recorded.clone(), |stand_in| {
+                    format!("{stand_in} for {}", line.recorded)
+                });
+            let [recorded_us, best_us, saving] = [line.recorded_us, line.best_us, line.saving_us()]
+                .map(|time| figure(Some(time), 2));
             table.push([
                 line.op.clone(),
                 line.dtype.into(),
@@ -162,17 +215,25 @@ impl Summary {
             ]);
         }
         if !table.is_empty() {
-            text += &(paragraph("Shapes on which another kernel is faster:".into()) + &table.for_people(format));
+            text += &(paragraph("Shapes on which another kernel is faster:".into())
+                + &table.for_people(format));
         }
-        let stand_ins: BTreeSet<_> =
-            self.shapes.iter().filter_map(|line| Some((line.stand_in.as_ref()?, &line.recorded))).collect();
+        let stand_ins: BTreeSet<_> = self
+            .shapes
+            .iter()
+            .filter_map(|line| Some((line.stand_in.as_ref()?, &line.recorded)))
+            .collect();
         for (stand_in, recorded) in stand_ins {
             text += &paragraph(format!(
                 "The baseline {stand_in} stands in for {recorded:?} where that kernel is not ours, or could not be ranked."
             ));
         }
-        let bounded: Vec<_> =
-            self.shapes.iter().filter(|line| line.is_bound).map(|line| format!("{} {}", line.op, line.shape)).collect();
+        let bounded: Vec<_> = self
+            .shapes
+            .iter()
+            .filter(|line| line.is_bound)
+            .map(|line| format!("{} {}", line.op, line.shape))
+            .collect();
         if let Some(first) = bounded.first() {
             text += &paragraph(format!(
                 "The capture gives only a maximum length for {} shape(s), such as {first}: their times are an upper bound.",
@@ -187,7 +248,11 @@ impl Summary {
         );
         if self.replayed_calls > 0 {
             let saving = self.recorded_us - self.best_us;
-            let (recorded, best, share) = (self.recorded_us, self.best_us, 100.0 * saving / self.recorded_us);
+            let (recorded, best, share) = (
+                self.recorded_us,
+                self.best_us,
+                100.0 * saving / self.recorded_us,
+            );
             let _ = write!(
                 total,
                 " Recorded kernels: {recorded:.1} us. Best available: {best:.1} us. Saving: {saving:.1} us ({share:.1}%)."

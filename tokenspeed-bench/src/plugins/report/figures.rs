@@ -17,12 +17,26 @@ pub struct Group<'a> {
 impl<'a> Group<'a> {
     pub fn new(problems: &[Vec<&'a CaseResult>]) -> Option<Self> {
         let ranked = |rivals: &Vec<&'a CaseResult>| {
-            rivals.iter().copied().filter(|result| result.median_us().is_some()).collect::<Vec<_>>()
+            rivals
+                .iter()
+                .copied()
+                .filter(|result| result.median_us().is_some())
+                .collect::<Vec<_>>()
         };
-        let problems: Vec<_> = problems.iter().map(ranked).filter(|rivals| !rivals.is_empty()).collect();
-        let kernels: std::collections::BTreeSet<_> =
-            problems.iter().flatten().map(|result| result.kernel.as_str()).collect();
-        (!problems.is_empty()).then(|| Self { problems, kernels: kernels.into_iter().collect() })
+        let problems: Vec<_> = problems
+            .iter()
+            .map(ranked)
+            .filter(|rivals| !rivals.is_empty())
+            .collect();
+        let kernels: std::collections::BTreeSet<_> = problems
+            .iter()
+            .flatten()
+            .map(|result| result.kernel.as_str())
+            .collect();
+        (!problems.is_empty()).then(|| Self {
+            problems,
+            kernels: kernels.into_iter().collect(),
+        })
     }
 
     fn results(&self) -> impl Iterator<Item = &'a CaseResult> {
@@ -30,39 +44,69 @@ impl<'a> Group<'a> {
     }
 
     fn color(&self, result: &CaseResult) -> &'static str {
-        color(self.kernels.binary_search(&result.kernel.as_str()).unwrap_or(0))
+        color(
+            self.kernels
+                .binary_search(&result.kernel.as_str())
+                .unwrap_or(0),
+        )
     }
 
     pub fn legend(&self) -> String {
         let entry = |(index, kernel): (usize, &&str)| {
-            format!("<span><i style=\"background:{}\"></i>{}</span> ", color(index), escape_html(kernel))
+            format!(
+                "<span><i style=\"background:{}\"></i>{}</span> ",
+                color(index),
+                escape_html(kernel)
+            )
         };
-        format!("<div class=\"legend\">{}</div>\n", self.kernels.iter().enumerate().map(entry).collect::<String>())
+        format!(
+            "<div class=\"legend\">{}</div>\n",
+            self.kernels
+                .iter()
+                .enumerate()
+                .map(entry)
+                .collect::<String>()
+        )
     }
 
     pub fn roofline(&self) -> String {
         let point = |result: &'a CaseResult| {
             Some((
                 result,
-                result.cost.filter(|cost| cost.bytes > 0.0).map(|cost| cost.flops / cost.bytes)?,
+                result
+                    .cost
+                    .filter(|cost| cost.bytes > 0.0)
+                    .map(|cost| cost.flops / cost.bytes)?,
                 result.tflops()?,
             ))
         };
-        let (points, roof): (Vec<_>, _) =
-            (self.results().filter_map(point).collect(), self.results().find_map(|result| result.roofline));
+        let (points, roof): (Vec<_>, _) = (
+            self.results().filter_map(point).collect(),
+            self.results().find_map(|result| result.roofline),
+        );
         if points.is_empty() {
             return String::new();
         }
         let (left, bottom) = (60.0, 320.0);
         let ridge = roof.map(|roof| roof.peak_tflops * 1e3 / roof.peak_gb_s);
         let x = LogAxis::over(
-            points.iter().map(|point| point.1).chain(ridge.map(|ridge| 2.0 * ridge)).chain(ridge),
+            points
+                .iter()
+                .map(|point| point.1)
+                .chain(ridge.map(|ridge| 2.0 * ridge))
+                .chain(ridge),
             left,
             WIDTH - 20.0,
         );
-        let ceiling = |intensity: f64| roof.map(|roof| roof.peak_tflops.min(intensity * roof.peak_gb_s / 1e3));
+        let ceiling = |intensity: f64| {
+            roof.map(|roof| roof.peak_tflops.min(intensity * roof.peak_gb_s / 1e3))
+        };
         let y = LogAxis::over(
-            points.iter().map(|point| point.2).chain(ceiling(x.low)).chain(ceiling(x.high)),
+            points
+                .iter()
+                .map(|point| point.2)
+                .chain(ceiling(x.low))
+                .chain(ceiling(x.high)),
             bottom,
             20.0,
         );
@@ -93,15 +137,28 @@ impl<'a> Group<'a> {
         let bottom = ROW * self.problems.len() as f64;
         let (mut canvas, x) = (
             Canvas::new(bottom + AXIS_HEIGHT),
-            LogAxis::over(self.results().filter_map(CaseResult::median_us), LABEL_WIDTH, WIDTH - 20.0),
+            LogAxis::over(
+                self.results().filter_map(CaseResult::median_us),
+                LABEL_WIDTH,
+                WIDTH - 20.0,
+            ),
         );
         canvas.x_axis(x, bottom, "median, µs");
         for (row, rivals) in self.problems.iter().enumerate() {
             let y = ROW * (row as f64 + 0.5);
             canvas.text(LABEL_WIDTH - 10.0, y, "end", &rivals[0].shape.to_string());
             canvas.line("grid", &[(LABEL_WIDTH, y), (WIDTH, y)]);
-            for (result, time) in rivals.iter().rev().filter_map(|result| Some((result, result.median_us()?))) {
-                canvas.dot(x.at(time), y, self.color(result), &format!("{}: {time:.2} µs", result.kernel));
+            for (result, time) in rivals
+                .iter()
+                .rev()
+                .filter_map(|result| Some((result, result.median_us()?)))
+            {
+                canvas.dot(
+                    x.at(time),
+                    y,
+                    self.color(result),
+                    &format!("{}: {time:.2} µs", result.kernel),
+                );
             }
         }
         canvas.into_figure("Latency by shape and kernel.")
@@ -118,20 +175,33 @@ impl<'a> Group<'a> {
         if sampled.is_empty() {
             return String::new();
         }
-        let (bottom, bin_width) = (ROW * sampled.len() as f64, (WIDTH - 20.0 - LABEL_WIDTH) / BINS as f64);
+        let (bottom, bin_width) = (
+            ROW * sampled.len() as f64,
+            (WIDTH - 20.0 - LABEL_WIDTH) / BINS as f64,
+        );
         let (mut canvas, x) = (
             Canvas::new(bottom + AXIS_HEIGHT),
-            LogAxis::over(sampled.iter().flat_map(|(_, samples)| samples.iter().copied()), LABEL_WIDTH, WIDTH - 20.0),
+            LogAxis::over(
+                sampled
+                    .iter()
+                    .flat_map(|(_, samples)| samples.iter().copied()),
+                LABEL_WIDTH,
+                WIDTH - 20.0,
+            ),
         );
         canvas.x_axis(x, bottom, "µs per call");
         for (row, (result, samples)) in sampled.into_iter().enumerate() {
             let (y, mut counts) = (ROW * (row as f64 + 0.5), [0u32; BINS]);
             canvas.text(LABEL_WIDTH - 10.0, y, "end", &result.kernel);
-            samples
-                .iter()
-                .for_each(|&time| counts[(((x.at(time) - LABEL_WIDTH) / bin_width) as usize).min(BINS - 1)] += 1);
+            samples.iter().for_each(|&time| {
+                counts[(((x.at(time) - LABEL_WIDTH) / bin_width) as usize).min(BINS - 1)] += 1
+            });
             let most = f64::from(counts.iter().copied().max().unwrap_or(1));
-            for (bin, count) in counts.into_iter().enumerate().filter(|(_, count)| *count > 0) {
+            for (bin, count) in counts
+                .into_iter()
+                .enumerate()
+                .filter(|(_, count)| *count > 0)
+            {
                 let left = LABEL_WIDTH + bin as f64 * bin_width;
                 canvas.bar(
                     [left, left + bin_width],
@@ -147,20 +217,36 @@ impl<'a> Group<'a> {
 }
 
 pub fn time_by_kernel(profile: &Profile) -> String {
-    let (kernels, total_ns) = (profile.by_kernel(), profile.total_ns().max(f64::MIN_POSITIVE));
-    let longest = kernels.first().map_or(1.0, |(_, usage)| usage.time_ns.max(1.0));
+    let (kernels, total_ns) = (
+        profile.by_kernel(),
+        profile.total_ns().max(f64::MIN_POSITIVE),
+    );
+    let longest = kernels
+        .first()
+        .map_or(1.0, |(_, usage)| usage.time_ns.max(1.0));
     let mut canvas = Canvas::new(ROW * kernels.len().clamp(1, MAX_BARS) as f64);
     for (row, (kernel, usage)) in kernels.iter().take(MAX_BARS).enumerate() {
-        let (y, right) =
-            (ROW * (row as f64 + 0.5), LABEL_WIDTH + (WIDTH - LABEL_WIDTH - 220.0) * usage.time_ns / longest);
+        let (y, right) = (
+            ROW * (row as f64 + 0.5),
+            LABEL_WIDTH + (WIDTH - LABEL_WIDTH - 220.0) * usage.time_ns / longest,
+        );
         canvas.text(LABEL_WIDTH - 10.0, y, "end", kernel);
         canvas.bar([LABEL_WIDTH, right], y, ROW - 8.0, color(0), kernel);
         canvas.text(
             right + 8.0,
             y,
             "start",
-            &format!("{:.3} ms, {:.1}%, {} calls", usage.time_ns / 1e6, 100.0 * usage.time_ns / total_ns, usage.calls),
+            &format!(
+                "{:.3} ms, {:.1}%, {} calls",
+                usage.time_ns / 1e6,
+                100.0 * usage.time_ns / total_ns,
+                usage.calls
+            ),
         );
     }
-    canvas.into_figure(&format!("Time by kernel: the top {} of {}.", kernels.len().min(MAX_BARS), kernels.len()))
+    canvas.into_figure(&format!(
+        "Time by kernel: the top {} of {}.",
+        kernels.len().min(MAX_BARS),
+        kernels.len()
+    ))
 }

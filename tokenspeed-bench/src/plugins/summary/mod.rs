@@ -33,10 +33,20 @@ struct Flags {
 
 /// Adds the command `summary`.
 pub fn summary(app: &mut App) {
-    app.add_command("summary", "Print a profile's top kernels and shapes by time", run);
+    app.add_command(
+        "summary",
+        "Print a profile's top kernels and shapes by time",
+        run,
+    );
 }
 
-fn run(Flags { profiles, top, output: FormatFlag { format } }: Flags) -> Result<()> {
+fn run(
+    Flags {
+        profiles,
+        top,
+        output: FormatFlag { format },
+    }: Flags,
+) -> Result<()> {
     let (mut profile, mut inside) = (Profile::default(), None::<Cycles>);
     for (index, path) in profiles.iter().enumerate() {
         let input = Input::open(path)?;
@@ -53,7 +63,10 @@ fn run(Flags { profiles, top, output: FormatFlag { format } }: Flags) -> Result<
     if profile.dropped_records > 0 {
         terminal::remark(
             "warning",
-            format_args!("the profile lacks {} records that its backend dropped", profile.dropped_records),
+            format_args!(
+                "the profile lacks {} records that its backend dropped",
+                profile.dropped_records
+            ),
         );
     }
     let mut shapes: Vec<_> = profile.usage.iter().collect();
@@ -72,18 +85,39 @@ fn run(Flags { profiles, top, output: FormatFlag { format } }: Flags) -> Result<
 
     let figures = |usage: Usage| {
         let mean_us = (usage.calls > 0).then(|| usage.time_ns / usage.calls as f64 / 1e3);
-        let share = format!("{:.1}%", 100.0 * usage.time_ns / total_ns.max(f64::MIN_POSITIVE));
-        [usage.calls.to_string(), figure(Some(usage.time_ns / 1e6), 3), figure(mean_us, 2), share]
+        let share = format!(
+            "{:.1}%",
+            100.0 * usage.time_ns / total_ns.max(f64::MIN_POSITIVE)
+        );
+        [
+            usage.calls.to_string(),
+            figure(Some(usage.time_ns / 1e6), 3),
+            figure(mean_us, 2),
+            share,
+        ]
     };
     let mut by_kernel = Table::new(&["Kernel", "Calls", "Total (ms)", "Mean (us)", "Share"]);
-    kernels
+    kernels.iter().take(top).for_each(|&(kernel, usage)| {
+        by_kernel.push([kernel.to_owned()].into_iter().chain(figures(usage)))
+    });
+    let mut by_shape = Table::new(&[
+        "Kernel",
+        "Shape",
+        "Calls",
+        "Total (ms)",
+        "Mean (us)",
+        "Share",
+    ]);
+    shapes
         .iter()
         .take(top)
-        .for_each(|&(kernel, usage)| by_kernel.push([kernel.to_owned()].into_iter().chain(figures(usage))));
-    let mut by_shape = Table::new(&["Kernel", "Shape", "Calls", "Total (ms)", "Mean (us)", "Share"]);
-    shapes.iter().take(top).for_each(|((kernel, shape), usage)| {
-        by_shape.push([kernel.clone(), shape.clone()].into_iter().chain(figures(**usage)))
-    });
+        .for_each(|((kernel, shape), usage)| {
+            by_shape.push(
+                [kernel.clone(), shape.clone()]
+                    .into_iter()
+                    .chain(figures(**usage)),
+            )
+        });
     match format {
         Format::Csv => terminal::print_exactly(&by_shape.csv()),
         _ if kernels.is_empty() => terminal::print("The profile holds no kernel calls."),

@@ -4,20 +4,33 @@ use tokenspeed_kernel::DeviceInfo;
 
 use crate::CaseResult;
 
-pub fn notes<'a>(results: impl IntoIterator<Item = &'a CaseResult>, device: &DeviceInfo) -> Vec<String> {
+pub fn notes<'a>(
+    results: impl IntoIterator<Item = &'a CaseResult>,
+    device: &DeviceInfo,
+) -> Vec<String> {
     let mut notes = Vec::new();
     for result in results {
         let name = &result.kernel;
         if let Some(reason) = &result.reason {
-            notes.extend(reason_lines(&format!("{} {name}", result.outcome.label()), reason));
+            notes.extend(reason_lines(
+                &format!("{} {name}", result.outcome.label()),
+                reason,
+            ));
         }
         if let Some(verdict) = result.verdict.as_ref().filter(|verdict| !verdict.passed()) {
             notes.push(format!("FAIL {name}, on {}:", verdict.check));
             notes.extend(failure_details(result, device));
         }
-        if let Some(timing) = result.timing.as_ref().filter(|_| result.median_us().is_some()) {
+        if let Some(timing) = result
+            .timing
+            .as_ref()
+            .filter(|_| result.median_us().is_some())
+        {
             notes.extend(timing.notes.iter().map(|note| format!("{name}: {note}")));
-            let throttled = timing.clocks.iter().filter(|clocks| !clocks.throttling.is_empty());
+            let throttled = timing
+                .clocks
+                .iter()
+                .filter(|clocks| !clocks.throttling.is_empty());
             notes.extend(throttled.map(|clocks| {
                 format!(
                     "{name}: the card throttled, to {} MHz: {}",
@@ -37,17 +50,33 @@ pub fn notes<'a>(results: impl IntoIterator<Item = &'a CaseResult>, device: &Dev
 
 /// A compiler's or an assertion's message keeps its lines. They are indented, so that none passes for a note of its own.
 pub fn reason_lines(subject: &str, reason: &str) -> Vec<String> {
-    let mut lines = reason.lines().filter(|line| !line.trim().is_empty()).map(|line| line.replace('\t', " "));
+    let mut lines = reason
+        .lines()
+        .filter(|line| !line.trim().is_empty())
+        .map(|line| line.replace('\t', " "));
     let first = format!("{subject}: {}", lines.next().unwrap_or_default());
-    [first].into_iter().chain(lines.map(|line| format!("  {line}"))).collect()
+    [first]
+        .into_iter()
+        .chain(lines.map(|line| format!("  {line}")))
+        .collect()
 }
 
 pub fn failure_details(result: &CaseResult, device: &DeviceInfo) -> Vec<String> {
-    let Some(verdict) = result.verdict.as_ref().filter(|verdict| !verdict.passed()) else { return Vec::new() };
-    let (kernel, config) =
-        result.kernel.split_once('@').map_or((result.kernel.as_str(), ""), |(kernel, _)| (kernel, " --configs"));
+    let Some(verdict) = result.verdict.as_ref().filter(|verdict| !verdict.passed()) else {
+        return Vec::new();
+    };
+    let (kernel, config) = result
+        .kernel
+        .split_once('@')
+        .map_or((result.kernel.as_str(), ""), |(kernel, _)| {
+            (kernel, " --configs")
+        });
     // A kernel that goes wrong only after many calls needs the timed run to show it.
-    let command = if result.timing.is_some() && verdict.check.contains("later") { "" } else { " verify" };
+    let command = if result.timing.is_some() && verdict.check.contains("later") {
+        ""
+    } else {
+        " verify"
+    };
     let program = std::env::args_os().next().unwrap_or_default();
     let (shape, seed) = (result.shape.to_string().replace(' ', ""), verdict.seed);
     let rerun = format!(

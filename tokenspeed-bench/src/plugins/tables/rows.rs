@@ -5,16 +5,35 @@ use crate::{
     table::{Table, figure},
 };
 
-const FIGURES: [&str; 8] = ["p50 (us)", "p90 (us)", "p99 (us)", "TFLOPs", "GB/s", "vs baseline", "Of limit", "Verdict"];
+const FIGURES: [&str; 8] = [
+    "p50 (us)",
+    "p90 (us)",
+    "p99 (us)",
+    "TFLOPs",
+    "GB/s",
+    "vs baseline",
+    "Of limit",
+    "Verdict",
+];
 
 fn bound_name(bound: Bound) -> &'static str {
-    if bound == Bound::Memory { "memory" } else { "arithmetic" }
+    if bound == Bound::Memory {
+        "memory"
+    } else {
+        "arithmetic"
+    }
 }
 
 /// The three percentiles, TFLOPs and GB/s.
 fn speeds(result: &CaseResult) -> [Option<f64>; 5] {
     let latency = result.ranked_latency();
-    [latency.map(|it| it.p50), latency.map(|it| it.p90), latency.map(|it| it.p99), result.tflops(), result.gb_per_s()]
+    [
+        latency.map(|it| it.p50),
+        latency.map(|it| it.p90),
+        latency.map(|it| it.p99),
+        result.tflops(),
+        result.gb_per_s(),
+    ]
 }
 
 fn speedup(result: &CaseResult, rivals: &[CaseResult]) -> Option<f64> {
@@ -24,25 +43,60 @@ fn speedup(result: &CaseResult, rivals: &[CaseResult]) -> Option<f64> {
 /// The rivals on one problem.
 pub fn shape_table(results: &[CaseResult]) -> Table {
     let mut table = Table::new(&[&["Kernel"][..], &FIGURES].concat());
-    for result in results.iter().filter(|result| result.outcome != Outcome::Skipped) {
+    for result in results
+        .iter()
+        .filter(|result| result.outcome != Outcome::Skipped)
+    {
         let figures = speeds(result);
         let ratio = speedup(result, results).map_or("-".into(), |ratio| format!("{ratio:.2}x"));
         let limit = result
             .share_of_limit()
-            .map_or("-".into(), |(share, bound)| format!("{:>3.0}% {}", 100.0 * share, bound_name(bound)));
-        let verdict =
-            format!("{}{}", result.outcome.label(), if result.is_above_limit() { ", above limit" } else { "" });
-        let name =
-            format!("{}{}", result.kernel, if result.is_baseline && results.len() > 1 { " (baseline)" } else { "" });
-        table.push([name].into_iter().chain(figures.map(|value| figure(value, 2))).chain([ratio, limit, verdict]));
+            .map_or("-".into(), |(share, bound)| {
+                format!("{:>3.0}% {}", 100.0 * share, bound_name(bound))
+            });
+        let verdict = format!(
+            "{}{}",
+            result.outcome.label(),
+            if result.is_above_limit() {
+                ", above limit"
+            } else {
+                ""
+            }
+        );
+        let name = format!(
+            "{}{}",
+            result.kernel,
+            if result.is_baseline && results.len() > 1 {
+                " (baseline)"
+            } else {
+                ""
+            }
+        );
+        table.push(
+            [name]
+                .into_iter()
+                .chain(figures.map(|value| figure(value, 2)))
+                .chain([ratio, limit, verdict]),
+        );
     }
     table
 }
 
 /// Whether two results are of rivals on one problem.
 fn share_problem(a: &CaseResult, b: &CaseResult) -> bool {
-    (&a.family, &a.mode, &a.dtype, &a.shape, &a.environment.device)
-        == (&b.family, &b.mode, &b.dtype, &b.shape, &b.environment.device)
+    (
+        &a.family,
+        &a.mode,
+        &a.dtype,
+        &a.shape,
+        &a.environment.device,
+    ) == (
+        &b.family,
+        &b.mode,
+        &b.dtype,
+        &b.shape,
+        &b.environment.device,
+    )
 }
 
 /// One row per case, with unrounded figures.
@@ -78,7 +132,9 @@ pub fn flat_table(results: &[CaseResult]) -> Table {
                 result.solution.clone(),
                 result.outcome.label().into(),
             ];
-            let figures = speeds(result).into_iter().chain([speedup(result, rivals), limit.map(|it| it.0)]);
+            let figures = speeds(result)
+                .into_iter()
+                .chain([speedup(result, rivals), limit.map(|it| it.0)]);
             let rest = [
                 limit.map(|it| bound_name(it.1).into()),
                 timing.map(|it| it.timer.to_string()),
@@ -89,7 +145,10 @@ pub fn flat_table(results: &[CaseResult]) -> Table {
             table.push(
                 names
                     .into_iter()
-                    .chain(figures.map(|value| value.map(|value| value.to_string()).unwrap_or_default()))
+                    .chain(
+                        figures
+                            .map(|value| value.map(|value| value.to_string()).unwrap_or_default()),
+                    )
                     .chain(rest.map(Option::unwrap_or_default)),
             );
         }

@@ -67,9 +67,9 @@ impl Api {
         const MULTIPLE_SUBSCRIBERS: u32 = 39;
         match code {
             0 => Ok(()),
-            MULTIPLE_SUBSCRIBERS => {
-                Err(Error::Unavailable("CUPTI is held by another tool, such as Nsight or torch.profiler".into()))
-            }
+            MULTIPLE_SUBSCRIBERS => Err(Error::Unavailable(
+                "CUPTI is held by another tool, such as Nsight or torch.profiler".into(),
+            )),
             _ => {
                 let mut message = ptr::null();
                 // SAFETY: CUPTI leaves the pointer null or sets it to a static string.
@@ -77,7 +77,11 @@ impl Api {
                     (self.cuptiGetResultString)(code, &mut message);
                     c_text(message)
                 };
-                Err(Error::Vendor { call, code: code as i32, message })
+                Err(Error::Vendor {
+                    call,
+                    code: code as i32,
+                    message,
+                })
             }
         }
     }

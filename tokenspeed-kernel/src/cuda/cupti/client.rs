@@ -83,7 +83,9 @@ impl Subscription {
         if *subscriber == 0 {
             let mut handle = ptr::null_mut();
             // SAFETY: the callback has the declared signature.
-            api.check("cuptiSubscribe", unsafe { (api.cuptiSubscribe)(&mut handle, on_callback, ptr::null_mut()) })?;
+            api.check("cuptiSubscribe", unsafe {
+                (api.cuptiSubscribe)(&mut handle, on_callback, ptr::null_mut())
+            })?;
             *subscriber = handle as usize;
         } else {
             // What ran before belongs to the earlier listeners alone.
@@ -100,7 +102,9 @@ impl Subscription {
     /// Delivers finished records. With `forced`, unfinished ones too, which count as dropped.
     pub fn flush(&self, forced: bool) -> Result<()> {
         // SAFETY: no preconditions.
-        self.api.check("cuptiActivityFlushAll", unsafe { (self.api.cuptiActivityFlushAll)(forced.into()) })
+        self.api.check("cuptiActivityFlushAll", unsafe {
+            (self.api.cuptiActivityFlushAll)(forced.into())
+        })
     }
 
     /// The time on the clock of the records.
@@ -133,17 +137,34 @@ impl Drop for Subscription {
 fn enable(api: &Api, subscriber: usize, follow_calls: bool) -> Result<()> {
     // SAFETY: the callbacks have the declared signatures, and the subscriber is live.
     unsafe {
-        api.check("cuptiActivityRegisterCallbacks", (api.cuptiActivityRegisterCallbacks)(lend_buffer, read_buffer))?;
+        api.check(
+            "cuptiActivityRegisterCallbacks",
+            (api.cuptiActivityRegisterCallbacks)(lend_buffer, read_buffer),
+        )?;
         if follow_calls {
-            let resources = [CONTEXT_ENDING, NODE_CREATED, NODE_DESTROYED, NODE_CLONED].map(|id| (RESOURCE, id));
-            for &(domain, id) in API_KINDS.get_or_init(|| api_kinds(api)).keys().chain(&resources) {
-                api.check("cuptiEnableCallback", (api.cuptiEnableCallback)(1, subscriber as *mut c_void, domain, id))?;
+            let resources = [CONTEXT_ENDING, NODE_CREATED, NODE_DESTROYED, NODE_CLONED]
+                .map(|id| (RESOURCE, id));
+            for &(domain, id) in API_KINDS
+                .get_or_init(|| api_kinds(api))
+                .keys()
+                .chain(&resources)
+            {
+                api.check(
+                    "cuptiEnableCallback",
+                    (api.cuptiEnableCallback)(1, subscriber as *mut c_void, domain, id),
+                )?;
             }
         }
         for kind in records::KINDS {
             let enabled = api.check("cuptiActivityEnable", (api.cuptiActivityEnable)(kind));
             // Where copies between GPUs are not a kind to enable, they come with the other copies.
-            enabled.or_else(|error| if kind == records::PEER_MEMCPY { Ok(()) } else { Err(error) })?;
+            enabled.or_else(|error| {
+                if kind == records::PEER_MEMCPY {
+                    Ok(())
+                } else {
+                    Err(error)
+                }
+            })?;
         }
         Ok(())
     }
@@ -154,7 +175,9 @@ fn api_kinds(api: &Api) -> FxHashMap<(u32, u32), ApiKind> {
     let kind_of = |(domain, id)| {
         let mut name = ptr::null();
         // SAFETY: on success CUPTI sets the pointer to a static string.
-        let name = unsafe { ((api.cuptiGetCallbackName)(domain, id, &mut name) == 0).then(|| c_text(name)) }?;
+        let name = unsafe {
+            ((api.cuptiGetCallbackName)(domain, id, &mut name) == 0).then(|| c_text(name))
+        }?;
         Some(((domain, id), api_kind(&name)?))
     };
     [DRIVER_API, RUNTIME_API]
@@ -165,21 +188,33 @@ fn api_kinds(api: &Api) -> FxHashMap<(u32, u32), ApiKind> {
 }
 
 fn api_kind(function: &str) -> Option<ApiKind> {
-    let name = function.strip_prefix("cuda").or(function.strip_prefix("cu"))?;
+    let name = function
+        .strip_prefix("cuda")
+        .or(function.strip_prefix("cu"))?;
     let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
     let kinds = [
-        (starts(&["Launch"]) && !starts(&["LaunchHostFunc"]), ApiKind::KernelLaunch),
-        (starts(&["GraphLaunch", "Memcpy", "Memset"]), ApiKind::OtherWork),
+        (
+            starts(&["Launch"]) && !starts(&["LaunchHostFunc"]),
+            ApiKind::KernelLaunch,
+        ),
+        (
+            starts(&["GraphLaunch", "Memcpy", "Memset"]),
+            ApiKind::OtherWork,
+        ),
         (starts(&["StreamBeginCapture"]), ApiKind::BeginCapture),
         (starts(&["StreamEndCapture"]), ApiKind::EndCapture),
     ];
-    kinds.into_iter().find_map(|(matches, kind)| matches.then_some(kind))
+    kinds
+        .into_iter()
+        .find_map(|(matches, kind)| matches.then_some(kind))
 }
 
 /// A panic must not unwind into CUPTI, and no lock is held while a listener runs.
 fn tell_listeners(tell: impl Fn(&dyn Listener)) {
     let listeners: SmallVec<[_; 2]> = lock(&LISTENERS).iter().cloned().collect();
-    let _ = catch_unwind(AssertUnwindSafe(|| listeners.iter().for_each(|listener| tell(&**listener))));
+    let _ = catch_unwind(AssertUnwindSafe(|| {
+        listeners.iter().for_each(|listener| tell(&**listener))
+    }));
 }
 
 unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data: *const u8) {
@@ -188,20 +223,36 @@ unsafe extern "C" fn on_callback(_: *mut c_void, domain: u32, id: u32, data: *co
     unsafe {
         let node = |offset| {
             let mut id = 0;
-            let _ = api().map(|api| (api.cuptiGetGraphNodeId)(field(field(data, 16), offset), &mut id));
+            let _ =
+                api().map(|api| (api.cuptiGetGraphNodeId)(field(field(data, 16), offset), &mut id));
             id
         };
         match (domain, id) {
             (RESOURCE, CONTEXT_ENDING) => tell_listeners(|to| to.context_ending(field(data, 0))),
-            (RESOURCE, NODE_CREATED) => tell_listeners(|to| to.graph_event(GraphEvent::Created(node(16)))),
-            (RESOURCE, NODE_DESTROYED) => tell_listeners(|to| to.graph_event(GraphEvent::Destroyed(node(16)))),
-            (RESOURCE, NODE_CLONED) => {
-                tell_listeners(|to| to.graph_event(GraphEvent::Cloned { node: node(16), original: node(24) }))
+            (RESOURCE, NODE_CREATED) => {
+                tell_listeners(|to| to.graph_event(GraphEvent::Created(node(16))))
             }
+            (RESOURCE, NODE_DESTROYED) => {
+                tell_listeners(|to| to.graph_event(GraphEvent::Destroyed(node(16))))
+            }
+            (RESOURCE, NODE_CLONED) => tell_listeners(|to| {
+                to.graph_event(GraphEvent::Cloned {
+                    node: node(16),
+                    original: node(24),
+                })
+            }),
             _ => {
-                let Some(&kind) = API_KINDS.get().and_then(|kinds| kinds.get(&(domain, id))) else { return };
-                let (is_entry, correlation) = (field::<u32>(data, 0) == 0, field::<u32>(data, 64).into());
-                let call = ApiCall { kind, is_entry, correlation, context: field(data, 40) };
+                let Some(&kind) = API_KINDS.get().and_then(|kinds| kinds.get(&(domain, id))) else {
+                    return;
+                };
+                let (is_entry, correlation) =
+                    (field::<u32>(data, 0) == 0, field::<u32>(data, 64).into());
+                let call = ApiCall {
+                    kind,
+                    is_entry,
+                    correlation,
+                    context: field(data, 40),
+                };
                 tell_listeners(|to| to.api_call(&call));
             }
         }
@@ -214,7 +265,13 @@ unsafe extern "C" fn lend_buffer(buffer: *mut *mut u8, size: *mut usize, max_rec
     unsafe { (*buffer, *size, *max_records) = (alloc::alloc_zeroed(BUFFER), BUFFER.size(), 0) };
 }
 
-unsafe extern "C" fn read_buffer(context: *mut c_void, stream: u32, buffer: *mut u8, _size: usize, filled: usize) {
+unsafe extern "C" fn read_buffer(
+    context: *mut c_void,
+    stream: u32,
+    buffer: *mut u8,
+    _size: usize,
+    filled: usize,
+) {
     let Ok(api) = api() else { return };
     let (mut activities, mut record, mut dropped) = (Vec::new(), ptr::null(), 0);
     // SAFETY: the buffer is one that `lend_buffer` made, and CUPTI is done with it.
@@ -229,7 +286,9 @@ unsafe extern "C" fn read_buffer(context: *mut c_void, stream: u32, buffer: *mut
     }
     let delivered = activities.len();
     activities.retain(|activity| activity.start_ns != 0 && activity.end_ns >= activity.start_ns);
-    tell_listeners(|to| to.activities(&activities, (dropped + delivered - activities.len()) as u64));
+    tell_listeners(|to| {
+        to.activities(&activities, (dropped + delivered - activities.len()) as u64)
+    });
 }
 
 #[cfg(test)]
@@ -238,10 +297,19 @@ mod tests {
 
     #[test]
     fn calls_that_queue_work_are_known_by_name() {
-        assert_eq!(api_kind("cuLaunchKernelEx_ptsz"), Some(ApiKind::KernelLaunch));
-        assert_eq!(api_kind("cudaLaunchKernelExC_v11060"), Some(ApiKind::KernelLaunch));
+        assert_eq!(
+            api_kind("cuLaunchKernelEx_ptsz"),
+            Some(ApiKind::KernelLaunch)
+        );
+        assert_eq!(
+            api_kind("cudaLaunchKernelExC_v11060"),
+            Some(ApiKind::KernelLaunch)
+        );
         assert_eq!(api_kind("cuMemcpyHtoDAsync_v2"), Some(ApiKind::OtherWork));
-        assert_eq!(api_kind("cuStreamBeginCapture_v2"), Some(ApiKind::BeginCapture));
+        assert_eq!(
+            api_kind("cuStreamBeginCapture_v2"),
+            Some(ApiKind::BeginCapture)
+        );
         assert_eq!(api_kind("cuLaunchHostFunc"), None);
         assert_eq!(api_kind("cuGraphAddMemcpyNode"), None);
     }

@@ -41,7 +41,10 @@ impl ActivityLog {
     /// Starts collecting. An error if CUPTI is missing, or another tool holds it.
     pub fn start() -> Result<Self> {
         let collected = Arc::<Collected>::default();
-        Ok(Self { subscription: Subscription::new(collected.clone())?, collected })
+        Ok(Self {
+            subscription: Subscription::new(collected.clone())?,
+            collected,
+        })
     }
 
     /// What ran since the last call, by start time. Wait for the device first.

@@ -84,39 +84,86 @@ unsafe impl Send for Sampler {}
 
 type Function = unsafe extern "C" fn(*mut c_void) -> u32;
 
-fn call<T>(api: &Api, name: &'static str, function: Function, context: usize, rest: T) -> Result<()> {
-    let mut params = Params { size: size_of::<Params<T>>(), reserved: 0, context, rest };
+fn call<T>(
+    api: &Api,
+    name: &'static str,
+    function: Function,
+    context: usize,
+    rest: T,
+) -> Result<()> {
+    let mut params = Params {
+        size: size_of::<Params<T>>(),
+        reserved: 0,
+        context,
+        rest,
+    };
     // SAFETY: each caller passes the fields of the function's own parameter struct.
     api.check(name, unsafe { function((&raw mut params).cast()) })
 }
 
 fn disable(api: &Api, context: usize) {
-    let _ = call(api, "cuptiPCSamplingDisable", api.cuptiPCSamplingDisable, context, ());
+    let _ = call(
+        api,
+        "cuptiPCSamplingDisable",
+        api.cuptiPCSamplingDisable,
+        context,
+        (),
+    );
 }
 
 fn stall_reasons(api: &Api, context: usize) -> Result<BTreeMap<u32, String>> {
     let mut count = 0usize;
-    call(api, "cuptiPCSamplingGetNumStallReasons", api.cuptiPCSamplingGetNumStallReasons, context, &raw mut count)?;
+    call(
+        api,
+        "cuptiPCSamplingGetNumStallReasons",
+        api.cuptiPCSamplingGetNumStallReasons,
+        context,
+        &raw mut count,
+    )?;
     let (mut indices, mut names) = (vec![0u32; count], vec![[0 as c_char; 128]; count]);
     let mut pointers: Vec<_> = names.iter_mut().map(|name| name.as_mut_ptr()).collect();
-    let rest = [count, indices.as_mut_ptr() as usize, pointers.as_mut_ptr() as usize];
-    call(api, "cuptiPCSamplingGetStallReasons", api.cuptiPCSamplingGetStallReasons, context, rest)?;
+    let rest = [
+        count,
+        indices.as_mut_ptr() as usize,
+        pointers.as_mut_ptr() as usize,
+    ];
+    call(
+        api,
+        "cuptiPCSamplingGetStallReasons",
+        api.cuptiPCSamplingGetStallReasons,
+        context,
+        rest,
+    )?;
     // SAFETY: CUPTI wrote a C string into each buffer.
     let names = pointers.into_iter().map(|name| unsafe { c_text(name) });
-    Ok(indices.into_iter().zip(names).filter_map(|(index, name)| Some((index, metric_name(&name)?))).collect())
+    Ok(indices
+        .into_iter()
+        .zip(names)
+        .filter_map(|(index, name)| Some((index, metric_name(&name)?)))
+        .collect())
 }
 
 /// Each reason comes twice: all its samples, and those in which no other warp issued either.
 fn metric_name(reason: &str) -> Option<String> {
     let stall = reason.strip_prefix("smsp__pcsamp_warps_issue_")?;
     // Proton's spellings.
-    Some(stall.replace("not_selected", "not_Selected").replace("no_instructions", "no_instruction"))
+    Some(
+        stall
+            .replace("not_selected", "not_Selected")
+            .replace("no_instructions", "no_instruction"),
+    )
 }
 
 impl Sampler {
     pub fn enable(context: usize) -> Result<Self> {
         let api = api()?;
-        call(api, "cuptiPCSamplingEnable", api.cuptiPCSamplingEnable, context, ())?;
+        call(
+            api,
+            "cuptiPCSamplingEnable",
+            api.cuptiPCSamplingEnable,
+            context,
+            (),
+        )?;
         let metrics = stall_reasons(api, context).inspect_err(|_| disable(api, context))?;
         let mut reasons = vec![[0; 2]; PCS_PER_READ * metrics.len()];
         let pc = |reasons: &mut [[u32; 2]]| Pc {
@@ -138,10 +185,22 @@ impl Sampler {
             pcs: pcs.as_mut_ptr(),
             ..empty
         }));
-        let sampler = Self { api, context, metrics, data, _pcs: pcs, _reasons: reasons };
+        let sampler = Self {
+            api,
+            context,
+            metrics,
+            data,
+            _pcs: pcs,
+            _reasons: reasons,
+        };
         let indices: Vec<u32> = sampler.metrics.keys().copied().collect();
-        let setting = |kind, first, second| Setting { kind, status: 0, data: [first, second, 0] };
-        let (period, stall_reasons, collection_mode, start_stop, buffer, continuous) = (1, 2, 5, 6, 8, 1);
+        let setting = |kind, first, second| Setting {
+            kind,
+            status: 0,
+            data: [first, second, 0],
+        };
+        let (period, stall_reasons, collection_mode, start_stop, buffer, continuous) =
+            (1, 2, 5, 6, 8, 1);
         let mut settings = [
             setting(period, PERIOD_EXPONENT, 0),
             setting(stall_reasons, indices.len() as u64, indices.as_ptr() as u64),
@@ -161,17 +220,35 @@ impl Sampler {
     }
 
     pub fn start(&mut self) -> Result<()> {
-        call(self.api, "cuptiPCSamplingStart", self.api.cuptiPCSamplingStart, self.context, ())
+        call(
+            self.api,
+            "cuptiPCSamplingStart",
+            self.api.cuptiPCSamplingStart,
+            self.context,
+            (),
+        )
     }
 
     /// Waits for the kernels launched since `start`, and returns their samples.
     pub fn stop(&mut self) -> Result<Samples> {
-        call(self.api, "cuptiPCSamplingStop", self.api.cuptiPCSamplingStop, self.context, ())?;
+        call(
+            self.api,
+            "cuptiPCSamplingStop",
+            self.api.cuptiPCSamplingStop,
+            self.context,
+            (),
+        )?;
         let mut samples = Samples::default();
         // Stopping fills the buffer once; the rest must be asked for.
         self.drain(&mut samples);
         loop {
-            call(self.api, "cuptiPCSamplingGetData", self.api.cuptiPCSamplingGetData, self.context, self.data)?;
+            call(
+                self.api,
+                "cuptiPCSamplingGetData",
+                self.api.cuptiPCSamplingGetData,
+                self.context,
+                self.data,
+            )?;
             if self.drain(&mut samples) == 0 {
                 return Ok(samples);
             }
@@ -186,8 +263,12 @@ impl Sampler {
             for pc in std::slice::from_raw_parts((*self.data).pcs, count) {
                 let kernel = samples.by_kernel.entry(c_text(pc.function)).or_default();
                 for &[index, count] in std::slice::from_raw_parts(pc.reasons, pc.reason_count) {
-                    let Some(metric) = self.metrics.get(&index) else { continue };
-                    let mut add = |metric: &str| *kernel.entry(metric.into()).or_default() += u64::from(count);
+                    let Some(metric) = self.metrics.get(&index) else {
+                        continue;
+                    };
+                    let mut add = |metric: &str| {
+                        *kernel.entry(metric.into()).or_default() += u64::from(count)
+                    };
                     if metric.ends_with("_not_issued") {
                         add("num_stalled_samples");
                     } else {

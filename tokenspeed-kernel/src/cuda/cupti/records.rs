@@ -59,8 +59,16 @@ pub(super) unsafe fn parse(record: *const u8) -> Option<Activity> {
     // SAFETY: every record starts with its kind, which gives the rest of its layout.
     unsafe {
         let (kind, name, [device, stream, correlation, graph_node]) = match field(record, 0) {
-            CONCURRENT_KERNEL => (ActivityKind::Kernel, c_text(field(record, 104)), [40, 48, 92, 144]),
-            MEMCPY => (ActivityKind::Memcpy, copy_name(field(record, 4)).into(), [32, 40, 44, 64]),
+            CONCURRENT_KERNEL => (
+                ActivityKind::Kernel,
+                c_text(field(record, 104)),
+                [40, 48, 92, 144],
+            ),
+            MEMCPY => (
+                ActivityKind::Memcpy,
+                copy_name(field(record, 4)).into(),
+                [32, 40, 44, 64],
+            ),
             PEER_MEMCPY => (ActivityKind::Memcpy, "memcpy PtoP".into(), [32, 40, 60, 72]),
             MEMSET => (ActivityKind::Memset, "memset".into(), [32, 40, 44, 64]),
             _ => return None,

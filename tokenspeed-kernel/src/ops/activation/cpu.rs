@@ -22,7 +22,11 @@ fn cpu_silu_and_mul(device: &Device, op: SiluAndMul<'_>) -> Result<()> {
 
 fn activate<T: Element>(simd: InstructionSet, op: SiluAndMul<'_>) -> Result<()> {
     let (x, n) = (op.x().as_slice::<T>()?, op.out().dims()[1]);
-    let rows = op.into_out().into_slice::<T>()?.par_chunks_mut(n).zip(x.par_chunks(2 * n));
+    let rows = op
+        .into_out()
+        .into_slice::<T>()?
+        .par_chunks_mut(n)
+        .zip(x.par_chunks(2 * n));
     rows.with_min_len(rows_per_task(n)).for_each(|(out, x)| {
         simd.vectorize(
             #[inline(always)]

@@ -3,8 +3,8 @@
 use rayon::prelude::*;
 
 use crate::{
-    Bindings, DType, Device, DeviceInfo, Expected, Key, Op, OperandSpec, Operands, Problem, Purpose, Result, Shape,
-    View, ViewMut,
+    Bindings, DType, Device, DeviceInfo, Expected, Key, Op, OperandSpec, Operands, Problem,
+    Purpose, Result, Shape, View, ViewMut,
     ops::define::{FP32_ROUNDING, Main, WIDE_FLOATS, define_op, dims, sizes},
     shape,
 };
@@ -51,18 +51,26 @@ impl<'a> SiluAndMul<'a> {
 impl<'a> Op<'a> for SiluAndMul<'a> {
     const FAMILY: &'static str = "activation";
     const MODE: &'static str = "silu_and_mul";
-    const KEYS: &'static [Key] =
-        &[Key::size("M").aliases(&["num_tokens"]), Key::size("N").aliases(&["intermediate_size"])];
+    const KEYS: &'static [Key] = &[
+        Key::size("M").aliases(&["num_tokens"]),
+        Key::size("N").aliases(&["intermediate_size"]),
+    ];
     const DTYPES: &'static [DType] = WIDE_FLOATS;
     const ROLES: &'static [&'static str] = &["x", "out"];
 
     fn describe(&self) -> Problem {
-        Problem::new(self.x.dtype(), shape!(M = self.out.dims()[0], N = self.out.dims()[1]))
+        Problem::new(
+            self.x.dtype(),
+            shape!(M = self.out.dims()[0], N = self.out.dims()[1]),
+        )
     }
 
     fn operands(&Problem { dtype, ref shape }: &Problem) -> Result<Vec<OperandSpec>> {
         let [m, n] = sizes(shape, ["M", "N"])?;
-        Ok(vec![OperandSpec::input("x", dtype, &[m, 2 * n]), OperandSpec::output("out", dtype, &[m, n])])
+        Ok(vec![
+            OperandSpec::input("x", dtype, &[m, 2 * n]),
+            OperandSpec::output("out", dtype, &[m, n]),
+        ])
     }
 
     fn bind(mut bindings: Bindings<'a>) -> Result<Self> {
@@ -70,12 +78,18 @@ impl<'a> Op<'a> for SiluAndMul<'a> {
     }
 
     fn reference(_: &Device, operands: &Operands) -> Result<Vec<Expected>> {
-        let (x, n) = (operands.get("x")?.to_f64()?, operands.problem().shape.size("N")?);
+        let (x, n) = (
+            operands.get("x")?.to_f64()?,
+            operands.problem().shape.size("N")?,
+        );
         let output = |at: usize| {
             let (gate, up) = (x[at + at / n * n], x[at + at / n * n + n]);
             let value = gate / (1.0 + (-gate).exp()) * up;
             // The exponential multiplies the rounding of its argument by that argument.
-            (value, (value.abs() * (2.0 * gate.abs() + 16.0) * FP32_ROUNDING) as f32)
+            (
+                value,
+                (value.abs() * (2.0 * gate.abs() + 16.0) * FP32_ROUNDING) as f32,
+            )
         };
         let (values, errors) = (0..x.len() / 2).into_par_iter().map(output).unzip();
         Ok(vec![Expected::new("out", values, errors)])

@@ -6,8 +6,8 @@ use super::{
     reference,
 };
 use crate::{
-    Bindings, DType, Device, DeviceInfo, Error, Expected, Fill, Key, Op, OperandSpec, Operands, Problem, Purpose,
-    Result, Shape, View, ViewMut,
+    Bindings, DType, Device, DeviceInfo, Error, Expected, Fill, Key, Op, OperandSpec, Operands,
+    Problem, Purpose, Result, Shape, View, ViewMut,
     ops::define::{Main, WIDE_FLOATS, define_op, dims, sizes},
     shape,
 };
@@ -63,7 +63,10 @@ impl<'a> MhaPrefill<'a> {
         out: ViewMut<'a>,
         max_seqlen: usize,
     ) -> Result<Self> {
-        let (main, [tokens, q_heads, dim]) = (Main("q", &q), dims("q", &q, ["total_q", "num_q_heads", "head_dim"])?);
+        let (main, [tokens, q_heads, dim]) = (
+            Main("q", &q),
+            dims("q", &q, ["total_q", "num_q_heads", "head_dim"])?,
+        );
         let [_, kv_heads, _] = dims("k", &k, ["total_q", "num_kv_heads", "head_dim"])?;
         let [offsets] = dims("cu_seqlens", &cu_seqlens, ["batch_size + 1"])?;
         main.has_dtype(Self::DTYPES)?;
@@ -73,17 +76,31 @@ impl<'a> MhaPrefill<'a> {
         main.expect("out", &out, q.dtype(), q.dims())?;
         let (heads, max_seqlen) = (Heads::new(q_heads, kv_heads, dim)?, max_seqlen.min(tokens));
         check_lengths([offsets - 1, tokens, max_seqlen])?;
-        Ok(Self { q, k, v, cu_seqlens, out, heads, max_seqlen })
+        Ok(Self {
+            q,
+            k,
+            v,
+            cu_seqlens,
+            out,
+            heads,
+            max_seqlen,
+        })
     }
 
     /// Multiplies the scores by `scale` instead of 1/√head dim.
     pub fn with_scale(self, scale: f32) -> Result<Self> {
-        Ok(Self { heads: self.heads.with_scale(scale)?, ..self })
+        Ok(Self {
+            heads: self.heads.with_scale(scale)?,
+            ..self
+        })
     }
 
     /// Each token attends only to the last `keys` keys, its own included.
     pub fn with_window(self, keys: usize) -> Result<Self> {
-        Ok(Self { heads: self.heads.with_window(keys)?, ..self })
+        Ok(Self {
+            heads: self.heads.with_window(keys)?,
+            ..self
+        })
     }
 
     /// `out`, to write on the host.
@@ -103,13 +120,19 @@ fn check_lengths(lengths @ [batch, tokens, longest]: [usize; 3]) -> Result<[usiz
 
 /// A generated problem's sequences, as counts of each length: the longest, then the rest spread evenly.
 fn length_runs(shape: &Shape) -> Result<[(usize, usize); 3]> {
-    let [batch, tokens, longest] = check_lengths(sizes(shape, ["batch_size", "total_q", "max_seqlen"])?)?;
-    let (each, longer) = ((tokens - longest) / (batch - 1).max(1), (tokens - longest) % (batch - 1).max(1));
+    let [batch, tokens, longest] =
+        check_lengths(sizes(shape, ["batch_size", "total_q", "max_seqlen"])?)?;
+    let (each, longer) = (
+        (tokens - longest) / (batch - 1).max(1),
+        (tokens - longest) % (batch - 1).max(1),
+    );
     Ok([(1, longest), (batch - 1 - longer, each), (longer, each + 1)])
 }
 
 fn accumulate_lengths(problem: &Problem, offsets: &mut [f64]) -> Result<()> {
-    let mut lengths = length_runs(&problem.shape)?.into_iter().flat_map(|(count, len)| std::iter::repeat_n(len, count));
+    let mut lengths = length_runs(&problem.shape)?
+        .into_iter()
+        .flat_map(|(count, len)| std::iter::repeat_n(len, count));
     let mut start = 0;
     for offset in offsets {
         *offset = start as f64;
@@ -124,8 +147,14 @@ impl<'a> Op<'a> for MhaPrefill<'a> {
     const KEYS: &'static [Key] = &[
         Key::size("batch_size").aliases(&["batch"]),
         Key::size("total_q").aliases(&["num_tokens"]),
-        Key::size("max_seqlen")
-            .default_to(|shape| Some(shape.size("total_q").ok()?.div_ceil(shape.size("batch_size").ok()?))),
+        Key::size("max_seqlen").default_to(|shape| {
+            Some(
+                shape
+                    .size("total_q")
+                    .ok()?
+                    .div_ceil(shape.size("batch_size").ok()?),
+            )
+        }),
         Q_HEADS,
         KV_HEADS,
         Key::size("head_dim"),
@@ -136,19 +165,24 @@ impl<'a> Op<'a> for MhaPrefill<'a> {
     const ROLES: &'static [&'static str] = &["q", "k", "v", "cu_seqlens", "out"];
 
     fn describe(&self) -> Problem {
-        let shape =
-            shape!(batch_size = self.cu_seqlens.len() - 1, total_q = self.q.dims()[0], max_seqlen = self.max_seqlen);
+        let shape = shape!(
+            batch_size = self.cu_seqlens.len() - 1,
+            total_q = self.q.dims()[0],
+            max_seqlen = self.max_seqlen
+        );
         Problem::new(self.q.dtype(), self.heads.describe(shape))
     }
 
     fn operands(&Problem { dtype, ref shape }: &Problem) -> Result<Vec<OperandSpec>> {
-        let [batch, tokens, _] = check_lengths(sizes(shape, ["batch_size", "total_q", "max_seqlen"])?)?;
+        let [batch, tokens, _] =
+            check_lengths(sizes(shape, ["batch_size", "total_q", "max_seqlen"])?)?;
         let Heads { q, kv, dim, .. } = Heads::of(shape)?;
         Ok(vec![
             OperandSpec::input("q", dtype, &[tokens, q, dim]),
             OperandSpec::input("k", dtype, &[tokens, kv, dim]),
             OperandSpec::input("v", dtype, &[tokens, kv, dim]),
-            OperandSpec::input("cu_seqlens", DType::I32, &[batch + 1]).filled(Fill::Custom(accumulate_lengths)),
+            OperandSpec::input("cu_seqlens", DType::I32, &[batch + 1])
+                .filled(Fill::Custom(accumulate_lengths)),
             OperandSpec::output("out", dtype, &[tokens, q, dim]),
         ])
     }
@@ -156,19 +190,41 @@ impl<'a> Op<'a> for MhaPrefill<'a> {
     fn bind(mut bindings: Bindings<'a>) -> Result<Self> {
         let shape = &bindings.problem().shape;
         let [q, k, v, offsets] = ["q", "k", "v", "cu_seqlens"].map(|role| bindings.input(role));
-        let op = Self::new(q?, k?, v?, offsets?, bindings.output("out")?, shape.size("max_seqlen")?)?;
-        Ok(Self { heads: op.heads.with_options_of(shape)?, ..op })
+        let op = Self::new(
+            q?,
+            k?,
+            v?,
+            offsets?,
+            bindings.output("out")?,
+            shape.size("max_seqlen")?,
+        )?;
+        Ok(Self {
+            heads: op.heads.with_options_of(shape)?,
+            ..op
+        })
     }
 
     fn reference(device: &Device, operands: &Operands) -> Result<Vec<Expected>> {
-        let (heads, offsets) = (Heads::of(&operands.problem().shape)?, operands.get("cu_seqlens")?.to_vec::<i32>()?);
+        let (heads, offsets) = (
+            Heads::of(&operands.problem().shape)?,
+            operands.get("cu_seqlens")?.to_vec::<i32>()?,
+        );
         let spans_of = |&[start, end]: &[i32; 2]| {
-            (1..=end - start).map(move |keys| [start + heads.visible(keys as usize).start as i32, start + keys])
+            (1..=end - start).map(move |keys| {
+                [
+                    start + heads.visible(keys as usize).start as i32,
+                    start + keys,
+                ]
+            })
         };
         let spans: Vec<_> = offsets.array_windows().flat_map(spans_of).collect();
-        let (rows, tensors) =
-            (Vec::from_iter(0..spans.len() as i32), [operands.get("q")?, operands.get("k")?, operands.get("v")?]);
-        Ok(vec![reference::expected(device, heads, tensors, &rows, &spans)?])
+        let (rows, tensors) = (
+            Vec::from_iter(0..spans.len() as i32),
+            [operands.get("q")?, operands.get("k")?, operands.get("v")?],
+        );
+        Ok(vec![reference::expected(
+            device, heads, tensors, &rows, &spans,
+        )?])
     }
 
     /// Only the pairs of a query and a key that it sees count.
@@ -183,16 +239,27 @@ impl<'a> Op<'a> for MhaPrefill<'a> {
 
     fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
         let of = |batch: usize, tokens: usize, [q, kv, dim]: [usize; 3]| {
-            shape!(batch_size = batch, total_q = tokens, num_q_heads = q, num_kv_heads = kv, head_dim = dim)
+            shape!(
+                batch_size = batch,
+                total_q = tokens,
+                num_q_heads = q,
+                num_kv_heads = kv,
+                head_dim = dim
+            )
         };
         match purpose {
-            Purpose::Bench if device.id.is_cuda() => [4, 1].map(|batch| of(batch, 8192, [32, 8, 128])).into(),
+            Purpose::Bench if device.id.is_cuda() => {
+                [4, 1].map(|batch| of(batch, 8192, [32, 8, 128])).into()
+            }
             Purpose::Bench => vec![of(2, 512, [9, 3, 64])],
             Purpose::Verify => vec![
                 of(1, 1, [1, 1, 64]),
                 of(2, 512, [4, 2, 128]),
                 of(4, 700, [3, 1, 64]).with("max_seqlen", 391),
-                of(3, 900, [2, 2, 128]).with("max_seqlen", 600).with("window", 150).with("scale", true),
+                of(3, 900, [2, 2, 128])
+                    .with("max_seqlen", 600)
+                    .with("window", 150)
+                    .with("scale", true),
                 of(70, 190, [2, 1, 128]).with("max_seqlen", 129),
             ],
         }

@@ -39,21 +39,38 @@ pub(super) fn expected(
     let (q, k, v, weight_error) = (q?, k?, v?, weight_error(tensors[0].dtype()));
     let one_head = |(index, query): (usize, &[f32])| {
         let ([first, end], kv_head) = (spans[index / heads.q], index % heads.q / heads.group());
-        let starts = rows[first as usize..end as usize].iter().map(|&row| (row as usize * heads.kv + kv_head) * dim);
-        let pairs: Vec<_> = starts.map(|start| (&k[start..][..dim], &v[start..][..dim])).collect();
+        let starts = rows[first as usize..end as usize]
+            .iter()
+            .map(|&row| (row as usize * heads.kv + kv_head) * dim);
+        let pairs: Vec<_> = starts
+            .map(|start| (&k[start..][..dim], &v[start..][..dim]))
+            .collect();
         attend(query, &pairs, heads.scale.into(), weight_error)
     };
-    let (values, errors) = q.par_chunks(dim).enumerate().flat_map_iter(one_head).unzip();
+    let (values, errors) = q
+        .par_chunks(dim)
+        .enumerate()
+        .flat_map_iter(one_head)
+        .unzip();
     Ok(Expected::new("out", values, errors))
 }
 
 /// Each element of one head's output, and its bound.
-fn attend(query: &[f32], keys_and_values: &[(&[f32], &[f32])], scale: f64, weight_error: f64) -> Vec<(f64, f32)> {
+fn attend(
+    query: &[f32],
+    keys_and_values: &[(&[f32], &[f32])],
+    scale: f64,
+    weight_error: f64,
+) -> Vec<(f64, f32)> {
     let mut widest_score = 0f64;
     let score = |(key, _): &(&[f32], _)| {
-        let products = query.iter().zip(*key).map(|(&q, &k)| scale * f64::from(q) * f64::from(k));
-        let (sum, magnitude) =
-            products.fold((0.0, 0.0), |(sum, magnitude), product| (sum + product, magnitude + product.abs()));
+        let products = query
+            .iter()
+            .zip(*key)
+            .map(|(&q, &k)| scale * f64::from(q) * f64::from(k));
+        let (sum, magnitude) = products.fold((0.0, 0.0), |(sum, magnitude), product| {
+            (sum + product, magnitude + product.abs())
+        });
         widest_score = widest_score.max(magnitude);
         sum
     };
@@ -66,13 +83,18 @@ fn attend(query: &[f32], keys_and_values: &[(&[f32], &[f32])], scale: f64, weigh
         squared_weights += weight * weight;
         for ([sum, magnitude, squares], &value) in sums.iter_mut().zip(*values) {
             let term = weight * f64::from(value);
-            (*sum, *magnitude, *squares) = (*sum + term, *magnitude + term.abs(), *squares + term * term);
+            (*sum, *magnitude, *squares) =
+                (*sum + term, *magnitude + term.abs(), *squares + term * term);
         }
     }
-    let roundings = ((query.len() as f64).sqrt() + 8.0) * widest_score + (scores.len() as f64).sqrt() + 16.0;
+    let roundings =
+        ((query.len() as f64).sqrt() + 8.0) * widest_score + (scores.len() as f64).sqrt() + 16.0;
     let bounded = |[sum, magnitude, squares]: [f64; 3]| {
         let from_weights = weight_error * (squares.sqrt() + squared_weights.sqrt() * sum.abs());
-        (sum, (from_weights + roundings * FP32_ROUNDING * (magnitude + sum.abs())) as f32)
+        (
+            sum,
+            (from_weights + roundings * FP32_ROUNDING * (magnitude + sum.abs())) as f32,
+        )
     };
     sums.into_iter().map(bounded).collect()
 }
@@ -86,13 +108,24 @@ fn on_gpu(
 ) -> Result<Expected> {
     static MODULE: Module = Module::new(include_str!("ptx/reference.ptx"));
     let upload = |indices: &[i32]| Tensor::from_slice(device, indices, &[indices.len()]);
-    let (rows, spans, stream) = (upload(rows)?, upload(spans.as_flattened())?, device.stream()?);
-    let (values, errors) = (Doubles::zeros(device, q.len())?, Tensor::zeros(device, DType::F32, &[q.len()])?);
+    let (rows, spans, stream) = (
+        upload(rows)?,
+        upload(spans.as_flattened())?,
+        device.stream()?,
+    );
+    let (values, errors) = (
+        Doubles::zeros(device, q.len())?,
+        Tensor::zeros(device, DType::F32, &[q.len()])?,
+    );
     let addresses = addresses(device, [q, k, v, &rows, &spans, &values.0, &errors])?;
-    let (function, launch) =
-        (MODULE.function(stream, &format!("reference_attention_{}", q.dtype()))?, Launch::new(q.len() / heads.dim, 32));
-    let (sizes, factors) =
-        ([heads.q, heads.kv, heads.dim].map(|size| size as i32), [heads.scale.into(), weight_error(q.dtype())]);
+    let (function, launch) = (
+        MODULE.function(stream, &format!("reference_attention_{}", q.dtype()))?,
+        Launch::new(q.len() / heads.dim, 32),
+    );
+    let (sizes, factors) = (
+        [heads.q, heads.kv, heads.dim].map(|size| size as i32),
+        [heads.scale.into(), weight_error(q.dtype())],
+    );
     // SAFETY: the arguments match reference.cu, and the op made the indices from valid operands.
     unsafe { function.launch(stream, launch, &[&addresses, &sizes, &factors]) }?;
     Ok(Expected::new("out", values.to_vec()?, errors.to_vec()?))
@@ -104,10 +137,18 @@ mod tests {
 
     #[test]
     fn weights_are_those_worked_by_hand() {
-        let [(value, error)] = attend(&[2.0], &[(&[0.0], &[4.0]), (&[0.5], &[8.0])], 3f64.ln(), 0.0)[..] else {
+        let [(value, error)] = attend(
+            &[2.0],
+            &[(&[0.0], &[4.0]), (&[0.5], &[8.0])],
+            3f64.ln(),
+            0.0,
+        )[..] else {
             panic!()
         };
-        assert!((value - 7.0).abs() < 1e-12 && error < 3e-5, "{value} ± {error}");
+        assert!(
+            (value - 7.0).abs() < 1e-12 && error < 3e-5,
+            "{value} ± {error}"
+        );
         assert_eq!(attend(&[2.0], &[], 1.0, 0.1), [(0.0, 0.0)]);
     }
 }

@@ -3,8 +3,8 @@
 use rayon::prelude::*;
 
 use crate::{
-    Bindings, Cost, DType, Device, DeviceInfo, Error, Expected, Fill, Key, Op, OperandSpec, Operands, Problem, Purpose,
-    Result, Shape, View, ViewMut,
+    Bindings, Cost, DType, Device, DeviceInfo, Error, Expected, Fill, Key, Op, OperandSpec,
+    Operands, Problem, Purpose, Result, Shape, View, ViewMut,
     ops::define::{FP32_ROUNDING, Main, WIDE_FLOATS, define_op, dims, permute, sizes, with_flags},
     shape,
 };
@@ -26,8 +26,18 @@ pub struct CacheWrite<'a> {
 
 impl CacheWrite<'_> {
     fn reborrow(&mut self) -> CacheWrite<'_> {
-        let Self { v, slots, k_cache, v_cache } = self;
-        CacheWrite { v: v.clone(), slots: slots.clone(), k_cache: k_cache.reborrow(), v_cache: v_cache.reborrow() }
+        let Self {
+            v,
+            slots,
+            k_cache,
+            v_cache,
+        } = self;
+        CacheWrite {
+            v: v.clone(),
+            slots: slots.clone(),
+            k_cache: k_cache.reborrow(),
+            v_cache: v_cache.reborrow(),
+        }
     }
 
     /// The slots that each cache has.
@@ -88,9 +98,16 @@ fn check_widths(head_size: usize, rotary_dim: usize) -> Result<()> {
 
 impl<'a> Rope<'a> {
     /// The width of `cos_sin` is the `rotary_dim`.
-    pub fn new(q: ViewMut<'a>, k: ViewMut<'a>, positions: View<'a>, cos_sin: View<'a>) -> Result<Self> {
-        let (main, [tokens, _, head_size]) =
-            (Main("q", &q), dims("q", &q, ["num_tokens", "num_q_heads", "head_size"])?);
+    pub fn new(
+        q: ViewMut<'a>,
+        k: ViewMut<'a>,
+        positions: View<'a>,
+        cos_sin: View<'a>,
+    ) -> Result<Self> {
+        let (main, [tokens, _, head_size]) = (
+            Main("q", &q),
+            dims("q", &q, ["num_tokens", "num_q_heads", "head_size"])?,
+        );
         let [_, kv_heads, _] = dims("k", &k, ["num_tokens", "num_kv_heads", "head_size"])?;
         let table = dims("cos_sin", &cos_sin, ["positions", "rotary_dim"])?;
         main.has_dtype(Self::DTYPES)?;
@@ -98,13 +115,23 @@ impl<'a> Rope<'a> {
         main.expect("positions", &positions, DType::I32, &[tokens])?;
         main.expect("cos_sin", &cos_sin, DType::F32, &table)?;
         check_widths(head_size, table[1])?;
-        Ok(Self { positions, cos_sin, q, k, cache_write: None, is_interleaved: false })
+        Ok(Self {
+            positions,
+            cos_sin,
+            q,
+            k,
+            cache_write: None,
+            is_interleaved: false,
+        })
     }
 
     /// Pairs neighbours, as GPT-J does, instead of halves.
     #[must_use]
     pub fn interleaved(self, is_interleaved: bool) -> Self {
-        Self { is_interleaved, ..self }
+        Self {
+            is_interleaved,
+            ..self
+        }
     }
 
     /// Also stores the rotated keys, and `v`, in paged caches. See [`CacheWrite`].
@@ -115,13 +142,30 @@ impl<'a> Rope<'a> {
         k_cache: ViewMut<'a>,
         v_cache: ViewMut<'a>,
     ) -> Result<Self> {
-        let [pages, page_size, ..] = dims("k_cache", &k_cache, ["pages", "page_size", "num_kv_heads", "head_size"])?;
+        let [pages, page_size, ..] = dims(
+            "k_cache",
+            &k_cache,
+            ["pages", "page_size", "num_kv_heads", "head_size"],
+        )?;
         let (main, dtype, heads) = (Main("q", &self.q), self.q.dtype(), self.k.dims());
         main.expect("v", &v, dtype, heads)?;
         main.expect("slots", &slots, DType::I32, &heads[..1])?;
-        main.expect("k_cache", &k_cache, dtype, &[pages, page_size, heads[1], heads[2]])?;
+        main.expect(
+            "k_cache",
+            &k_cache,
+            dtype,
+            &[pages, page_size, heads[1], heads[2]],
+        )?;
         main.expect("v_cache", &v_cache, dtype, k_cache.dims())?;
-        Ok(Self { cache_write: Some(CacheWrite { v, slots, k_cache, v_cache }), ..self })
+        Ok(Self {
+            cache_write: Some(CacheWrite {
+                v,
+                slots,
+                k_cache,
+                v_cache,
+            }),
+            ..self
+        })
     }
 
     /// `q`, `k` and the caches, to write on the host.
@@ -131,13 +175,25 @@ impl<'a> Rope<'a> {
 }
 
 fn geometry(shape: &Shape) -> Result<[usize; 5]> {
-    sizes(shape, ["num_tokens", "num_q_heads", "num_kv_heads", "head_size", "rotary_dim"])
+    sizes(
+        shape,
+        [
+            "num_tokens",
+            "num_q_heads",
+            "num_kv_heads",
+            "head_size",
+            "rotary_dim",
+        ],
+    )
 }
 
 fn turn_into_angles(problem: &Problem, table: &mut [f64]) -> Result<()> {
     for row in table.chunks_exact_mut(problem.shape.size("rotary_dim")?) {
         let (cosines, sines) = row.split_at_mut(row.len() / 2);
-        cosines.iter_mut().zip(sines).for_each(|(cos, sin)| (*sin, *cos) = (3.0 * *cos).sin_cos());
+        cosines
+            .iter_mut()
+            .zip(sines)
+            .for_each(|(cos, sin)| (*sin, *cos) = (3.0 * *cos).sin_cos());
     }
     Ok(())
 }
@@ -155,18 +211,31 @@ fn scatter_slots(_: &Problem, slots: &mut [f64]) -> Result<()> {
 /// The heads of `role` after their rotation.
 fn rotated(operands: &Operands, role: &'static str) -> Result<Expected> {
     let (shape, heads) = (&operands.problem().shape, operands.get(role)?);
-    let ([tokens, .., head_size, rotary_dim], is_interleaved) = (geometry(shape)?, shape.flag("interleaved"));
-    let (positions, table) = (operands.get("positions")?.to_vec::<i32>()?, operands.get("cos_sin")?.to_f64()?);
+    let ([tokens, .., head_size, rotary_dim], is_interleaved) =
+        (geometry(shape)?, shape.flag("interleaved"));
+    let (positions, table) = (
+        operands.get("positions")?.to_vec::<i32>()?,
+        operands.get("cos_sin")?.to_f64()?,
+    );
     let (mut values, mut errors, half) = (heads.to_f64()?, vec![0.0; heads.len()], rotary_dim / 2);
-    let each_head = values.par_chunks_mut(head_size).zip(errors.par_chunks_mut(head_size));
+    let each_head = values
+        .par_chunks_mut(head_size)
+        .zip(errors.par_chunks_mut(head_size));
     each_head.enumerate().for_each(|(head, (values, errors))| {
-        let angles = &table[positions[head / (heads.len() / head_size / tokens)] as usize * rotary_dim..];
+        let angles =
+            &table[positions[head / (heads.len() / head_size / tokens)] as usize * rotary_dim..];
         for pair in 0..half {
-            let (a, b) = if is_interleaved { (2 * pair, 2 * pair + 1) } else { (pair, pair + half) };
+            let (a, b) = if is_interleaved {
+                (2 * pair, 2 * pair + 1)
+            } else {
+                (pair, pair + half)
+            };
             let (x, y, cos, sin) = (values[a], values[b], angles[pair], angles[half + pair]);
             for (at, first, second) in [(a, x * cos, -y * sin), (b, y * cos, x * sin)] {
-                (values[at], errors[at]) =
-                    (first + second, (2.0 * FP32_ROUNDING * (first.abs() + second.abs())) as f32);
+                (values[at], errors[at]) = (
+                    first + second,
+                    (2.0 * FP32_ROUNDING * (first.abs() + second.abs())) as f32,
+                );
             }
         }
     });
@@ -175,10 +244,17 @@ fn rotated(operands: &Operands, role: &'static str) -> Result<Expected> {
 
 /// The cache of `role` with the tokens of `stored` in their slots.
 fn cached(operands: &Operands, role: &'static str, stored: &Expected) -> Result<Expected> {
-    let (mut cache, slots) =
-        (Expected::within_roundings(role, operands.get(role)?.to_f64()?, 0), operands.get("slots")?);
+    let (mut cache, slots) = (
+        Expected::within_roundings(role, operands.get(role)?.to_f64()?, 0),
+        operands.get("slots")?,
+    );
     let width = stored.values.len() / slots.len();
-    for (token, slot) in slots.to_vec::<i32>()?.into_iter().enumerate().filter(|(_, slot)| *slot >= 0) {
+    for (token, slot) in slots
+        .to_vec::<i32>()?
+        .into_iter()
+        .enumerate()
+        .filter(|(_, slot)| *slot >= 0)
+    {
         let (from, to) = (token * width..(token + 1) * width, slot as usize * width);
         cache.values[to..][..width].copy_from_slice(&stored.values[from.clone()]);
         cache.arithmetic_errors[to..][..width].copy_from_slice(&stored.arithmetic_errors[from]);
@@ -199,7 +275,16 @@ impl<'a> Op<'a> for Rope<'a> {
         Key::flag("cache_write"),
     ];
     const DTYPES: &'static [DType] = WIDE_FLOATS;
-    const ROLES: &'static [&'static str] = &["q", "k", "positions", "cos_sin", "v", "slots", "k_cache", "v_cache"];
+    const ROLES: &'static [&'static str] = &[
+        "q",
+        "k",
+        "positions",
+        "cos_sin",
+        "v",
+        "slots",
+        "k_cache",
+        "v_cache",
+    ];
 
     fn describe(&self) -> Problem {
         let shape = shape!(
@@ -209,25 +294,32 @@ impl<'a> Op<'a> for Rope<'a> {
             head_size = self.q.dims()[2],
             rotary_dim = self.cos_sin.dims()[1],
         );
-        let flags = [("interleaved", self.is_interleaved), ("cache_write", self.cache_write.is_some())];
+        let flags = [
+            ("interleaved", self.is_interleaved),
+            ("cache_write", self.cache_write.is_some()),
+        ];
         Problem::new(self.q.dtype(), with_flags(shape, flags))
     }
 
     fn operands(&Problem { dtype, ref shape }: &Problem) -> Result<Vec<OperandSpec>> {
         let [tokens, q_heads, kv_heads, head_size, rotary_dim] = geometry(shape)?;
         check_widths(head_size, rotary_dim)?;
-        let in_place = |role, dims: &[usize]| OperandSpec::output(role, dtype, dims).filled(Fill::Normal);
+        let in_place =
+            |role, dims: &[usize]| OperandSpec::output(role, dtype, dims).filled(Fill::Normal);
         let (positions, cache) = (tokens + 63, [tokens.div_ceil(8), 16, kv_heads, head_size]);
         let mut specs = vec![
             in_place("q", &[tokens, q_heads, head_size]),
             in_place("k", &[tokens, kv_heads, head_size]),
-            OperandSpec::input("positions", DType::I32, &[tokens]).filled(Fill::Uniform(0.0, positions as f64)),
-            OperandSpec::input("cos_sin", DType::F32, &[positions, rotary_dim]).filled(Fill::Custom(turn_into_angles)),
+            OperandSpec::input("positions", DType::I32, &[tokens])
+                .filled(Fill::Uniform(0.0, positions as f64)),
+            OperandSpec::input("cos_sin", DType::F32, &[positions, rotary_dim])
+                .filled(Fill::Custom(turn_into_angles)),
         ];
         if shape.flag("cache_write") {
             specs.extend([
                 OperandSpec::input("v", dtype, &[tokens, kv_heads, head_size]),
-                OperandSpec::input("slots", DType::I32, &[tokens]).filled(Fill::Custom(scatter_slots)),
+                OperandSpec::input("slots", DType::I32, &[tokens])
+                    .filled(Fill::Custom(scatter_slots)),
                 in_place("k_cache", &cache),
                 in_place("v_cache", &cache),
             ]);
@@ -236,42 +328,74 @@ impl<'a> Op<'a> for Rope<'a> {
     }
 
     fn bind(mut bindings: Bindings<'a>) -> Result<Self> {
-        let (shape, q, k) = (&bindings.problem().shape, bindings.output("q")?, bindings.output("k")?);
-        let op = Self::new(q, k, bindings.input("positions")?, bindings.input("cos_sin")?)?
-            .interleaved(shape.flag("interleaved"));
+        let (shape, q, k) = (
+            &bindings.problem().shape,
+            bindings.output("q")?,
+            bindings.output("k")?,
+        );
+        let op = Self::new(
+            q,
+            k,
+            bindings.input("positions")?,
+            bindings.input("cos_sin")?,
+        )?
+        .interleaved(shape.flag("interleaved"));
         if !shape.flag("cache_write") {
             return Ok(op);
         }
         let (v, slots) = (bindings.input("v")?, bindings.input("slots")?);
-        op.with_cache_write(v, slots, bindings.output("k_cache")?, bindings.output("v_cache")?)
+        op.with_cache_write(
+            v,
+            slots,
+            bindings.output("k_cache")?,
+            bindings.output("v_cache")?,
+        )
     }
 
     fn reference(_: &Device, operands: &Operands) -> Result<Vec<Expected>> {
         let (k, mut outputs) = (rotated(operands, "k")?, vec![rotated(operands, "q")?]);
         if let Ok(v) = operands.get("v") {
             let v = Expected::within_roundings("v", v.to_f64()?, 0);
-            outputs.extend([cached(operands, "k_cache", &k)?, cached(operands, "v_cache", &v)?]);
+            outputs.extend([
+                cached(operands, "k_cache", &k)?,
+                cached(operands, "v_cache", &v)?,
+            ]);
         }
         outputs.push(k);
         Ok(outputs)
     }
 
     fn flops(problem: &Problem) -> Result<f64> {
-        let [tokens, q_heads, kv_heads, _, rotary_dim] = geometry(&problem.shape)?.map(|size| size as f64);
+        let [tokens, q_heads, kv_heads, _, rotary_dim] =
+            geometry(&problem.shape)?.map(|size| size as f64);
         Ok(3.0 * tokens * (q_heads + kv_heads) * rotary_dim)
     }
 
     /// Only the elements that are rotated or stored move.
     fn cost(problem: &Problem) -> Result<Cost> {
-        let [tokens, q_heads, kv_heads, head_size, rotary_dim] = geometry(&problem.shape)?.map(|size| size as f64);
-        let stored = if problem.shape.flag("cache_write") { kv_heads * (4.0 * head_size - rotary_dim) } else { 0.0 };
+        let [tokens, q_heads, kv_heads, head_size, rotary_dim] =
+            geometry(&problem.shape)?.map(|size| size as f64);
+        let stored = if problem.shape.flag("cache_write") {
+            kv_heads * (4.0 * head_size - rotary_dim)
+        } else {
+            0.0
+        };
         let elements = 2.0 * (q_heads + kv_heads) * rotary_dim + stored;
-        Ok(Cost::new(Self::flops(problem)?, tokens * (elements * problem.dtype.size() as f64 + 4.0 * rotary_dim)))
+        Ok(Cost::new(
+            Self::flops(problem)?,
+            tokens * (elements * problem.dtype.size() as f64 + 4.0 * rotary_dim),
+        ))
     }
 
     fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
         let heads = |tokens: usize, [q, kv, size, rotary]: [usize; 4]| {
-            shape!(num_tokens = tokens, num_q_heads = q, num_kv_heads = kv, head_size = size, rotary_dim = rotary)
+            shape!(
+                num_tokens = tokens,
+                num_q_heads = q,
+                num_kv_heads = kv,
+                head_size = size,
+                rotary_dim = rotary
+            )
         };
         let llama = |tokens| heads(tokens, [32, 8, 128, 128]).with("cache_write", true);
         match purpose {
@@ -280,7 +404,9 @@ impl<'a> Op<'a> for Rope<'a> {
             Purpose::Verify => vec![
                 heads(1, [1, 1, 2, 2]),
                 llama(19),
-                heads(5, [3, 1, 80, 32]).with("interleaved", true).with("cache_write", true),
+                heads(5, [3, 1, 80, 32])
+                    .with("interleaved", true)
+                    .with("cache_write", true),
                 heads(7, [2, 2, 22, 10]).with("cache_write", true),
                 heads(3, [2, 1, 14, 14]).with("interleaved", true),
             ],

@@ -1,8 +1,8 @@
 //! The op `gemm.bmm`.
 
 use crate::{
-    Bindings, DType, Device, DeviceInfo, Expected, Key, Op, OperandSpec, Operands, Problem, Purpose, Result, Shape,
-    View, ViewMut,
+    Bindings, DType, Device, DeviceInfo, Expected, Key, Op, OperandSpec, Operands, Problem,
+    Purpose, Result, Shape, View, ViewMut,
     ops::define::{Main, WIDE_FLOATS, define_op, dims, sizes},
     shape,
 };
@@ -36,8 +36,11 @@ define_op! {
 impl<'a> Bmm<'a> {
     /// All tensors have one dtype.
     pub fn new(a: View<'a>, b: View<'a>, out: ViewMut<'a>) -> Result<Self> {
-        let (main, [batch, m, k], [_, n, _]) =
-            (Main("a", &a), dims("a", &a, ["B", "M", "K"])?, dims("b", &b, ["B", "N", "K"])?);
+        let (main, [batch, m, k], [_, n, _]) = (
+            Main("a", &a),
+            dims("a", &a, ["B", "M", "K"])?,
+            dims("b", &b, ["B", "N", "K"])?,
+        );
         main.has_dtype(Self::DTYPES)?;
         main.expect("b", &b, a.dtype(), &[batch, n, k])?;
         main.expect("out", &out, a.dtype(), &[batch, m, n])?;
@@ -46,7 +49,12 @@ impl<'a> Bmm<'a> {
 
     /// The batch, M, N and K.
     pub fn sizes(&self) -> [usize; 4] {
-        [self.a.dims()[0], self.a.dims()[1], self.b.dims()[1], self.a.dims()[2]]
+        [
+            self.a.dims()[0],
+            self.a.dims()[1],
+            self.b.dims()[1],
+            self.a.dims()[2],
+        ]
     }
 
     /// `out`, to write on the host.
@@ -62,7 +70,12 @@ fn of([batch, m, n, k]: [usize; 4]) -> Shape {
 impl<'a> Op<'a> for Bmm<'a> {
     const FAMILY: &'static str = "gemm";
     const MODE: &'static str = "bmm";
-    const KEYS: &'static [Key] = &[Key::size("B").aliases(&["batch"]), Key::size("M"), Key::size("N"), Key::size("K")];
+    const KEYS: &'static [Key] = &[
+        Key::size("B").aliases(&["batch"]),
+        Key::size("M"),
+        Key::size("N"),
+        Key::size("K"),
+    ];
     const DTYPES: &'static [DType] = WIDE_FLOATS;
     const ROLES: &'static [&'static str] = &["a", "b", "out"];
 
@@ -80,7 +93,11 @@ impl<'a> Op<'a> for Bmm<'a> {
     }
 
     fn bind(mut bindings: Bindings<'a>) -> Result<Self> {
-        Self::new(bindings.input("a")?, bindings.input("b")?, bindings.output("out")?)
+        Self::new(
+            bindings.input("a")?,
+            bindings.input("b")?,
+            bindings.output("out")?,
+        )
     }
 
     fn reference(device: &Device, operands: &Operands) -> Result<Vec<Expected>> {
@@ -88,16 +105,31 @@ impl<'a> Op<'a> for Bmm<'a> {
     }
 
     fn flops(problem: &Problem) -> Result<f64> {
-        Ok(2.0 * sizes(&problem.shape, ["B", "M", "N", "K"])?.iter().map(|&size| size as f64).product::<f64>())
+        Ok(2.0
+            * sizes(&problem.shape, ["B", "M", "N", "K"])?
+                .iter()
+                .map(|&size| size as f64)
+                .product::<f64>())
     }
 
     fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
         match purpose {
-            Purpose::Bench if device.id.is_cuda() => {
-                [[8, 16, 4096, 4096], [4, 64, 4096, 4096], [128, 256, 512, 128]].map(of).into()
-            }
+            Purpose::Bench if device.id.is_cuda() => [
+                [8, 16, 4096, 4096],
+                [4, 64, 4096, 4096],
+                [128, 256, 512, 128],
+            ]
+            .map(of)
+            .into(),
             Purpose::Bench => vec![of([8, 16, 512, 512])],
-            Purpose::Verify => [[1, 4, 32, 64], [8, 2, 128, 128], [3, 17, 129, 257], [5, 130, 72, 200]].map(of).into(),
+            Purpose::Verify => [
+                [1, 4, 32, 64],
+                [8, 2, 128, 128],
+                [3, 17, 129, 257],
+                [5, 130, 72, 200],
+            ]
+            .map(of)
+            .into(),
         }
     }
 }

@@ -76,8 +76,12 @@ fn run(device: &Device, problem: Problem, params: Params) -> Result<()> {
     let (api, dtype, stream) = (api()?, problem.dtype, device.stream()?);
     stream.context().bind_to_thread()?;
     let _relaxed = RelaxedCapture::enter();
-    let state =
-        device.attachment(|| Ok(Mutex::new(State { plans: FxHashMap::default(), handle: Object::handle(api)? })))?;
+    let state = device.attachment(|| {
+        Ok(Mutex::new(State {
+            plans: FxHashMap::default(),
+            handle: Object::handle(api)?,
+        }))
+    })?;
     let State { plans, handle } = &mut *lock(&state);
     if plans.len() >= MAX_PLANS {
         plans.clear();
@@ -90,7 +94,10 @@ fn run(device: &Device, problem: Problem, params: Params) -> Result<()> {
         }
     };
     point_at(&mut plan.product, &params, plan.adds_bias_as_matrix)?;
-    let rank = device.config().and_then(|config| config.parse().ok()).unwrap_or(1usize);
+    let rank = device
+        .config()
+        .and_then(|config| config.parse().ok())
+        .unwrap_or(1usize);
     let candidate = plan
         .candidates
         .get(rank - 1)
@@ -98,7 +105,11 @@ fn run(device: &Device, problem: Problem, params: Params) -> Result<()> {
 
     let workspace = device.cuda_scratch(WORKSPACE_BYTES)?;
     let [b, a, added, out] = plan.layouts.each_ref().map(|layout| layout.raw);
-    let (beta, added_address) = if plan.adds_bias_as_matrix { (1.0, params.bias) } else { (0.0, params.out) };
+    let (beta, added_address) = if plan.adds_bias_as_matrix {
+        (1.0, params.bias)
+    } else {
+        (0.0, params.out)
+    };
     // SAFETY: the layouts describe the op's tensors, and the workspace has the size given.
     let status = unsafe {
         (api.cublasLtMatmul)(
@@ -125,7 +136,11 @@ fn run(device: &Device, problem: Problem, params: Params) -> Result<()> {
 
 fn point_at(descriptor: &mut Object, params: &Params, without_bias: bool) -> Result<()> {
     let bias = if without_bias { 0 } else { params.bias };
-    let pointers = [(product::BIAS, bias), (product::A_SCALES, params.b_scales), (product::B_SCALES, params.a_scales)];
+    let pointers = [
+        (product::BIAS, bias),
+        (product::A_SCALES, params.b_scales),
+        (product::B_SCALES, params.a_scales),
+    ];
     pointers
         .into_iter()
         .filter(|(_, address)| *address != 0)
@@ -133,43 +148,71 @@ fn point_at(descriptor: &mut Object, params: &Params, without_bias: bool) -> Res
 }
 
 impl Plan {
-    fn new(api: &Api, handle: &Object, dtype: DType, params: &Params, alignment: u32) -> Result<Self> {
+    fn new(
+        api: &Api,
+        handle: &Object,
+        dtype: DType,
+        params: &Params,
+        alignment: u32,
+    ) -> Result<Self> {
         let mut descriptor = Object::product(api)?;
         descriptor.set(product::TRANSPOSE_A, 1i32)?;
         let ([batch, m, n, k], is_fp8) = (params.sizes(), dtype == DType::F8E4M3);
         // On rows that are not aligned, the library's bias epilogue rounds the product before it adds.
-        let adds_bias_as_matrix = params.bias != 0 && !is_fp8 && !(n | k | (alignment as usize / 2)).is_multiple_of(8);
+        let adds_bias_as_matrix =
+            params.bias != 0 && !is_fp8 && !(n | k | (alignment as usize / 2)).is_multiple_of(8);
         if params.bias != 0 && !adds_bias_as_matrix {
             descriptor.set(product::EPILOGUE, product::EPILOGUE_BIAS)?;
         }
         if params.a_scale_step + params.b_scale_step > 0 {
             if (params.a_scale_step == 0 && m > 1) || (params.b_scale_step == 0 && n > 1) {
-                return Err(Error::unsupported("cuBLASLt cannot mix per-tensor and per-channel scales"));
+                return Err(Error::unsupported(
+                    "cuBLASLt cannot mix per-tensor and per-channel scales",
+                ));
             }
             for mode in product::SCALE_MODES {
-                let too_old = |_| Error::unsupported("per-channel scales need cuBLASLt 12.9 or later");
-                descriptor.set(mode, product::SCALE_PER_CHANNEL).map_err(too_old)?;
+                let too_old =
+                    |_| Error::unsupported("per-channel scales need cuBLASLt 12.9 or later");
+                descriptor
+                    .set(mode, product::SCALE_PER_CHANNEL)
+                    .map_err(too_old)?;
             }
         }
         if !(params.a_scales | params.b_scales).is_multiple_of(16) {
-            return Err(Error::unsupported("cuBLASLt needs scales aligned to 16 bytes"));
+            return Err(Error::unsupported(
+                "cuBLASLt needs scales aligned to 16 bytes",
+            ));
         }
         point_at(&mut descriptor, params, adds_bias_as_matrix)?;
         let matrices = |dtype, rows: usize, columns: usize, pitch| -> Result<Object> {
             let mut matrices = Object::layout(api, dtype, rows, columns, pitch)?;
             matrices.set(layout::BATCH, batch as i32)?;
-            matrices.set(layout::BATCH_STRIDE, if batch > 1 { (rows * columns) as i64 } else { 0 })?;
+            matrices.set(
+                layout::BATCH_STRIDE,
+                if batch > 1 {
+                    (rows * columns) as i64
+                } else {
+                    0
+                },
+            )?;
             Ok(matrices)
         };
         let out_dtype = super::mm::out_dtype(dtype);
         let added = matrices(out_dtype, n, m, if adds_bias_as_matrix { 0 } else { n })?;
-        let layouts = [matrices(dtype, k, n, k)?, matrices(dtype, k, m, k)?, added, matrices(out_dtype, n, m, n)?];
+        let layouts = [
+            matrices(dtype, k, n, k)?,
+            matrices(dtype, k, m, k)?,
+            added,
+            matrices(out_dtype, n, m, n)?,
+        ];
 
         let mut wishes = Object::preference(api)?;
         wishes.set(preference::WORKSPACE_BYTES, WORKSPACE_BYTES as u64)?;
         // Adding partial sums in the output's dtype would not be fp32 accumulation.
         wishes.set(preference::REDUCTIONS, preference::REDUCE_IN_COMPUTE_TYPE)?;
-        preference::ALIGNMENTS.into_iter().try_for_each(|attribute| wishes.set(attribute, alignment))?;
+        preference::ALIGNMENTS
+            .into_iter()
+            .try_for_each(|attribute| wishes.set(attribute, alignment))?;
         let (mut candidates, mut found) = (vec![Heuristic::default(); CANDIDATES], 0);
         let [b, a, added, out] = layouts.each_ref().map(|layout| layout.raw);
         // SAFETY: every object is live, and there is room for `CANDIDATES` results.
@@ -190,6 +233,11 @@ impl Plan {
         };
         api.check("cublasLtMatmulAlgoGetHeuristic", status)?;
         candidates.truncate(found as usize);
-        Ok(Self { product: descriptor, layouts, adds_bias_as_matrix, candidates })
+        Ok(Self {
+            product: descriptor,
+            layouts,
+            adds_bias_as_matrix,
+            candidates,
+        })
     }
 }

@@ -1,8 +1,8 @@
 //! The op `gemm.mm`.
 
 use crate::{
-    Bindings, DType, Device, DeviceInfo, Error, Expected, Fill, Key, Op, OperandSpec, Operands, Problem, Purpose,
-    Result, Shape, Value, View, ViewMut,
+    Bindings, DType, Device, DeviceInfo, Error, Expected, Fill, Key, Op, OperandSpec, Operands,
+    Problem, Purpose, Result, Shape, Value, View, ViewMut,
     ops::define::{Main, define_op, dims, sizes, with_flags},
     shape,
 };
@@ -76,7 +76,11 @@ fn block_scale_dims([m, n, k]: [usize; 3]) -> [[usize; 2]; 2] {
 const SCALE_FORMATS: [&str; 4] = ["tensor", "a_channel", "b_channel", "channel"];
 
 pub(super) fn out_dtype(input: DType) -> DType {
-    if input == DType::F8E4M3 { DType::BF16 } else { input }
+    if input == DType::F8E4M3 {
+        DType::BF16
+    } else {
+        input
+    }
 }
 
 /// The `alpha` of a generated problem: no power of two, so that it rounds.
@@ -94,14 +98,29 @@ impl<'a> Mm<'a> {
     }
 
     /// A product of fp8 matrices, each times its scales, into bf16.
-    pub fn scaled(a: View<'a>, a_scales: View<'a>, b: View<'a>, b_scales: View<'a>, out: ViewMut<'a>) -> Result<Self> {
+    pub fn scaled(
+        a: View<'a>,
+        a_scales: View<'a>,
+        b: View<'a>,
+        b_scales: View<'a>,
+        out: ViewMut<'a>,
+    ) -> Result<Self> {
         let op = Self::unscaled(a, b, out, &[DType::F8E4M3])?;
-        for (role, scales, rows) in [("a_scales", &a_scales, op.m()), ("b_scales", &b_scales, op.n())] {
+        for (role, scales, rows) in [
+            ("a_scales", &a_scales, op.m()),
+            ("b_scales", &b_scales, op.n()),
+        ] {
             let fitting: [&[usize]; 4] = [&[], &[1], &[1, 1], &[rows, 1]];
             let dims = fitting.into_iter().find(|dims| *dims == scales.dims());
             Main("a", &op.a).expect(role, scales, DType::F32, dims.unwrap_or(&[rows]))?;
         }
-        Ok(Self { scales: Some(Scales { a: a_scales, b: b_scales }), ..op })
+        Ok(Self {
+            scales: Some(Scales {
+                a: a_scales,
+                b: b_scales,
+            }),
+            ..op
+        })
     }
 
     /// A product of fp8 matrices into bf16, with `a_scales[M, ⌈K/128⌉]` and `b_scales[⌈N/128⌉, ⌈K/128⌉]`.
@@ -116,21 +135,42 @@ impl<'a> Mm<'a> {
         let [a_dims, b_dims] = block_scale_dims([op.m(), op.n(), op.k()]);
         Main("a", &op.a).expect("a_scales", &a_scales, DType::F32, &a_dims)?;
         Main("a", &op.a).expect("b_scales", &b_scales, DType::F32, &b_dims)?;
-        Ok(Self { block_scales: Some(Scales { a: a_scales, b: b_scales }), ..op })
+        Ok(Self {
+            block_scales: Some(Scales {
+                a: a_scales,
+                b: b_scales,
+            }),
+            ..op
+        })
     }
 
     fn unscaled(a: View<'a>, b: View<'a>, out: ViewMut<'a>, dtypes: &[DType]) -> Result<Self> {
-        let (main, [m, k], [n, _]) = (Main("a", &a), dims("a", &a, ["M", "K"])?, dims("b", &b, ["N", "K"])?);
+        let (main, [m, k], [n, _]) = (
+            Main("a", &a),
+            dims("a", &a, ["M", "K"])?,
+            dims("b", &b, ["N", "K"])?,
+        );
         main.has_dtype(dtypes)?;
         main.expect("b", &b, a.dtype(), &[n, k])?;
         main.expect("out", &out, out_dtype(a.dtype()), &[m, n])?;
-        Ok(Self { a, b, out, bias: None, scales: None, block_scales: None, alpha: 1.0 })
+        Ok(Self {
+            a,
+            b,
+            out,
+            bias: None,
+            scales: None,
+            block_scales: None,
+            alpha: 1.0,
+        })
     }
 
     /// Adds `bias[N]`, of the output's dtype, to every row.
     pub fn with_bias(self, bias: View<'a>) -> Result<Self> {
         Main("a", &self.a).expect("bias", &bias, self.out.dtype(), &[self.n()])?;
-        Ok(Self { bias: Some(bias), ..self })
+        Ok(Self {
+            bias: Some(bias),
+            ..self
+        })
     }
 
     /// Multiplies the product by `alpha`.
@@ -188,7 +228,9 @@ impl<'a> Op<'a> for Mm<'a> {
             ("block_scales", self.block_scales.is_some()),
         ];
         let mut shape = with_flags(shape!(M = self.m(), N = self.n(), K = self.k()), flags);
-        let format = self.scales().map(|scales| usize::from(scales.a.len() > 1) + 2 * usize::from(scales.b.len() > 1));
+        let format = self
+            .scales()
+            .map(|scales| usize::from(scales.a.len() > 1) + 2 * usize::from(scales.b.len() > 1));
         if let Some(format @ 1..) = format {
             shape.set("scales", SCALE_FORMATS[format]);
         }
@@ -205,22 +247,36 @@ impl<'a> Op<'a> for Mm<'a> {
         if shape.flag("bias") {
             specs.push(OperandSpec::input("bias", out_dtype(dtype), &[n]));
         }
-        let format =
-            SCALE_FORMATS.iter().position(|&format| shape.get("scales") == Some(Value::Text(format))).unwrap_or(0);
+        let format = SCALE_FORMATS
+            .iter()
+            .position(|&format| shape.get("scales") == Some(Value::Text(format)))
+            .unwrap_or(0);
         // Far from 1 and from 0, so that a kernel which drops a scale cannot pass.
-        let scales =
-            |role, dims: &[usize]| OperandSpec::input(role, DType::F32, dims).filled(Fill::Uniform(0.25, 0.75));
+        let scales = |role, dims: &[usize]| {
+            OperandSpec::input(role, DType::F32, dims).filled(Fill::Uniform(0.25, 0.75))
+        };
         match (dtype == DType::F8E4M3, format, shape.flag("block_scales")) {
             (false, 0, false) => {}
-            (false, ..) => return Err(Error::invalid(format!("scales need fp8 inputs, not {dtype}"))),
-            (true, 1.., true) => return Err(Error::invalid("block_scales cannot go with per-channel scales")),
+            (false, ..) => {
+                return Err(Error::invalid(format!(
+                    "scales need fp8 inputs, not {dtype}"
+                )));
+            }
+            (true, 1.., true) => {
+                return Err(Error::invalid(
+                    "block_scales cannot go with per-channel scales",
+                ));
+            }
             (true, _, true) => {
                 let [a_dims, b_dims] = block_scale_dims([m, n, k]);
                 specs.extend([scales("a_scales", &a_dims), scales("b_scales", &b_dims)]);
             }
             (true, _, false) => {
                 let count = |bit, rows| if format & bit == 0 { 1 } else { rows };
-                specs.extend([scales("a_scales", &[count(1, m)]), scales("b_scales", &[count(2, n)])]);
+                specs.extend([
+                    scales("a_scales", &[count(1, m)]),
+                    scales("b_scales", &[count(2, n)]),
+                ]);
             }
         }
         Ok(specs)
@@ -228,14 +284,32 @@ impl<'a> Op<'a> for Mm<'a> {
 
     fn bind(mut bindings: Bindings<'a>) -> Result<Self> {
         let Problem { dtype, shape } = bindings.problem();
-        let (a, b, out) = (bindings.input("a")?, bindings.input("b")?, bindings.output("out")?);
-        let scaled = if shape.flag("block_scales") { Self::block_scaled } else { Self::scaled };
+        let (a, b, out) = (
+            bindings.input("a")?,
+            bindings.input("b")?,
+            bindings.output("out")?,
+        );
+        let scaled = if shape.flag("block_scales") {
+            Self::block_scaled
+        } else {
+            Self::scaled
+        };
         let op = match dtype {
-            DType::F8E4M3 => scaled(a, bindings.input("a_scales")?, b, bindings.input("b_scales")?, out)?,
+            DType::F8E4M3 => scaled(
+                a,
+                bindings.input("a_scales")?,
+                b,
+                bindings.input("b_scales")?,
+                out,
+            )?,
             _ => Self::new(a, b, out)?,
         };
         let op = op.with_alpha(generated_alpha(shape));
-        if shape.flag("bias") { op.with_bias(bindings.input("bias")?) } else { Ok(op) }
+        if shape.flag("bias") {
+            op.with_bias(bindings.input("bias")?)
+        } else {
+            Ok(op)
+        }
     }
 
     fn reference(device: &Device, operands: &Operands) -> Result<Vec<Expected>> {
@@ -243,14 +317,22 @@ impl<'a> Op<'a> for Mm<'a> {
     }
 
     fn flops(problem: &Problem) -> Result<f64> {
-        Ok(2.0 * sizes(&problem.shape, ["M", "N", "K"])?.iter().map(|&size| size as f64).product::<f64>())
+        Ok(2.0
+            * sizes(&problem.shape, ["M", "N", "K"])?
+                .iter()
+                .map(|&size| size as f64)
+                .product::<f64>())
     }
 
     fn shapes(purpose: Purpose, dtype: DType, device: &DeviceInfo) -> Vec<Shape> {
         let mnk = |(m, n, k): (usize, usize, usize)| shape!(M = m, N = n, K = k);
         match purpose {
-            Purpose::Bench if device.id.is_cuda() => [1, 16, 128, 512, 4096].map(|m| mnk((m, 4096, 4096))).into(),
-            Purpose::Bench => [(1, 4096, 4096), (16, 2048, 2048), (512, 1024, 1024)].map(mnk).into(),
+            Purpose::Bench if device.id.is_cuda() => {
+                [1, 16, 128, 512, 4096].map(|m| mnk((m, 4096, 4096))).into()
+            }
+            Purpose::Bench => [(1, 4096, 4096), (16, 2048, 2048), (512, 1024, 1024)]
+                .map(mnk)
+                .into(),
             Purpose::Verify => {
                 let plain = [
                     (1, 1, 1),
@@ -261,13 +343,29 @@ impl<'a> Op<'a> for Mm<'a> {
                     (1, 256, 7168),
                     (16, 2112, 7168),
                 ];
-                let with_options = [(3, 70, 144), (11, 3100, 1680), (130, 264, 400), (33, 65, 31)].map(|sizes| {
+                let with_options = [
+                    (3, 70, 144),
+                    (11, 3100, 1680),
+                    (130, 264, 400),
+                    (33, 65, 31),
+                ]
+                .map(|sizes| {
                     let shape = mnk(sizes).with("bias", true).with("alpha", true);
-                    if dtype == DType::F8E4M3 { shape.with("scales", "channel") } else { shape }
+                    if dtype == DType::F8E4M3 {
+                        shape.with("scales", "channel")
+                    } else {
+                        shape
+                    }
                 });
-                let by_block = [(3, 130, 129), (140, 300, 656)].map(|sizes| mnk(sizes).with("block_scales", true));
+                let by_block = [(3, 130, 129), (140, 300, 656)]
+                    .map(|sizes| mnk(sizes).with("block_scales", true));
                 let by_block = by_block.into_iter().filter(|_| dtype == DType::F8E4M3);
-                plain.map(mnk).into_iter().chain(with_options).chain(by_block).collect()
+                plain
+                    .map(mnk)
+                    .into_iter()
+                    .chain(with_options)
+                    .chain(by_block)
+                    .collect()
             }
         }
     }

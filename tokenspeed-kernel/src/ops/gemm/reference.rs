@@ -27,13 +27,25 @@ struct Sums {
 fn relative_error(k: usize, dtype: DType, device: &Device) -> f64 {
     let in_fp32 = ((k as f64).sqrt() + 8.0) * 2f64.powi(-24);
     let on_fp8_cores = dtype == DType::F8E4M3 && device.id().is_cuda();
-    in_fp32 + if on_fp8_cores { 2f64.powi(-10) / (k.div_ceil(128) as f64).sqrt() } else { 0.0 }
+    in_fp32
+        + if on_fp8_cores {
+            2f64.powi(-10) / (k.div_ceil(128) as f64).sqrt()
+        } else {
+            0.0
+        }
 }
 
 pub(super) fn expected(device: &Device, operands: &Operands) -> Result<Expected> {
     let (a, b, problem) = (operands.get("a")?, operands.get("b")?, operands.problem());
-    let (mnk @ [_, n, k], by_block) = (sizes(&problem.shape, ["M", "N", "K"])?, problem.shape.flag("block_scales"));
-    let blocks = if by_block { Some([operands.get("a_scales")?, operands.get("b_scales")?]) } else { None };
+    let (mnk @ [_, n, k], by_block) = (
+        sizes(&problem.shape, ["M", "N", "K"])?,
+        problem.shape.flag("block_scales"),
+    );
+    let blocks = if by_block {
+        Some([operands.get("a_scales")?, operands.get("b_scales")?])
+    } else {
+        None
+    };
     let mut sums = match device.id().is_cuda() {
         true => sums_on_gpu(device, a, b, blocks, mnk)?,
         false => sums_on_host(a, b, blocks, mnk)?,
@@ -45,11 +57,20 @@ pub(super) fn expected(device: &Device, operands: &Operands) -> Result<Expected>
     };
     let (a_scales, b_scales, bias) = (or("a_scales", 1.0)?, or("b_scales", 1.0)?, or("bias", 0.0)?);
     let at = |values: &[f32], index: usize| f64::from(values[index.min(values.len() - 1)]);
-    let (alpha, share) = (f64::from(generated_alpha(&problem.shape)), relative_error(k, problem.dtype, device));
-    let rows = sums.products.par_chunks_mut(n).zip(sums.magnitudes.par_chunks_mut(n));
+    let (alpha, share) = (
+        f64::from(generated_alpha(&problem.shape)),
+        relative_error(k, problem.dtype, device),
+    );
+    let rows = sums
+        .products
+        .par_chunks_mut(n)
+        .zip(sums.magnitudes.par_chunks_mut(n));
     rows.enumerate().for_each(|(row, (values, errors))| {
         for (column, (value, error)) in values.iter_mut().zip(errors).enumerate() {
-            let (scale, bias) = (alpha * at(&a_scales, row) * at(&b_scales, column), at(&bias, column));
+            let (scale, bias) = (
+                alpha * at(&a_scales, row) * at(&b_scales, column),
+                at(&bias, column),
+            );
             *value = scale * *value + bias;
             *error = (share * (scale.abs() * f64::from(*error) + bias.abs())) as f32;
         }
@@ -58,22 +79,42 @@ pub(super) fn expected(device: &Device, operands: &Operands) -> Result<Expected>
 }
 
 /// `a` and `b` may hold a batch of matrices, unless they have block scales.
-fn sums_on_host(a: &Tensor, b: &Tensor, blocks: Option<[&Tensor; 2]>, [m, n, k]: [usize; 3]) -> Result<Sums> {
+fn sums_on_host(
+    a: &Tensor,
+    b: &Tensor,
+    blocks: Option<[&Tensor; 2]>,
+    [m, n, k]: [usize; 3],
+) -> Result<Sums> {
     let (a, b) = (a.to_f32()?, b.to_f32()?);
-    let blocks = blocks.map(|[a, b]| Ok::<_, crate::Error>((a.to_f64()?, b.to_f64()?))).transpose()?;
+    let blocks = blocks
+        .map(|[a, b]| Ok::<_, crate::Error>((a.to_f64()?, b.to_f64()?)))
+        .transpose()?;
     let output = |at: usize| {
         let (row, column, depth) = (at / n, at % n, k.div_ceil(Scales::BLOCK));
         let (a, b) = (&a[row * k..][..k], &b[(row / m * n + column) * k..][..k]);
-        let Some((a_scales, b_scales)) = &blocks else { return dot(a, b) };
-        let scales =
-            a_scales[row * depth..].iter().zip(&b_scales[column / Scales::BLOCK * depth..]).map(|(a, b)| a * b);
-        let parts = a.chunks(Scales::BLOCK).zip(b.chunks(Scales::BLOCK)).map(|(a, b)| dot(a, b));
-        parts
-            .zip(scales)
-            .fold((0.0, 0.0), |sums, (part, scale)| (sums.0 + scale * part.0, sums.1 + scale.abs() as f32 * part.1))
+        let Some((a_scales, b_scales)) = &blocks else {
+            return dot(a, b);
+        };
+        let scales = a_scales[row * depth..]
+            .iter()
+            .zip(&b_scales[column / Scales::BLOCK * depth..])
+            .map(|(a, b)| a * b);
+        let parts = a
+            .chunks(Scales::BLOCK)
+            .zip(b.chunks(Scales::BLOCK))
+            .map(|(a, b)| dot(a, b));
+        parts.zip(scales).fold((0.0, 0.0), |sums, (part, scale)| {
+            (
+                sums.0 + scale * part.0,
+                sums.1 + scale.abs() as f32 * part.1,
+            )
+        })
     };
     let (products, magnitudes) = (0..a.len() / k * n).into_par_iter().map(output).unzip();
-    Ok(Sums { products, magnitudes })
+    Ok(Sums {
+        products,
+        magnitudes,
+    })
 }
 
 fn dot(a: &[f32], b: &[f32]) -> (f64, f32) {
@@ -103,15 +144,34 @@ fn sums_on_gpu(
     static MODULE: Module = Module::new(include_str!("ptx/reference.ptx"));
     const TILE: usize = 64;
     let (rows, stream) = (a.len() / k, device.stream()?);
-    let (products, magnitudes) = (Doubles::zeros(device, rows * n)?, Tensor::zeros(device, DType::F32, &[rows, n])?);
+    let (products, magnitudes) = (
+        Doubles::zeros(device, rows * n)?,
+        Tensor::zeros(device, DType::F32, &[rows, n])?,
+    );
     let function = MODULE.function(stream, &format!("reference_mm_{}", a.dtype()))?;
     let launch = Launch::new(rows / m * m.div_ceil(TILE) * n.div_ceil(TILE), 256);
     let address = |tensor: &Tensor| tensor.cuda_address(device);
     let [a_scales, b_scales] = blocks.map_or([Ok(0), Ok(0)], |scales| scales.map(address));
-    let tensors = [address(a)?, address(b)?, a_scales?, b_scales?, address(&products.0)?, address(&magnitudes)?];
+    let tensors = [
+        address(a)?,
+        address(b)?,
+        a_scales?,
+        b_scales?,
+        address(&products.0)?,
+        address(&magnitudes)?,
+    ];
     // SAFETY: the arguments match reference.cu, and the sizes are those of the tensors.
-    unsafe { function.launch(stream, launch, &[&tensors, &(m as i32), &(n as i32), &(k as i32)]) }?;
-    Ok(Sums { products: products.to_vec()?, magnitudes: magnitudes.to_vec()? })
+    unsafe {
+        function.launch(
+            stream,
+            launch,
+            &[&tensors, &(m as i32), &(n as i32), &(k as i32)],
+        )
+    }?;
+    Ok(Sums {
+        products: products.to_vec()?,
+        magnitudes: magnitudes.to_vec()?,
+    })
 }
 
 #[cfg(test)]
@@ -120,10 +180,15 @@ mod tests {
 
     #[test]
     fn host_sums_are_those_worked_by_hand() {
-        let tensor = |values: &[f32], dims| Tensor::from_slice(&Device::cpu(), values, dims).unwrap();
-        let sums =
-            sums_on_host(&tensor(&[1.0, -2.0], &[1, 2]), &tensor(&[3.0, 4.0, 1e8, 0.5], &[2, 2]), None, [1, 2, 2])
-                .unwrap();
+        let tensor =
+            |values: &[f32], dims| Tensor::from_slice(&Device::cpu(), values, dims).unwrap();
+        let sums = sums_on_host(
+            &tensor(&[1.0, -2.0], &[1, 2]),
+            &tensor(&[3.0, 4.0, 1e8, 0.5], &[2, 2]),
+            None,
+            [1, 2, 2],
+        )
+        .unwrap();
         assert_eq!(sums.products, [-5.0, 99_999_999.0]);
         assert_eq!(sums.magnitudes, [11.0, 1e8]);
     }

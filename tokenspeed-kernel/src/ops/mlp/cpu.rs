@@ -74,25 +74,44 @@ fn cpu_mega_mlp(device: &Device, op: Decode<'_>) -> Result<()> {
         claimed: 0.into(),
         finished: 0.into(),
     };
-    let mut call = traced_call(device, "cpu_mega_mlp", rayon::current_num_threads(), stack.tasks, blocks);
-    with_simd!(device, |simd| call.tracers().into_par_iter().for_each(|tracer| {
-        simd.vectorize(
-            #[inline(always)]
-            || stack.work(simd, tracer),
-        );
-    }));
+    let mut call = traced_call(
+        device,
+        "cpu_mega_mlp",
+        rayon::current_num_threads(),
+        stack.tasks,
+        blocks,
+    );
+    with_simd!(device, |simd| call.tracers().into_par_iter().for_each(
+        |tracer| {
+            simd.vectorize(
+                #[inline(always)]
+                || stack.work(simd, tracer),
+            );
+        }
+    ));
     call.complete();
-    op.into_out().into_slice()?.iter_mut().zip(0..).for_each(|(out, at)| *out = bf16::narrow(stack.residual.get(at)));
+    op.into_out()
+        .into_slice()?
+        .iter_mut()
+        .zip(0..)
+        .for_each(|(out, at)| *out = bf16::narrow(stack.residual.get(at)));
     Ok(())
 }
 
 impl Stack<'_> {
     #[inline(always)]
     fn work(&self, simd: impl Simd, mut tracer: Tracer<'_>) {
-        let (mut input, mut current_phase, [first_down, downs]) = (Vec::new(), None, self.phase_tasks);
-        while let Some(task) = Some(self.claimed.fetch_add(1, Ordering::Relaxed)).filter(|&task| task < self.tasks) {
+        let (mut input, mut current_phase, [first_down, downs]) =
+            (Vec::new(), None, self.phase_tasks);
+        while let Some(task) =
+            Some(self.claimed.fetch_add(1, Ordering::Relaxed)).filter(|&task| task < self.tasks)
+        {
             let (block, within) = (task / (first_down + downs), task % (first_down + downs));
-            let (is_down, index) = if within < first_down { (false, within) } else { (true, within - first_down) };
+            let (is_down, index) = if within < first_down {
+                (false, within)
+            } else {
+                (true, within - first_down)
+            };
             let (input_type, owner) = (2 * u32::from(is_down), block as u32);
             if current_phase.replace(task - index) != Some(task - index) {
                 tracer.begin_wait(input_type + 1, owner, index as u32);
@@ -110,11 +129,17 @@ impl Stack<'_> {
     }
 
     fn read_input(&self, is_down: bool, block: usize, input: &mut Vec<f32>) {
-        let source = if is_down { &self.activated } else { &self.residual };
+        let source = if is_down {
+            &self.activated
+        } else {
+            &self.residual
+        };
         input.clear();
         input.extend((0..source.0.len()).map(|at| source.get(at)));
         for x in input.chunks_mut(self.hidden).filter(|_| !is_down) {
-            let factor = (x.iter().map(|x| x * x).sum::<f32>() / x.len() as f32 + self.eps).sqrt().recip();
+            let factor = (x.iter().map(|x| x * x).sum::<f32>() / x.len() as f32 + self.eps)
+                .sqrt()
+                .recip();
             x.iter_mut()
                 .zip(&self.norm_weights[block * self.hidden..])
                 .for_each(|(x, weight)| *x *= factor * weight.widen());
@@ -123,14 +148,29 @@ impl Stack<'_> {
 
     #[inline(always)]
     fn multiply(&self, simd: impl Simd, is_down: bool, block: usize, first: usize, input: &[f32]) {
-        let (rows, columns) = if is_down { (self.hidden, self.inner) } else { (self.inner, self.hidden) };
-        let (matrices, first_matrix) = if is_down { (self.down, block) } else { (self.gate_up, 2 * block) };
-        let matrix = |index: usize| &matrices[(first_matrix + index) * rows * columns..][..rows * columns];
+        let (rows, columns) = if is_down {
+            (self.hidden, self.inner)
+        } else {
+            (self.inner, self.hidden)
+        };
+        let (matrices, first_matrix) = if is_down {
+            (self.down, block)
+        } else {
+            (self.gate_up, 2 * block)
+        };
+        let matrix =
+            |index: usize| &matrices[(first_matrix + index) * rows * columns..][..rows * columns];
         for row in (first..rows.min(first + ROWS_PER_TASK)).step_by(ROWS) {
             for (token, x) in input.chunks_exact(columns).enumerate() {
                 let sums = dots(simd, x, matrix(0), row);
-                let ups = if is_down { [0.0; ROWS] } else { dots(simd, x, matrix(1), row) };
-                for (at, (sum, up)) in (token * rows + row..(token + 1) * rows).zip(sums.into_iter().zip(ups)) {
+                let ups = if is_down {
+                    [0.0; ROWS]
+                } else {
+                    dots(simd, x, matrix(1), row)
+                };
+                for (at, (sum, up)) in
+                    (token * rows + row..(token + 1) * rows).zip(sums.into_iter().zip(ups))
+                {
                     match is_down {
                         true => self.residual.set(at, self.residual.get(at) + sum),
                         false => self.activated.set(at, sum / (1.0 + exp(-sum)) * up),

@@ -1,8 +1,8 @@
 //! The op `mlp.decode`.
 
 use crate::{
-    Bindings, DType, Device, DeviceInfo, Error, Expected, Fill, Key, Op, OperandSpec, Operands, Problem, Purpose,
-    Result, Shape, View, ViewMut,
+    Bindings, DType, Device, DeviceInfo, Error, Expected, Fill, Key, Op, OperandSpec, Operands,
+    Problem, Purpose, Result, Shape, View, ViewMut,
     ops::define::{GENERATED_EPS, Main, check_eps, define_op, dims, sizes},
     shape,
 };
@@ -46,7 +46,9 @@ define_op! {
 
 fn check_tokens(tokens: usize) -> Result<()> {
     if tokens > MAX_TOKENS {
-        Err(Error::invalid(format!("M={tokens} is above the limit of {MAX_TOKENS}")))
+        Err(Error::invalid(format!(
+            "M={tokens} is above the limit of {MAX_TOKENS}"
+        )))
     } else {
         Ok(())
     }
@@ -70,12 +72,24 @@ impl<'a> Decode<'a> {
         main.expect("down", &down, x.dtype(), &[blocks, hidden, inner])?;
         main.expect("out", &out, x.dtype(), x.dims())?;
         check_tokens(tokens).and(check_eps(eps))?;
-        Ok(Self { x, norm_weights, gate_up, down, out, eps })
+        Ok(Self {
+            x,
+            norm_weights,
+            gate_up,
+            down,
+            out,
+            eps,
+        })
     }
 
     /// M, hidden, intermediate and blocks.
     pub fn sizes(&self) -> [usize; 4] {
-        [self.x.dims()[0], self.x.dims()[1], self.down.dims()[2], self.down.dims()[0]]
+        [
+            self.x.dims()[0],
+            self.x.dims()[1],
+            self.down.dims()[2],
+            self.down.dims()[0],
+        ]
     }
 
     /// `out`, to write on the host.
@@ -85,7 +99,12 @@ impl<'a> Decode<'a> {
 }
 
 fn of([tokens, hidden, inner, blocks]: [usize; 4]) -> Shape {
-    shape!(M = tokens, hidden = hidden, intermediate = inner, blocks = blocks)
+    shape!(
+        M = tokens,
+        hidden = hidden,
+        intermediate = inner,
+        blocks = blocks
+    )
 }
 
 pub(super) fn geometry(shape: &Shape) -> Result<[usize; 4]> {
@@ -114,7 +133,8 @@ impl<'a> Op<'a> for Decode<'a> {
         // A product then keeps the size of its input.
         let matrices = |role, rows, columns: usize| {
             let limit = (3.0 / columns as f64).sqrt();
-            OperandSpec::input(role, dtype, &[blocks, rows, columns]).filled(Fill::Uniform(-limit, limit))
+            OperandSpec::input(role, dtype, &[blocks, rows, columns])
+                .filled(Fill::Uniform(-limit, limit))
         };
         Ok(vec![
             OperandSpec::input("x", dtype, &[tokens, hidden]),
@@ -128,7 +148,14 @@ impl<'a> Op<'a> for Decode<'a> {
     fn bind(mut bindings: Bindings<'a>) -> Result<Self> {
         let [x, norm_weights, gate_up, down] =
             ["x", "norm_weights", "gate_up", "down"].map(|role| bindings.input(role));
-        Self::new(x?, norm_weights?, gate_up?, down?, bindings.output("out")?, GENERATED_EPS)
+        Self::new(
+            x?,
+            norm_weights?,
+            gate_up?,
+            down?,
+            bindings.output("out")?,
+            GENERATED_EPS,
+        )
     }
 
     fn reference(_: &Device, operands: &Operands) -> Result<Vec<Expected>> {
@@ -136,14 +163,25 @@ impl<'a> Op<'a> for Decode<'a> {
     }
 
     fn flops(problem: &Problem) -> Result<f64> {
-        Ok(6.0 * geometry(&problem.shape)?.iter().map(|&size| size as f64).product::<f64>())
+        Ok(6.0
+            * geometry(&problem.shape)?
+                .iter()
+                .map(|&size| size as f64)
+                .product::<f64>())
     }
 
     fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
         match purpose {
             Purpose::Bench if device.id.is_cuda() => vec![of([1, 2048, 8192, 16])],
             Purpose::Bench => vec![of([1, 576, 1536, 8])],
-            Purpose::Verify => [[1, 64, 64, 1], [3, 96, 160, 5], [8, 576, 1536, 2], [2, 2112, 4160, 1]].map(of).into(),
+            Purpose::Verify => [
+                [1, 64, 64, 1],
+                [3, 96, 160, 5],
+                [8, 576, 1536, 2],
+                [2, 2112, 4160, 1],
+            ]
+            .map(of)
+            .into(),
         }
     }
 }

@@ -43,14 +43,26 @@ struct Params {
 )]
 fn mega_mlp(device: &Device, op: Decode<'_>) -> Result<()> {
     let ([tokens, hidden, inner, blocks], info) = (op.sizes(), device.info());
-    let tensors = aligned_addresses(device, [op.x(), op.norm_weights(), op.gate_up(), op.down(), op.out()])?;
+    let tensors = aligned_addresses(
+        device,
+        [op.x(), op.norm_weights(), op.gate_up(), op.down(), op.out()],
+    )?;
     let [most_stages, per_processor] = config_numbers(device).unwrap_or([12, 1]);
-    let (input_bytes, tasks) = (tokens * (2 * hidden.max(inner) + 16), blocks * (inner + hidden) / 8);
-    let stages = most_stages.min(info.shared_bytes.saturating_sub(STATIC_BYTES + input_bytes) / STAGE_BYTES);
+    let (input_bytes, tasks) = (
+        tokens * (2 * hidden.max(inner) + 16),
+        blocks * (inner + hidden) / 8,
+    );
+    let stages =
+        most_stages.min(info.shared_bytes.saturating_sub(STATIC_BYTES + input_bytes) / STAGE_BYTES);
     if stages < 2 || tasks > MAX_SIZE {
-        return Err(Error::unsupported("the tokens' activations do not fit in shared memory"));
+        return Err(Error::unsupported(
+            "the tokens' activations do not fit in shared memory",
+        ));
     }
-    let (workers, scratch) = (per_processor * info.processors, device.cuda_scratch(2 * tokens * inner)?);
+    let (workers, scratch) = (
+        per_processor * info.processors,
+        device.cuda_scratch(2 * tokens * inner)?,
+    );
     let call = traced_call(device, "mega_mlp", workers, tasks, blocks);
     let params = Params {
         tensors,

@@ -13,7 +13,23 @@ use crate::{
 const TASK_TYPES: &[&str] = &["rmsnorm", "gate_up", "gather", "down"];
 
 /// A lane has room for four times its share of the tasks, and for a wait and an input per phase.
-pub fn traced_call(device: &Device, kernel: &'static str, workers: usize, tasks: usize, blocks: usize) -> Call {
-    let capacity = tasks.min(4 * tasks.div_ceil(workers.min(device.info().processors))) + 4 * blocks;
-    prepare_call(device, &Lanes::new(kernel, TASK_TYPES, workers as u32, capacity.min(1 << 20) as u32), "forward")
+pub fn traced_call(
+    device: &Device,
+    kernel: &'static str,
+    workers: usize,
+    tasks: usize,
+    blocks: usize,
+) -> Call {
+    let capacity =
+        tasks.min(4 * tasks.div_ceil(workers.min(device.info().processors))) + 4 * blocks;
+    prepare_call(
+        device,
+        &Lanes::new(
+            kernel,
+            TASK_TYPES,
+            workers as u32,
+            capacity.min(1 << 20) as u32,
+        ),
+        "forward",
+    )
 }

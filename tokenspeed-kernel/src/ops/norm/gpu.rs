@@ -32,11 +32,36 @@ struct Params {
     supports = ["residual"],
 )]
 fn cuda_rmsnorm(device: &Device, op: RmsNorm<'_>) -> Result<()> {
-    let tensors = addresses(device, [op.x(), op.weight(), op.out(), op.residual().unwrap_or(op.out())])?;
+    let tensors = addresses(
+        device,
+        [
+            op.x(),
+            op.weight(),
+            op.out(),
+            op.residual().unwrap_or(op.out()),
+        ],
+    )?;
     let (m, n) = (op.x().dims()[0], op.weight().len());
-    let (width, prefix) = (pack_width(n, &tensors), if op.residual().is_some() { "add_" } else { "" });
-    let (name, params) =
-        (format!("{prefix}rmsnorm_{}_{width}", op.x().dtype()), Params { tensors, n: n as u32, eps: op.eps() });
+    let (width, prefix) = (
+        pack_width(n, &tensors),
+        if op.residual().is_some() { "add_" } else { "" },
+    );
+    let (name, params) = (
+        format!("{prefix}rmsnorm_{}_{width}", op.x().dtype()),
+        Params {
+            tensors,
+            n: n as u32,
+            eps: op.eps(),
+        },
+    );
     // SAFETY: `RmsNorm` checked the sizes, and the width suits the addresses.
-    unsafe { launch(device, &MODULE, &name, block_per_row(device, m, n / width), &[&params]) }
+    unsafe {
+        launch(
+            device,
+            &MODULE,
+            &name,
+            block_per_row(device, m, n / width),
+            &[&params],
+        )
+    }
 }

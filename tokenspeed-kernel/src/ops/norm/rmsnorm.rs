@@ -3,9 +3,11 @@
 use rayon::prelude::*;
 
 use crate::{
-    Bindings, Cost, DType, Device, DeviceInfo, Expected, Fill, Key, Op, OperandSpec, Operands, Problem, Purpose,
-    Result, Shape, View, ViewMut,
-    ops::define::{GENERATED_EPS, Main, WIDE_FLOATS, check_eps, define_op, dims, sizes, with_flags},
+    Bindings, Cost, DType, Device, DeviceInfo, Expected, Fill, Key, Op, OperandSpec, Operands,
+    Problem, Purpose, Result, Shape, View, ViewMut,
+    ops::define::{
+        GENERATED_EPS, Main, WIDE_FLOATS, check_eps, define_op, dims, sizes, with_flags,
+    },
     shape,
 };
 
@@ -53,13 +55,22 @@ impl<'a> RmsNorm<'a> {
         main.expect("weight", &weight, x.dtype(), &[n])?;
         main.expect("out", &out, x.dtype(), &[m, n])?;
         check_eps(eps)?;
-        Ok(Self { x, weight, out, residual: None, eps })
+        Ok(Self {
+            x,
+            weight,
+            out,
+            residual: None,
+            eps,
+        })
     }
 
     /// Adds `x` to `residual[M,N]` in place, and normalises that sum before it is rounded.
     pub fn with_residual(self, residual: ViewMut<'a>) -> Result<Self> {
         Main("x", &self.x).expect("residual", &residual, self.x.dtype(), self.x.dims())?;
-        Ok(Self { residual: Some(residual), ..self })
+        Ok(Self {
+            residual: Some(residual),
+            ..self
+        })
     }
 
     /// `out` and `residual`, to write on the host.
@@ -71,14 +82,20 @@ impl<'a> RmsNorm<'a> {
 impl<'a> Op<'a> for RmsNorm<'a> {
     const FAMILY: &'static str = "norm";
     const MODE: &'static str = "rmsnorm";
-    const KEYS: &'static [Key] =
-        &[Key::size("M").aliases(&["num_tokens"]), Key::size("N").aliases(&["hidden_size"]), Key::flag("residual")];
+    const KEYS: &'static [Key] = &[
+        Key::size("M").aliases(&["num_tokens"]),
+        Key::size("N").aliases(&["hidden_size"]),
+        Key::flag("residual"),
+    ];
     const DTYPES: &'static [DType] = WIDE_FLOATS;
     const ROLES: &'static [&'static str] = &["x", "weight", "out", "residual"];
 
     fn describe(&self) -> Problem {
         let shape = shape!(M = self.x.dims()[0], N = self.x.dims()[1]);
-        Problem::new(self.x.dtype(), with_flags(shape, [("residual", self.residual.is_some())]))
+        Problem::new(
+            self.x.dtype(),
+            with_flags(shape, [("residual", self.residual.is_some())]),
+        )
     }
 
     fn operands(&Problem { dtype, ref shape }: &Problem) -> Result<Vec<OperandSpec>> {
@@ -89,30 +106,53 @@ impl<'a> Op<'a> for RmsNorm<'a> {
             OperandSpec::output("out", dtype, &[m, n]),
         ];
         specs.extend(
-            shape.flag("residual").then(|| OperandSpec::output("residual", dtype, &[m, n]).filled(Fill::Normal)),
+            shape
+                .flag("residual")
+                .then(|| OperandSpec::output("residual", dtype, &[m, n]).filled(Fill::Normal)),
         );
         Ok(specs)
     }
 
     fn bind(mut bindings: Bindings<'a>) -> Result<Self> {
-        let op = Self::new(bindings.input("x")?, bindings.input("weight")?, bindings.output("out")?, GENERATED_EPS)?;
-        if bindings.problem().shape.flag("residual") { op.with_residual(bindings.output("residual")?) } else { Ok(op) }
+        let op = Self::new(
+            bindings.input("x")?,
+            bindings.input("weight")?,
+            bindings.output("out")?,
+            GENERATED_EPS,
+        )?;
+        if bindings.problem().shape.flag("residual") {
+            op.with_residual(bindings.output("residual")?)
+        } else {
+            Ok(op)
+        }
     }
 
     fn reference(_: &Device, operands: &Operands) -> Result<Vec<Expected>> {
-        let (weight, mut values) = (operands.get("weight")?.to_f64()?, operands.get("x")?.to_f64()?);
+        let (weight, mut values) = (
+            operands.get("weight")?.to_f64()?,
+            operands.get("x")?.to_f64()?,
+        );
         let mut outputs = Vec::new();
         if let Ok(residual) = operands.get("residual") {
-            values.par_iter_mut().zip(residual.to_f64()?).for_each(|(value, residual)| *value += residual);
+            values
+                .par_iter_mut()
+                .zip(residual.to_f64()?)
+                .for_each(|(value, residual)| *value += residual);
             outputs.push(Expected::within_roundings("residual", values.clone(), 1));
         }
         values.par_chunks_mut(weight.len()).for_each(|row| {
             let mean_square = row.iter().map(|value| value * value).sum::<f64>() / row.len() as f64;
             let root = (mean_square + f64::from(GENERATED_EPS)).sqrt();
-            row.iter_mut().zip(&weight).for_each(|(value, weight)| *value *= weight / root);
+            row.iter_mut()
+                .zip(&weight)
+                .for_each(|(value, weight)| *value *= weight / root);
         });
         // The additions err like a random walk. The rest covers an approximate root and the products.
-        outputs.push(Expected::within_roundings("out", values, weight.len().isqrt() as u32 + 12));
+        outputs.push(Expected::within_roundings(
+            "out",
+            values,
+            weight.len().isqrt() as u32 + 12,
+        ));
         Ok(outputs)
     }
 
@@ -124,16 +164,34 @@ impl<'a> Op<'a> for RmsNorm<'a> {
     fn cost(problem: &Problem) -> Result<Cost> {
         let [m, n] = sizes(&problem.shape, ["M", "N"])?.map(|size| size as f64);
         // The residual is both read and written.
-        let passes = if problem.shape.flag("residual") { 4.0 } else { 2.0 };
-        Ok(Cost::new(Self::flops(problem)?, (passes * m + 1.0) * n * problem.dtype.size() as f64))
+        let passes = if problem.shape.flag("residual") {
+            4.0
+        } else {
+            2.0
+        };
+        Ok(Cost::new(
+            Self::flops(problem)?,
+            (passes * m + 1.0) * n * problem.dtype.size() as f64,
+        ))
     }
 
     fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
         let shapes: &[_] = match purpose {
-            Purpose::Bench if device.id.is_cuda() => &[(1, 4096, true), (16, 4096, false), (16384, 4096, false)],
+            Purpose::Bench if device.id.is_cuda() => {
+                &[(1, 4096, true), (16, 4096, false), (16384, 4096, false)]
+            }
             Purpose::Bench => &[(512, 4096, true)],
-            Purpose::Verify => &[(1, 1, false), (3, 577, true), (600, 2048, true), (2, 40000, false), (2, 9001, true)],
+            Purpose::Verify => &[
+                (1, 1, false),
+                (3, 577, true),
+                (600, 2048, true),
+                (2, 40000, false),
+                (2, 9001, true),
+            ],
         };
-        shapes.iter().map(|&(m, n, residual)| shape!(M = m, N = n, residual = residual)).collect()
+        shapes
+            .iter()
+            .map(|&(m, n, residual)| shape!(M = m, N = n, residual = residual))
+            .collect()
     }
 }

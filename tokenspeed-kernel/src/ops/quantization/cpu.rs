@@ -38,21 +38,37 @@ fn quantize<T: Element>(simd: InstructionSet, op: Fp8WithScale<'_>) -> Result<()
     let divide = |x: &[T], scale: f32, out: &mut [F8E4M3]| {
         simd.vectorize(
             #[inline(always)]
-            || out.iter_mut().zip(x).for_each(|(out, x)| *out = F8E4M3::narrow(x.widen() * scale.recip())),
+            || {
+                out.iter_mut()
+                    .zip(x)
+                    .for_each(|(out, x)| *out = F8E4M3::narrow(x.widen() * scale.recip()))
+            },
         );
     };
-    let rows = x.par_chunks(k).zip(out.par_chunks_mut(k)).with_min_len(rows_per_task(k));
+    let rows = x
+        .par_chunks(k)
+        .zip(out.par_chunks_mut(k))
+        .with_min_len(rows_per_task(k));
     if granularity == Granularity::Tensor {
-        scales[0] = x.par_chunks(k).with_min_len(rows_per_task(k)).map(scale_of).reduce(|| 0.0, f32::max);
+        scales[0] = x
+            .par_chunks(k)
+            .with_min_len(rows_per_task(k))
+            .map(scale_of)
+            .reduce(|| 0.0, f32::max);
         rows.for_each(|(x, out)| divide(x, scales[0], out));
         return Ok(());
     }
-    let group = if granularity == Granularity::Token { k } else { Granularity::GROUP };
-    rows.zip(scales.par_chunks_mut(k.div_ceil(group))).for_each(|((x, out), scales)| {
-        for ((x, out), scale) in x.chunks(group).zip(out.chunks_mut(group)).zip(scales) {
-            *scale = scale_of(x);
-            divide(x, *scale, out);
-        }
-    });
+    let group = if granularity == Granularity::Token {
+        k
+    } else {
+        Granularity::GROUP
+    };
+    rows.zip(scales.par_chunks_mut(k.div_ceil(group)))
+        .for_each(|((x, out), scales)| {
+            for ((x, out), scale) in x.chunks(group).zip(out.chunks_mut(group)).zip(scales) {
+                *scale = scale_of(x);
+                divide(x, *scale, out);
+            }
+        });
     Ok(())
 }

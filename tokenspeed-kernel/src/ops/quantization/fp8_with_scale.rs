@@ -3,8 +3,8 @@
 use rayon::prelude::*;
 
 use crate::{
-    Bindings, DType, Device, DeviceInfo, Expected, Fill, Key, Op, OperandSpec, Operands, Problem, Purpose, Result,
-    Shape, View, ViewMut,
+    Bindings, DType, Device, DeviceInfo, Expected, Fill, Key, Op, OperandSpec, Operands, Problem,
+    Purpose, Result, Shape, View, ViewMut,
     ops::define::{Main, WIDE_FLOATS, define_op, dims, sizes},
     shape,
 };
@@ -30,8 +30,13 @@ impl Granularity {
     const NAMES: &[&str] = &["token", "tensor", "token_group"];
 
     fn of(shape: &Shape) -> Self {
-        let is_named = |granularity: &Self| shape.get("granularity") == Some(Self::NAMES[*granularity as usize].into());
-        [Self::Tensor, Self::TokenGroup].into_iter().find(is_named).unwrap_or(Self::Token)
+        let is_named = |granularity: &Self| {
+            shape.get("granularity") == Some(Self::NAMES[*granularity as usize].into())
+        };
+        [Self::Tensor, Self::TokenGroup]
+            .into_iter()
+            .find(is_named)
+            .unwrap_or(Self::Token)
     }
 
     fn scale_dims(self, m: usize, k: usize) -> smallvec::SmallVec<[usize; 2]> {
@@ -79,12 +84,22 @@ define_op! {
 
 impl<'a> Fp8WithScale<'a> {
     /// `out` is fp8, and `scales` is fp32 with the dims that [`Granularity`] gives.
-    pub fn new(x: View<'a>, out: ViewMut<'a>, scales: ViewMut<'a>, granularity: Granularity) -> Result<Self> {
+    pub fn new(
+        x: View<'a>,
+        out: ViewMut<'a>,
+        scales: ViewMut<'a>,
+        granularity: Granularity,
+    ) -> Result<Self> {
         let (main, [m, k]) = (Main("x", &x), dims("x", &x, ["M", "K"])?);
         main.has_dtype(Self::DTYPES)?;
         main.expect("out", &out, DType::F8E4M3, &[m, k])?;
         main.expect("scales", &scales, DType::F32, &granularity.scale_dims(m, k))?;
-        Ok(Self { x, out, scales, granularity })
+        Ok(Self {
+            x,
+            out,
+            scales,
+            granularity,
+        })
     }
 
     /// `out` and `scales`, to write on the host.
@@ -95,7 +110,10 @@ impl<'a> Fp8WithScale<'a> {
 
 /// A row of zeros, as padding has, finds a kernel that divides by a scale of zero.
 fn zero_third_row(problem: &Problem, x: &mut [f64]) -> Result<()> {
-    x.chunks_exact_mut(problem.shape.size("K")?).nth(2).unwrap_or_default().fill(0.0);
+    x.chunks_exact_mut(problem.shape.size("K")?)
+        .nth(2)
+        .unwrap_or_default()
+        .fill(0.0);
     Ok(())
 }
 
@@ -124,13 +142,22 @@ impl<'a> Op<'a> for Fp8WithScale<'a> {
         Ok(vec![
             OperandSpec::input("x", dtype, &[m, k]).filled(Fill::Custom(zero_third_row)),
             OperandSpec::output("out", DType::F8E4M3, &[m, k]),
-            OperandSpec::output("scales", DType::F32, &Granularity::of(shape).scale_dims(m, k)),
+            OperandSpec::output(
+                "scales",
+                DType::F32,
+                &Granularity::of(shape).scale_dims(m, k),
+            ),
         ])
     }
 
     fn bind(mut bindings: Bindings<'a>) -> Result<Self> {
         let granularity = Granularity::of(&bindings.problem().shape);
-        Self::new(bindings.input("x")?, bindings.output("out")?, bindings.output("scales")?, granularity)
+        Self::new(
+            bindings.input("x")?,
+            bindings.output("out")?,
+            bindings.output("scales")?,
+            granularity,
+        )
     }
 
     fn reference(_: &Device, operands: &Operands) -> Result<Vec<Expected>> {
@@ -141,14 +168,22 @@ impl<'a> Op<'a> for Fp8WithScale<'a> {
             Granularity::TokenGroup => (shape.size("K")?, Granularity::GROUP),
         };
         let rescale = |group: &mut [f64]| {
-            let largest = group.iter().fold(0.0, |largest, value| value.abs().max(largest));
+            let largest = group
+                .iter()
+                .fold(0.0, |largest, value| value.abs().max(largest));
             let scale = (largest / f64::from(LARGEST_FP8)).max(SMALLEST_SCALE.into());
             group.iter_mut().for_each(|value| *value /= scale);
             scale
         };
-        let scales = values.par_chunks_mut(row).flat_map_iter(|row| row.chunks_mut(group).map(rescale)).collect();
+        let scales = values
+            .par_chunks_mut(row)
+            .flat_map_iter(|row| row.chunks_mut(group).map(rescale))
+            .collect();
         // Either division may be a product with a reciprocal.
-        Ok(vec![Expected::within_roundings("out", values, 6), Expected::within_roundings("scales", scales, 2)])
+        Ok(vec![
+            Expected::within_roundings("out", values, 6),
+            Expected::within_roundings("scales", scales, 2),
+        ])
     }
 
     fn flops(problem: &Problem) -> Result<f64> {
@@ -163,7 +198,9 @@ impl<'a> Op<'a> for Fp8WithScale<'a> {
             Purpose::Verify => &[(1, 1), (5, 577), (600, 1536), (3, 40008)],
         };
         let each = |&(m, k): &(usize, usize)| {
-            Granularity::NAMES.iter().map(move |&name| shape!(M = m, K = k, granularity = name))
+            Granularity::NAMES
+                .iter()
+                .map(move |&name| shape!(M = m, K = k, granularity = name))
         };
         shapes.iter().flat_map(each).collect()
     }

@@ -38,30 +38,71 @@ struct Params {
     configs = ["portable", "two_launches", "blocks2"],
 )]
 fn cuda_fp8_with_scale(device: &Device, op: Fp8WithScale<'_>) -> Result<()> {
-    if op.granularity() == Granularity::Tensor && !matches!(device.config(), Some("portable" | "two_launches")) {
+    if op.granularity() == Granularity::Tensor
+        && !matches!(device.config(), Some("portable" | "two_launches"))
+    {
         match resident::quantize(device, &op) {
             Err(Error::Unsupported(_)) => {}
             outcome => return outcome,
         }
     }
-    let (tensors, len, k) = (addresses(device, [op.x(), op.out(), op.scales()])?, op.x().len(), op.x().dims()[1]);
-    let span = if op.granularity() == Granularity::TokenGroup { Granularity::GROUP } else { k };
-    let (scratch, width) = (device.cuda_scratch(1024 * size_of::<f32>())?, pack_width(k, &tensors[..2]));
+    let (tensors, len, k) = (
+        addresses(device, [op.x(), op.out(), op.scales()])?,
+        op.x().len(),
+        op.x().dims()[1],
+    );
+    let span = if op.granularity() == Granularity::TokenGroup {
+        Granularity::GROUP
+    } else {
+        k
+    };
+    let (scratch, width) = (
+        device.cuda_scratch(1024 * size_of::<f32>())?,
+        pack_width(k, &tensors[..2]),
+    );
     let has_fp8_hardware = device.info().arch >= 89 && device.config() != Some("portable");
-    let module = if has_fp8_hardware && width == 8 { &WITH_FP8_HARDWARE } else { &PORTABLE };
-    let params = Params { tensors, partials: scratch.address(), len: len as u64, k: k as u32, span: span as u32 };
+    let module = if has_fp8_hardware && width == 8 {
+        &WITH_FP8_HARDWARE
+    } else {
+        &PORTABLE
+    };
+    let params = Params {
+        tensors,
+        partials: scratch.address(),
+        len: len as u64,
+        k: k as u32,
+        span: span as u32,
+    };
     // SAFETY: `Fp8WithScale` checked the sizes, the width suits the addresses, and at most 1024 blocks have a partial.
     let run = |module, name, grid| unsafe {
-        launch(device, module, &format!("{name}_{}_{width}", op.x().dtype()), grid, &[&params])
+        launch(
+            device,
+            module,
+            &format!("{name}_{}_{width}", op.x().dtype()),
+            grid,
+            &[&params],
+        )
     };
     match op.granularity() {
         Granularity::Tensor => {
-            let grid = Launch::new(len.div_ceil(1024 * width).min(2 * device.info().processors).min(1024), 1024);
-            run(&PORTABLE, "measure_tensor", grid).and_then(|()| run(module, "quantize_tensor", grid))
+            let grid = Launch::new(
+                len.div_ceil(1024 * width)
+                    .min(2 * device.info().processors)
+                    .min(1024),
+                1024,
+            );
+            run(&PORTABLE, "measure_tensor", grid)
+                .and_then(|()| run(module, "quantize_tensor", grid))
         }
-        Granularity::TokenGroup if width == 8 && k.is_multiple_of(span) => {
-            run(module, "quantize_groups", Launch::new(len.div_ceil(128 * 32), 128))
-        }
-        _ => run(module, "quantize_spans", block_per_row(device, op.scales().len(), span / width)),
+        Granularity::TokenGroup if width == 8 && k.is_multiple_of(span) => run(
+            module,
+            "quantize_groups",
+            Launch::new(len.div_ceil(128 * 32), 128),
+        ),
+        _ => run(
+            module,
+            "quantize_spans",
+            block_per_row(device, op.scales().len(), span / width),
+        ),
     }
 }

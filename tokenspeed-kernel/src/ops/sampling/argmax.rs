@@ -3,8 +3,8 @@
 use rayon::prelude::*;
 
 use crate::{
-    Bindings, DType, Device, DeviceInfo, Expected, Fill, Key, Op, OperandSpec, Operands, Problem, Purpose, Result,
-    Shape, View, ViewMut,
+    Bindings, DType, Device, DeviceInfo, Expected, Fill, Key, Op, OperandSpec, Operands, Problem,
+    Purpose, Result, Shape, View, ViewMut,
     ops::define::{Main, WIDE_FLOATS, define_op, dims, sizes},
     shape,
 };
@@ -36,7 +36,10 @@ define_op! {
 impl<'a> Argmax<'a> {
     /// `out` is int32.
     pub fn new(logits: View<'a>, out: ViewMut<'a>) -> Result<Self> {
-        let (main, [m, _]) = (Main("logits", &logits), dims("logits", &logits, ["M", "N"])?);
+        let (main, [m, _]) = (
+            Main("logits", &logits),
+            dims("logits", &logits, ["M", "N"])?,
+        );
         main.has_dtype(Self::DTYPES)?;
         main.expect("out", &out, DType::I32, &[m])?;
         Ok(Self { logits, out })
@@ -59,11 +62,17 @@ fn plant_traps(problem: &Problem, logits: &mut [f64]) -> Result<()> {
             2 => (row[0], row[here], row[n - 1]) = (f64::NAN, f64::NAN, 9.0),
             3 => row.iter_mut().for_each(|logit| *logit = -1.0 - logit.abs()),
             4 => row.fill(f64::NAN),
-            5 => row
+            5 => row.iter_mut().enumerate().for_each(|(at, logit)| {
+                *logit = if at < here {
+                    f64::NAN
+                } else {
+                    f64::NEG_INFINITY
+                }
+            }),
+            6 => row
                 .iter_mut()
                 .enumerate()
-                .for_each(|(at, logit)| *logit = if at < here { f64::NAN } else { f64::NEG_INFINITY }),
-            6 => row.iter_mut().enumerate().for_each(|(at, logit)| *logit = if at <= here { -0.0 } else { 0.0 }),
+                .for_each(|(at, logit)| *logit = if at <= here { -0.0 } else { 0.0 }),
             _ => {}
         }
     }
@@ -73,12 +82,18 @@ fn plant_traps(problem: &Problem, logits: &mut [f64]) -> Result<()> {
 impl<'a> Op<'a> for Argmax<'a> {
     const FAMILY: &'static str = "sampling";
     const MODE: &'static str = "argmax";
-    const KEYS: &'static [Key] = &[Key::size("M").aliases(&["batch"]), Key::size("N").aliases(&["vocab_size"])];
+    const KEYS: &'static [Key] = &[
+        Key::size("M").aliases(&["batch"]),
+        Key::size("N").aliases(&["vocab_size"]),
+    ];
     const DTYPES: &'static [DType] = WIDE_FLOATS;
     const ROLES: &'static [&'static str] = &["logits", "out"];
 
     fn describe(&self) -> Problem {
-        Problem::new(self.logits.dtype(), shape!(M = self.logits.dims()[0], N = self.logits.dims()[1]))
+        Problem::new(
+            self.logits.dtype(),
+            shape!(M = self.logits.dims()[0], N = self.logits.dims()[1]),
+        )
     }
 
     fn operands(&Problem { dtype, ref shape }: &Problem) -> Result<Vec<OperandSpec>> {
@@ -92,12 +107,21 @@ impl<'a> Op<'a> for Argmax<'a> {
     }
 
     fn reference(_: &Device, operands: &Operands) -> Result<Vec<Expected>> {
-        let (logits, n) = (operands.get("logits")?.to_f32()?, operands.problem().shape.size("N")?);
+        let (logits, n) = (
+            operands.get("logits")?.to_f32()?,
+            operands.problem().shape.size("N")?,
+        );
         let best_of = |row: &[f32]| {
             let numbers = row.iter().enumerate().filter(|(_, logit)| !logit.is_nan());
-            numbers.reduce(|best, next| if next.1 > best.1 { next } else { best }).map_or(-1.0, |(at, _)| at as f64)
+            numbers
+                .reduce(|best, next| if next.1 > best.1 { next } else { best })
+                .map_or(-1.0, |(at, _)| at as f64)
         };
-        Ok(vec![Expected::within_roundings("out", logits.par_chunks(n).map(best_of).collect(), 0)])
+        Ok(vec![Expected::within_roundings(
+            "out",
+            logits.par_chunks(n).map(best_of).collect(),
+            0,
+        )])
     }
 
     fn flops(_: &Problem) -> Result<f64> {

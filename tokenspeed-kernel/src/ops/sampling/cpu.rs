@@ -25,7 +25,11 @@ fn cpu_argmax(device: &Device, op: Argmax<'_>) -> Result<()> {
 
 fn search<T: Element>(simd: InstructionSet, op: Argmax<'_>) -> Result<()> {
     let (logits, n) = (op.logits().as_slice::<T>()?, op.logits().dims()[1]);
-    let rows = op.into_out().into_slice::<i32>()?.par_iter_mut().zip(logits.par_chunks(n));
+    let rows = op
+        .into_out()
+        .into_slice::<i32>()?
+        .par_iter_mut()
+        .zip(logits.par_chunks(n));
     rows.with_min_len(rows_per_task(n)).for_each(|(out, row)| {
         let (mut best, mut first) = (f32::NEG_INFINITY, 0);
         for (index, block) in row.chunks(BLOCK).enumerate() {
@@ -37,7 +41,10 @@ fn search<T: Element>(simd: InstructionSet, op: Argmax<'_>) -> Result<()> {
                 (best, first) = (largest, index * BLOCK);
             }
         }
-        *out = row[first..].iter().position(|logit| logit.widen() == best).map_or(-1, |at| (first + at) as i32);
+        *out = row[first..]
+            .iter()
+            .position(|logit| logit.widen() == best)
+            .map_or(-1, |at| (first + at) as i32);
     });
     Ok(())
 }

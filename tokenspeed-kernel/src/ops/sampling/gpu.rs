@@ -28,10 +28,16 @@ struct Params {
 
 #[kernel(family = "sampling", mode = "argmax", solution = "cuda", tags = ["portability", "determinism"], min_arch = 80)]
 fn cuda_argmax(device: &Device, op: Argmax<'_>) -> Result<()> {
-    let (tensors, dtype) = (addresses(device, [op.logits(), op.out()])?, op.logits().dtype());
+    let (tensors, dtype) = (
+        addresses(device, [op.logits(), op.out()])?,
+        op.logits().dtype(),
+    );
     let (m, n) = (op.out().len(), op.logits().dims()[1]);
     let resident = (8 * device.info().processors).min(CudaScratch::COUNTERS);
-    let splits = (n * dtype.size()).div_ceil(BLOCK_BYTES).min(resident / m).clamp(1, MAX_SPLITS);
+    let splits = (n * dtype.size())
+        .div_ceil(BLOCK_BYTES)
+        .min(resident / m)
+        .clamp(1, MAX_SPLITS);
     let scratch = device.cuda_scratch(resident * size_of::<u64>())?;
     let params = Params {
         tensors,
@@ -41,5 +47,13 @@ fn cuda_argmax(device: &Device, op: Argmax<'_>) -> Result<()> {
         splits: splits as u32,
     };
     // SAFETY: `Argmax` checked the sizes. Split rows have at most `resident` blocks, each with its partial.
-    unsafe { launch(device, &MODULE, &format!("argmax_{dtype}"), Launch::new(m * splits, 256), &[&params]) }
+    unsafe {
+        launch(
+            device,
+            &MODULE,
+            &format!("argmax_{dtype}"),
+            Launch::new(m * splits, 256),
+            &[&params],
+        )
+    }
 }

@@ -60,7 +60,9 @@ static RECORDING: PerProcess<Mutex<Option<Arc<Store>>>> = PerProcess::new(Mutex:
 #[inline]
 pub(super) fn record(lane: &mut Lane, signature: &'static Signature) {
     if lane.capture.is_none() {
-        lane.capture = lock(RECORDING.get()).clone().map(|store| ThreadCapture::new(store, lane.thread));
+        lane.capture = lock(RECORDING.get())
+            .clone()
+            .map(|store| ThreadCapture::new(store, lane.thread));
     }
     if let Some(capture) = &mut lane.capture {
         capture.record(signature, &mut lane.numbers);
@@ -70,7 +72,9 @@ pub(super) fn record(lane: &mut Lane, signature: &'static Signature) {
 /// Makes `store` the one that calls go to, and has every thread hand in to the one before.
 fn record_into(store: Option<Arc<Store>>) {
     switches::set(switches::CAPTURE, store.is_some());
-    let Some(before) = std::mem::replace(&mut *lock(RECORDING.get()), store) else { return };
+    let Some(before) = std::mem::replace(&mut *lock(RECORDING.get()), store) else {
+        return;
+    };
     lane::for_each(|lane| drop(lane.capture.take_if(|capture| capture.feeds(&before))));
 }
 
@@ -83,7 +87,10 @@ pub(super) fn own_path(path: &Path) -> PathBuf {
 }
 
 pub(super) fn default_output() -> PathBuf {
-    output::or_file_in_it(&path_setting("TOKENSPEED_KERNEL_CAPTURE_SHAPES_OUTPUT").unwrap_or_default(), DEFAULT_NAME)
+    output::or_file_in_it(
+        &path_setting("TOKENSPEED_KERNEL_CAPTURE_SHAPES_OUTPUT").unwrap_or_default(),
+        DEFAULT_NAME,
+    )
 }
 
 /// Returns the store if this call turned capture on.
@@ -93,13 +100,20 @@ pub(super) fn start(output: Option<&Path>, mode: Option<CaptureMode>) -> Option<
         return None;
     }
     let earlier = control.store.take();
-    let output = output.map(own_path).or_else(|| Some(earlier.as_ref()?.output().to_owned()));
+    let output = output
+        .map(own_path)
+        .or_else(|| Some(earlier.as_ref()?.output().to_owned()));
     let output = output.unwrap_or_else(|| own_path(&default_output()));
     control.unsaved.extend(earlier);
     // What a failed write left goes on in the next capture of its file, so that neither replaces the other.
-    let kept = control.unsaved.extract_if(.., |kept| kept.output() == output).next();
+    let kept = control
+        .unsaved
+        .extract_if(.., |kept| kept.output() == output)
+        .next();
     let store = control.store.insert(kept.unwrap_or_else(|| {
-        let mode = mode.or_else(|| setting("TOKENSPEED_KERNEL_CAPTURE_SHAPES_MODE")).unwrap_or(CaptureMode::Calls);
+        let mode = mode
+            .or_else(|| setting("TOKENSPEED_KERNEL_CAPTURE_SHAPES_MODE"))
+            .unwrap_or(CaptureMode::Calls);
         Arc::new(Store::new(output, mode))
     }));
     record_into(Some(store.clone()));
@@ -170,7 +184,9 @@ impl ShapeCaptureGuard {
     fn end(&mut self) -> Result<()> {
         let mut control = lock(CONTROL.get());
         match (self.started.take(), &control.store) {
-            (Some(ours), Some(current)) if Arc::ptr_eq(&ours, current) => stop(&mut control, &self.path),
+            (Some(ours), Some(current)) if Arc::ptr_eq(&ours, current) => {
+                stop(&mut control, &self.path)
+            }
             _ => Ok(()),
         }
     }
@@ -178,7 +194,11 @@ impl ShapeCaptureGuard {
 
 impl Drop for ShapeCaptureGuard {
     fn drop(&mut self) {
-        self.end().unwrap_or_else(|error| warn(format_args!("the shape capture is kept for a retry: {error}")));
+        self.end().unwrap_or_else(|error| {
+            warn(format_args!(
+                "the shape capture is kept for a retry: {error}"
+            ))
+        });
     }
 }
 
@@ -204,13 +224,20 @@ impl ShapeCapture {
     }
 
     fn guard(&self, path: &Path, mode: Option<CaptureMode>) -> ShapeCaptureGuard {
-        ShapeCaptureGuard { started: start(Some(path), mode), path: own_path(path) }
+        ShapeCaptureGuard {
+            started: start(Some(path), mode),
+            path: own_path(path),
+        }
     }
 
     /// Records one call, if capture is on. `#[kernel]` does this by itself.
     pub fn record(&self, family: &str, mode: &str, kernel_name: &str, dtype: DType, shape: &Shape) {
         if self.enabled() {
-            let call = Call { dtype: Some(dtype), shape: shape.clone(), is_op: false };
+            let call = Call {
+                dtype: Some(dtype),
+                shape: shape.clone(),
+                is_op: false,
+            };
             lane::with_own(|lane| {
                 let site = lane.signatures.site(family, mode, kernel_name);
                 let signature = lane.signatures.of_call(site, &call, &mut lane.numbers);
@@ -223,7 +250,10 @@ impl ShapeCapture {
     pub fn dump(&self, path: impl AsRef<Path>) -> Result<()> {
         let (control, path) = (lock(CONTROL.get()), own_path(path.as_ref()));
         collect();
-        control.store.as_ref().map_or_else(|| record::write_all(&path, |_| Ok(())), |store| store.write(&path))
+        control.store.as_ref().map_or_else(
+            || record::write_all(&path, |_| Ok(())),
+            |store| store.write(&path),
+        )
     }
 
     /// Forgets the records so far.
@@ -237,8 +267,13 @@ impl ShapeCapture {
 
 pub(super) fn tick() {
     let mut control = lock(CONTROL.get());
-    let Some(store) = lock(RECORDING.get()).clone() else { return };
-    if control.last_save.is_none_or(|last| last.elapsed() >= SAVE_INTERVAL) {
+    let Some(store) = lock(RECORDING.get()).clone() else {
+        return;
+    };
+    if control
+        .last_save
+        .is_none_or(|last| last.elapsed() >= SAVE_INTERVAL)
+    {
         collect();
         store.save_partial();
         control.last_save = Some(Instant::now());
@@ -247,9 +282,16 @@ pub(super) fn tick() {
 
 pub(super) fn finish_at_exit() {
     let mut control = lock(CONTROL.get());
-    while let Some(path) = control.store.as_ref().or(control.unsaved.last()).map(|store| store.output().to_owned()) {
+    while let Some(path) = control
+        .store
+        .as_ref()
+        .or(control.unsaved.last())
+        .map(|store| store.output().to_owned())
+    {
         if let Err(error) = stop(&mut control, &path) {
-            process::rescue("the shape capture", &path, &error, |path| stop(&mut control, path));
+            process::rescue("the shape capture", &path, &error, |path| {
+                stop(&mut control, path)
+            });
             control.store = None;
         }
     }

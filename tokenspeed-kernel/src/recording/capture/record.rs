@@ -39,8 +39,10 @@ pub struct Template {
 
 impl Template {
     pub fn new(signature: &Signature) -> Self {
-        let [family, mode, kernel_name] =
-            signature.site.map_or([""; 3], |site| [site.family, site.mode, site.name]).map(String::from);
+        let [family, mode, kernel_name] = signature
+            .site
+            .map_or([""; 3], |site| [site.family, site.mode, site.name])
+            .map(String::from);
         let dtype = signature.dtype.map_or("unknown", DType::torch_name).into();
         Self {
             record: CapturedShape {
@@ -52,7 +54,11 @@ impl Template {
                 shape_params: Shape::new(),
                 timestamp_ns: 0,
             },
-            fields: signature.fields.iter().map(|&(key, field)| (Value::Text(key), field)).collect(),
+            fields: signature
+                .fields
+                .iter()
+                .map(|&(key, field)| (Value::Text(key), field))
+                .collect(),
         }
     }
 
@@ -60,7 +66,12 @@ impl Template {
         self.fields.len()
     }
 
-    pub fn fill(&mut self, numbers: &[u64], timestamp_ns: u64, count: Option<u64>) -> &CapturedShape {
+    pub fn fill(
+        &mut self,
+        numbers: &[u64],
+        timestamp_ns: u64,
+        count: Option<u64>,
+    ) -> &CapturedShape {
         for (&(key, field), &number) in self.fields.iter().zip(numbers) {
             if let (Value::Text(key), Some(value)) = (key, field.join(number)) {
                 self.record.shape_params.set(key, value);
@@ -76,7 +87,8 @@ pub type Visit<'a> = &'a mut dyn FnMut(&CapturedShape) -> io::Result<()>;
 /// Writes the records that `produce` passes on, without holding them.
 pub fn write_all(path: &Path, produce: impl FnOnce(Visit<'_>) -> io::Result<()>) -> Result<()> {
     output::write_whole(path, |out| {
-        let mut serializer = serde_json::Serializer::pretty(io::BufWriter::with_capacity(1 << 16, out));
+        let mut serializer =
+            serde_json::Serializer::pretty(io::BufWriter::with_capacity(1 << 16, out));
         let mut array = serializer.serialize_seq(None)?;
         produce(&mut |record| Ok(array.serialize_element(record)?))?;
         array.end()?;

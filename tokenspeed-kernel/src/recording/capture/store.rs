@@ -55,11 +55,18 @@ impl Records {
             }
             let create = || {
                 partial.parent().map_or(Ok(()), fs::create_dir_all)?;
-                let mut file = File::options().read(true).write(true).create_new(true).open(&partial)?;
+                let mut file = File::options()
+                    .read(true)
+                    .write(true)
+                    .create_new(true)
+                    .open(&partial)?;
                 file.write_all(calls::FIRST_LINE).map(|()| file)
             };
             create().or_else(|error: io::Error| {
-                warn(format_args!("a kill would lose the shape capture: {}: {error}", partial.display()));
+                warn(format_args!(
+                    "a kill would lose the shape capture: {}: {error}",
+                    partial.display()
+                ));
                 tempfile::tempfile()
             })
         };
@@ -77,18 +84,28 @@ impl Records {
     fn claim_partial(&mut self, partial: &Path) {
         if !std::mem::replace(&mut self.owns_partial, true)
             && partial.is_file()
-            && let Some(free) =
-                (1..).map(|number| with_suffix(partial, &format!(".{number}"))).find(|path| !path.exists())
+            && let Some(free) = (1..)
+                .map(|number| with_suffix(partial, &format!(".{number}")))
+                .find(|path| !path.exists())
             && fs::rename(partial, &free).is_ok()
         {
-            warn(format_args!("an earlier run left {}; it is now {}", partial.display(), free.display()));
+            warn(format_args!(
+                "an earlier run left {}; it is now {}",
+                partial.display(),
+                free.display()
+            ));
         }
     }
 }
 
 impl Store {
     pub fn new(output: PathBuf, mode: CaptureMode) -> Self {
-        Self { records: Mutex::new(Records::new(&output)), output, mode, clock: Clock::get() }
+        Self {
+            records: Mutex::new(Records::new(&output)),
+            output,
+            mode,
+            clock: Clock::get(),
+        }
     }
 
     pub fn output(&self) -> &Path {
@@ -101,7 +118,10 @@ impl Store {
 
     pub fn write(&self, path: &Path) -> Result<()> {
         let records = lock(&self.records);
-        let (chunks, mut counts) = (records.spool.chunks().to_vec(), Vec::from_iter(records.counts.clone()));
+        let (chunks, mut counts) = (
+            records.spool.chunks().to_vec(),
+            Vec::from_iter(records.counts.clone()),
+        );
         drop(records);
         record::write_all(path, |visit| {
             counts.sort_unstable_by_key(|&(_, (first_ns, _))| first_ns);
@@ -151,7 +171,14 @@ pub struct ThreadCapture {
 impl ThreadCapture {
     pub fn new(store: Arc<Store>, thread: u32) -> Self {
         let counts = (store.mode == CaptureMode::Counts).then(Counts::default);
-        Self { clock: store.clock, store, thread, counts, encoder: Encoder::default(), previous_ns: 0 }
+        Self {
+            clock: store.clock,
+            store,
+            thread,
+            counts,
+            encoder: Encoder::default(),
+            previous_ns: 0,
+        }
     }
 
     pub fn feeds(&self, store: &Arc<Store>) -> bool {
@@ -170,7 +197,10 @@ impl ThreadCapture {
             return;
         }
         let now = self.clock.now_ns().max(self.previous_ns);
-        self.encoder.put(&[signature.id.into(), now - std::mem::replace(&mut self.previous_ns, now)]);
+        self.encoder.put(&[
+            signature.id.into(),
+            now - std::mem::replace(&mut self.previous_ns, now),
+        ]);
         self.encoder.put(numbers);
         if self.encoder.is_full() {
             self.hand_in();
@@ -189,7 +219,10 @@ impl ThreadCapture {
             return;
         }
         records.claim_partial(&self.store.partial());
-        let templates: Vec<_> = signature::all(records.templates_spooled).into_iter().map(Template::new).collect();
+        let templates: Vec<_> = signature::all(records.templates_spooled)
+            .into_iter()
+            .map(Template::new)
+            .collect();
         if !templates.is_empty() {
             let mut encoder = Encoder::default();
             encoder.put_bytes(&serde_json::to_vec(&templates).unwrap_or_default());

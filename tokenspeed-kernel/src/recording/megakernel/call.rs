@@ -24,7 +24,12 @@ impl Lanes {
         workers: u32,
         capacity: u32,
     ) -> Self {
-        Self { kernel_name, task_types, workers, capacity }
+        Self {
+            kernel_name,
+            task_types,
+            workers,
+            capacity,
+        }
     }
 
     pub(super) fn slots_per_lane(&self) -> usize {
@@ -53,7 +58,10 @@ pub struct Call {
 /// It cannot fail: the launch then goes untraced, and the profiler's next step returns the error. A
 /// launch that is being captured in a CUDA graph is not traced either, since its replays would share a buffer.
 pub fn prepare_call(device: &Device, lanes: &Lanes, direction: &str) -> Call {
-    Call { workers: lanes.workers, traced: session::reserve(device, lanes, direction) }
+    Call {
+        workers: lanes.workers,
+        traced: session::reserve(device, lanes, direction),
+    }
 }
 
 impl Call {
@@ -64,7 +72,12 @@ impl Call {
 
     /// What to pass to a kernel on the call's GPU.
     pub fn buffer(&self) -> TraceBuffer {
-        let on_gpu = |Pending { buffer, device, lanes, .. }: &Pending| {
+        let on_gpu = |Pending {
+                          buffer,
+                          device,
+                          lanes,
+                          ..
+                      }: &Pending| {
             Some(TraceBuffer {
                 lanes: buffer.cuda_address(device).ok()?,
                 workers: lanes.workers,
@@ -76,16 +89,26 @@ impl Call {
 
     /// A recorder for each worker of a kernel on the CPU.
     pub fn tracers(&mut self) -> Vec<Tracer<'_>> {
-        let mut lanes = self.traced.as_mut().and_then(|Pending { buffer, lanes, .. }| {
-            let slots: &mut [Slot] = bytemuck::try_cast_slice_mut(buffer.view_mut().into_slice::<i32>().ok()?).ok()?;
-            Some(slots.chunks_exact_mut(lanes.slots_per_lane()))
-        });
-        (0..self.workers).map(|_| Tracer::new(lanes.as_mut().and_then(Iterator::next))).collect()
+        let mut lanes = self
+            .traced
+            .as_mut()
+            .and_then(|Pending { buffer, lanes, .. }| {
+                let slots: &mut [Slot] =
+                    bytemuck::try_cast_slice_mut(buffer.view_mut().into_slice::<i32>().ok()?)
+                        .ok()?;
+                Some(slots.chunks_exact_mut(lanes.slots_per_lane()))
+            });
+        (0..self.workers)
+            .map(|_| Tracer::new(lanes.as_mut().and_then(Iterator::next)))
+            .collect()
     }
 
     /// Hands the buffer to the profiler. Call it once the launch is queued on the device's stream.
     pub fn complete(mut self) {
-        self.traced.take().into_iter().for_each(|pending| session::give_back(pending, true));
+        self.traced
+            .take()
+            .into_iter()
+            .for_each(|pending| session::give_back(pending, true));
     }
 
     /// Frees the buffer of a launch that did not happen.
@@ -94,6 +117,9 @@ impl Call {
 
 impl Drop for Call {
     fn drop(&mut self) {
-        self.traced.take().into_iter().for_each(|pending| session::give_back(pending, false));
+        self.traced
+            .take()
+            .into_iter()
+            .for_each(|pending| session::give_back(pending, false));
     }
 }

@@ -13,9 +13,14 @@ static READ_TIMER: Module = Module::new(
 
 /// Unix time less the time that the device's workers stamp, to within half of a launch's round trip.
 pub(super) fn offset_ns(device: &Device) -> Result<i64> {
-    let Ok(stream) = device.stream() else { return Ok(0) };
+    let Ok(stream) = device.stream() else {
+        return Ok(0);
+    };
     let (clock, time) = (Clock::get(), Tensor::zeros(device, DType::I32, &[2])?);
-    let (function, mut best) = (READ_TIMER.function(stream, "tokenspeed_read_timer")?, (u64::MAX, 0));
+    let (function, mut best) = (
+        READ_TIMER.function(stream, "tokenspeed_read_timer")?,
+        (u64::MAX, 0),
+    );
     for _ in 0..8 {
         let before = clock.now_ns();
         // SAFETY: the kernel writes the tensor's 8 bytes.
@@ -23,7 +28,12 @@ pub(super) fn offset_ns(device: &Device) -> Result<i64> {
         device.synchronize()?;
         let (after, mut bytes) = (clock.now_ns(), [0; 8]);
         time.read_bytes(0, &mut bytes)?;
-        best = best.min((after - before, before.midpoint(after).wrapping_sub(u64::from_ne_bytes(bytes)) as i64));
+        best = best.min((
+            after - before,
+            before
+                .midpoint(after)
+                .wrapping_sub(u64::from_ne_bytes(bytes)) as i64,
+        ));
     }
     Ok(best.1)
 }

@@ -16,7 +16,11 @@ pub struct Tracer<'a> {
 
 impl<'a> Tracer<'a> {
     pub(super) fn new(lane: Option<&'a mut [Slot]>) -> Self {
-        let mut tracer = Self { lane: lane.map(|lane| (lane, Clock::get())), count: 0, is_open: false };
+        let mut tracer = Self {
+            lane: lane.map(|lane| (lane, Clock::get())),
+            count: 0,
+            is_open: false,
+        };
         tracer.stamp(0, 0);
         tracer
     }
@@ -42,7 +46,10 @@ impl<'a> Tracer<'a> {
     fn open(&mut self, what: [u32; 4]) {
         self.end();
         self.count += 1;
-        self.is_open = self.stamp(self.count, 0).map(|slot| slot[2] = bytemuck::cast(what)).is_some();
+        self.is_open = self
+            .stamp(self.count, 0)
+            .map(|slot| slot[2] = bytemuck::cast(what))
+            .is_some();
     }
 
     /// Ends the open task or wait. Call it before signalling the tasks that depend on this one.
@@ -68,18 +75,39 @@ impl Drop for Tracer<'_> {
 /// Between the lane's two calibrations, cycles give the time. The multiprocessor's clock may change
 /// meanwhile, so each time is then kept within the timer step in which it was stamped.
 pub(super) fn read(lane: &[Slot], worker: u32, offset_ns: i64, records: &mut Vec<Record>) -> u64 {
-    let Some((&[[first_cycle, first_ns], [last_cycle, last_ns], [count, step_ns]], slots)) = lane.split_first() else {
+    let Some((
+        &[
+            [first_cycle, first_ns],
+            [last_cycle, last_ns],
+            [count, step_ns],
+        ],
+        slots,
+    )) = lane.split_first()
+    else {
         return 0;
     };
-    let ns_per_cycle = last_ns.saturating_sub(first_ns) as f64 / last_cycle.saturating_sub(first_cycle).max(1) as f64;
+    let ns_per_cycle = last_ns.saturating_sub(first_ns) as f64
+        / last_cycle.saturating_sub(first_cycle).max(1) as f64;
     let time_of = |[cycle, ns]: [u64; 2]| {
-        let by_cycles =
-            first_ns.saturating_add((cycle.saturating_sub(first_cycle) as f64 * ns_per_cycle).round() as u64);
-        by_cycles.clamp(ns, ns.saturating_add(step_ns)).saturating_add_signed(offset_ns)
+        let by_cycles = first_ns.saturating_add(
+            (cycle.saturating_sub(first_cycle) as f64 * ns_per_cycle).round() as u64,
+        );
+        by_cycles
+            .clamp(ns, ns.saturating_add(step_ns))
+            .saturating_add_signed(offset_ns)
     };
     let record = |&[begin, end, what]: &Slot| {
-        let ([task_type, is_wait, owner, task], start_ns): ([u32; 4], _) = (bytemuck::cast(what), time_of(begin));
-        Record { worker, task_type, owner, task, is_wait: is_wait != 0, start_ns, end_ns: time_of(end).max(start_ns) }
+        let ([task_type, is_wait, owner, task], start_ns): ([u32; 4], _) =
+            (bytemuck::cast(what), time_of(begin));
+        Record {
+            worker,
+            task_type,
+            owner,
+            task,
+            is_wait: is_wait != 0,
+            start_ns,
+            end_ns: time_of(end).max(start_ns),
+        }
     };
     records.extend(slots.iter().take(count as usize).map(record));
     count.saturating_sub(slots.len() as u64)

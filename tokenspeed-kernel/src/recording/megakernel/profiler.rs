@@ -29,26 +29,41 @@ pub fn mega_kernel_profile<'a>() -> Options<'a> {
 impl<'a> Options<'a> {
     /// The action for each step, counted from 0. See [`schedule`](super::schedule).
     pub fn schedule(self, schedule: impl FnMut(u64) -> Action + 'a) -> Self {
-        Self { schedule: Box::new(schedule), ..self }
+        Self {
+            schedule: Box::new(schedule),
+            ..self
+        }
     }
 
     /// Is called with each finished window. Its error is that of the step, and the window can still be exported.
     pub fn on_trace_ready(self, callback: impl FnMut(&Trace) -> Result<()> + 'a) -> Self {
-        Self { on_trace_ready: Box::new(callback), ..self }
+        Self {
+            on_trace_ready: Box::new(callback),
+            ..self
+        }
     }
 
     /// Puts the owner and the task's number in each event's name.
     pub fn detailed_task_names(self, detailed_task_names: bool) -> Self {
-        Self { detailed_task_names, ..self }
+        Self {
+            detailed_task_names,
+            ..self
+        }
     }
 
     /// How many launches may hold a buffer before the next one waits for them and reuses theirs. The default is 16.
     pub fn max_pending_calls(self, calls: NonZeroUsize) -> Self {
-        Self { max_pending_calls: calls.get(), ..self }
+        Self {
+            max_pending_calls: calls.get(),
+            ..self
+        }
     }
 
     /// Profiles `work`. An open window is finished if it succeeds, and discarded if it fails or panics.
-    pub fn run<E: From<Error>>(self, work: impl FnOnce(&mut Profiler<'a>) -> Result<(), E>) -> Result<Finished, E> {
+    pub fn run<E: From<Error>>(
+        self,
+        work: impl FnOnce(&mut Profiler<'a>) -> Result<(), E>,
+    ) -> Result<Finished, E> {
         let mut profiler = self.start()?;
         profiler.warns_of_loss = false;
         work(&mut profiler)?;
@@ -59,7 +74,14 @@ impl<'a> Options<'a> {
     pub fn start(mut self) -> Result<Profiler<'a>> {
         let action = (self.schedule)(0);
         session::activate(action, self.max_pending_calls)?;
-        Ok(Profiler { options: self, step: 0, action, windows: 0, last: Finished(None), warns_of_loss: true })
+        Ok(Profiler {
+            options: self,
+            step: 0,
+            action,
+            windows: 0,
+            last: Finished(None),
+            warns_of_loss: true,
+        })
     }
 }
 
@@ -88,7 +110,8 @@ impl Profiler<'_> {
     /// Ends the step, which may finish a window. If a traced launch is unfinished or has failed, the step goes on.
     pub fn step(&mut self) -> Result<()> {
         let (action, next) = (self.action, (self.options.schedule)(self.step + 1));
-        let ends_window = action == Action::RecordAndSave || (action == Action::Record && !next.records());
+        let ends_window =
+            action == Action::RecordAndSave || (action == Action::Record && !next.records());
         let window = session::with_active(|session| {
             if ends_window || action == Action::Warmup {
                 session.check().and_then(|()| session.drain())?;
@@ -101,9 +124,17 @@ impl Profiler<'_> {
         window.map_or(Ok(()), |window| self.publish(window))
     }
 
-    fn publish(&mut self, (invocations, launches_in_graphs): (Vec<super::Invocation>, u64)) -> Result<()> {
+    fn publish(
+        &mut self,
+        (invocations, launches_in_graphs): (Vec<super::Invocation>, u64),
+    ) -> Result<()> {
         let detailed_task_names = self.options.detailed_task_names;
-        let trace = Trace { window_index: self.windows, detailed_task_names, invocations, launches_in_graphs };
+        let trace = Trace {
+            window_index: self.windows,
+            detailed_task_names,
+            invocations,
+            launches_in_graphs,
+        };
         self.windows += 1;
         (self.options.on_trace_ready)(self.last.0.insert(trace))
     }
@@ -117,13 +148,18 @@ impl Profiler<'_> {
     pub fn finish(mut self) -> Result<Finished> {
         self.warns_of_loss = false;
         let window = session::with_active(|session| {
-            let (checked, window) = (session.check(), session.has_open_window().then(|| session.take_window()));
+            let (checked, window) = (
+                session.check(),
+                session.has_open_window().then(|| session.take_window()),
+            );
             session.advance(self.step, Action::None);
             Ok((checked, window.transpose()?))
         });
         let (checked, window) = window?;
         // What was traced reaches the callback even if a launch is missing from it.
-        window.map_or(Ok(()), |window| self.publish(window)).and(checked)?;
+        window
+            .map_or(Ok(()), |window| self.publish(window))
+            .and(checked)?;
         Ok(Finished(self.last.0.take()))
     }
 }
@@ -132,7 +168,9 @@ impl Drop for Profiler<'_> {
     fn drop(&mut self) {
         let loses_window = session::deactivate().is_some_and(|session| session.has_open_window());
         if loses_window && self.warns_of_loss && !std::thread::panicking() {
-            warn("a megakernel profiler was dropped without `finish`, so its open window is discarded");
+            warn(
+                "a megakernel profiler was dropped without `finish`, so its open window is discarded",
+            );
         }
     }
 }

@@ -31,13 +31,22 @@ pub fn schedule(
     repeat: u64,
     skip_first: u64,
 ) -> Result<impl Fn(u64) -> Action + Copy> {
-    let cycle = wait.checked_add(warmup).and_then(|steps| steps.checked_add(active)).filter(|_| active > 0);
-    let cycle = cycle.ok_or_else(|| Error::invalid("active must be positive, and a cycle below 2^64 steps"))?;
-    Ok(move |step: u64| match step.checked_sub(skip_first).filter(|step| repeat == 0 || step / cycle < repeat) {
-        None => Action::None,
-        Some(step) if step % cycle < wait => Action::None,
-        Some(step) if step % cycle < wait + warmup => Action::Warmup,
-        Some(step) if step % cycle < cycle - 1 => Action::Record,
-        Some(_) => Action::RecordAndSave,
+    let cycle = wait
+        .checked_add(warmup)
+        .and_then(|steps| steps.checked_add(active))
+        .filter(|_| active > 0);
+    let cycle = cycle
+        .ok_or_else(|| Error::invalid("active must be positive, and a cycle below 2^64 steps"))?;
+    Ok(move |step: u64| {
+        match step
+            .checked_sub(skip_first)
+            .filter(|step| repeat == 0 || step / cycle < repeat)
+        {
+            None => Action::None,
+            Some(step) if step % cycle < wait => Action::None,
+            Some(step) if step % cycle < wait + warmup => Action::Warmup,
+            Some(step) if step % cycle < cycle - 1 => Action::Record,
+            Some(_) => Action::RecordAndSave,
+        }
     })
 }

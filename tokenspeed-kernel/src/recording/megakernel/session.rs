@@ -14,7 +14,10 @@ use super::{
     Action, Invocation, Lanes, host_time,
     lane::{self, Slot},
 };
-use crate::{DType, Device, DeviceId, Error, Rank, Result, Tensor, fork::PerProcess, recording::scope, sync::lock};
+use crate::{
+    DType, Device, DeviceId, Error, Rank, Result, Tensor, fork::PerProcess, recording::scope,
+    sync::lock,
+};
 
 /// Lets an untraced launch go without the lock.
 static IS_TRACING: AtomicBool = AtomicBool::new(false);
@@ -33,8 +36,14 @@ pub(super) struct Pending {
 type PoolKey = (DeviceId, usize, usize);
 
 fn pool_key(device: &Device, lanes: &Lanes) -> PoolKey {
-    let stream = device.stream().map_or(0, |stream| stream.cu_stream() as usize);
-    (device.id(), stream, lanes.workers as usize * lanes.slots_per_lane())
+    let stream = device
+        .stream()
+        .map_or(0, |stream| stream.cu_stream() as usize);
+    (
+        device.id(),
+        stream,
+        lanes.workers as usize * lanes.slots_per_lane(),
+    )
 }
 
 pub(super) struct Session {
@@ -59,7 +68,9 @@ pub(super) fn activate(action: Action, max_pending_calls: usize) -> Result<()> {
     static SESSIONS: AtomicU64 = AtomicU64::new(0);
     let mut active = lock(SESSION.get());
     if active.is_some() {
-        return Err(Error::invalid("a megakernel profiler is already active in this process"));
+        return Err(Error::invalid(
+            "a megakernel profiler is already active in this process",
+        ));
     }
     let session = active.insert(Session {
         id: SESSIONS.fetch_add(1, Ordering::Relaxed),
@@ -87,7 +98,11 @@ pub(super) fn deactivate() -> Option<Session> {
 }
 
 pub(super) fn with_active<R>(work: impl FnOnce(&mut Session) -> Result<R>) -> Result<R> {
-    work(lock(SESSION.get()).as_mut().ok_or_else(|| Error::invalid("the profiler belongs to another process"))?)
+    work(
+        lock(SESSION.get())
+            .as_mut()
+            .ok_or_else(|| Error::invalid("the profiler belongs to another process"))?,
+    )
 }
 
 pub(super) fn reserve(device: &Device, lanes: &Lanes, direction: &str) -> Option<Pending> {
@@ -95,15 +110,22 @@ pub(super) fn reserve(device: &Device, lanes: &Lanes, direction: &str) -> Option
         return None;
     }
     let mut active = lock(SESSION.get());
-    let session = active.as_mut().filter(|session| session.action != Action::None)?;
-    session.reserve(device, lanes, direction).unwrap_or_else(|error| {
-        session.failure.get_or_insert(error);
-        None
-    })
+    let session = active
+        .as_mut()
+        .filter(|session| session.action != Action::None)?;
+    session
+        .reserve(device, lanes, direction)
+        .unwrap_or_else(|error| {
+            session.failure.get_or_insert(error);
+            None
+        })
 }
 
 pub(super) fn give_back(pending: Pending, was_launched: bool) {
-    if let Some(session) = lock(SESSION.get()).as_mut().filter(|session| session.id == pending.session) {
+    if let Some(session) = lock(SESSION.get())
+        .as_mut()
+        .filter(|session| session.id == pending.session)
+    {
         session.unfinished -= 1;
         session.completed.extend(was_launched.then_some(pending));
     }
@@ -115,9 +137,20 @@ impl Session {
         IS_TRACING.store(action != Action::None, Ordering::Relaxed);
     }
 
-    fn reserve(&mut self, device: &Device, lanes: &Lanes, direction: &str) -> Result<Option<Pending>> {
-        let capture = device.stream().ok().map(|stream| stream.capture_status()).transpose()?;
-        if capture.is_some_and(|status| status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE) {
+    fn reserve(
+        &mut self,
+        device: &Device,
+        lanes: &Lanes,
+        direction: &str,
+    ) -> Result<Option<Pending>> {
+        let capture = device
+            .stream()
+            .ok()
+            .map(|stream| stream.capture_status())
+            .transpose()?;
+        if capture
+            .is_some_and(|status| status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+        {
             self.launches_in_graphs += u64::from(self.action.records());
             return Ok(None);
         }
@@ -146,21 +179,36 @@ impl Session {
         };
         self.next_invocation += 1;
         self.unfinished += 1;
-        Ok(Some(Pending { buffer, device: device.clone(), lanes: *lanes, session: self.id, invocation }))
+        Ok(Some(Pending {
+            buffer,
+            device: device.clone(),
+            lanes: *lanes,
+            session: self.id,
+            invocation,
+        }))
     }
 
     /// Why the step cannot end yet, or why one of its launches went untraced. The latter is told once.
     pub fn check(&mut self) -> Result<()> {
         match self.unfinished {
             0 => self.failure.take().map_or(Ok(()), Err),
-            count => Err(Error::invalid(format!("{count} traced launches are neither completed nor cancelled"))),
+            count => Err(Error::invalid(format!(
+                "{count} traced launches are neither completed nor cancelled"
+            ))),
         }
     }
 
     /// Waits for the completed launches, keeps their records unless warming up, and pools their buffers.
     pub fn drain(&mut self) -> Result<()> {
         let _scope = scope("cycle_trace");
-        while let Some(Pending { mut buffer, device, lanes, mut invocation, .. }) = self.completed.pop() {
+        while let Some(Pending {
+            mut buffer,
+            device,
+            lanes,
+            mut invocation,
+            ..
+        }) = self.completed.pop()
+        {
             device.synchronize()?;
             if self.action.records() {
                 let known = self.offsets_ns.get(&device.id()).copied();
@@ -172,21 +220,31 @@ impl Session {
                     let dropped = lane::read(lane, worker, offset_ns, &mut invocation.records);
                     invocation.dropped_records = invocation.dropped_records.saturating_add(dropped);
                 }
-                invocation.anchor_ns =
-                    invocation.records.iter().map(|record| record.start_ns).min().unwrap_or(invocation.anchor_ns);
+                invocation.anchor_ns = invocation
+                    .records
+                    .iter()
+                    .map(|record| record.start_ns)
+                    .min()
+                    .unwrap_or(invocation.anchor_ns);
                 invocation.is_guard_damaged = buffer.damaged_guard()?.is_some();
                 if invocation.is_guard_damaged {
                     buffer.restore_guards()?;
                 }
                 self.window.push(invocation);
             }
-            self.pool.entry(pool_key(&device, &lanes)).or_default().push(buffer);
+            self.pool
+                .entry(pool_key(&device, &lanes))
+                .or_default()
+                .push(buffer);
         }
         Ok(())
     }
 
     pub fn has_open_window(&self) -> bool {
-        self.action.records() && !(self.window.is_empty() && self.completed.is_empty() && self.launches_in_graphs == 0)
+        self.action.records()
+            && !(self.window.is_empty()
+                && self.completed.is_empty()
+                && self.launches_in_graphs == 0)
     }
 
     /// Its invocations in order, and how many launches it could not trace.
@@ -194,6 +252,9 @@ impl Session {
         self.drain()?;
         self.offsets_ns.clear();
         self.window.sort_by_key(|invocation| invocation.id);
-        Ok((std::mem::take(&mut self.window), std::mem::take(&mut self.launches_in_graphs)))
+        Ok((
+            std::mem::take(&mut self.window),
+            std::mem::take(&mut self.launches_in_graphs),
+        ))
     }
 }

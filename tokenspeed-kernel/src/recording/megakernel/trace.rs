@@ -67,7 +67,11 @@ pub struct Invocation {
 impl Invocation {
     /// The GPU's ordinal, or −1.
     fn device_number(&self) -> i64 {
-        if let DeviceId::Cuda(ordinal) = self.device { ordinal as i64 } else { -1 }
+        if let DeviceId::Cuda(ordinal) = self.device {
+            ordinal as i64
+        } else {
+            -1
+        }
     }
 
     fn pid(&self) -> i64 {
@@ -113,33 +117,53 @@ impl Trace {
 
     /// Adds the launches of another trace, as further steps.
     pub fn append(&mut self, other: Self) {
-        let (id, step) = self.invocations.last().map_or((0, 0), |last| (last.id + 1, last.step + 1));
-        let renumbered = |later: Invocation| Invocation { id: id + later.id, step: step + later.step, ..later };
-        self.invocations.extend(other.invocations.into_iter().map(renumbered));
+        let (id, step) = self
+            .invocations
+            .last()
+            .map_or((0, 0), |last| (last.id + 1, last.step + 1));
+        let renumbered = |later: Invocation| Invocation {
+            id: id + later.id,
+            step: step + later.step,
+            ..later
+        };
+        self.invocations
+            .extend(other.invocations.into_iter().map(renumbered));
         self.launches_in_graphs += other.launches_in_graphs;
     }
 
     fn dropped_records(&self) -> u64 {
-        self.invocations.iter().fold(0, |total, invocation| total.saturating_add(invocation.dropped_records))
+        self.invocations.iter().fold(0, |total, invocation| {
+            total.saturating_add(invocation.dropped_records)
+        })
     }
 
     /// What the trace lacks.
     pub fn warnings(&self) -> Vec<String> {
         let (dropped, in_graphs) = (self.dropped_records(), self.launches_in_graphs);
-        let damaged = self.invocations.iter().filter(|invocation| invocation.is_guard_damaged);
+        let damaged = self
+            .invocations
+            .iter()
+            .filter(|invocation| invocation.is_guard_damaged);
         (dropped > 0)
             .then(|| format!("Device dropped {dropped} cycle trace records"))
             .into_iter()
-            .chain(
-                (in_graphs > 0).then(|| format!("{in_graphs} launches were captured in a CUDA graph, and not traced")),
-            )
-            .chain(damaged.map(|invocation| format!("Invocation {} wrote outside its trace buffer", invocation.id)))
+            .chain((in_graphs > 0).then(|| {
+                format!("{in_graphs} launches were captured in a CUDA graph, and not traced")
+            }))
+            .chain(damaged.map(|invocation| {
+                format!(
+                    "Invocation {} wrote outside its trace buffer",
+                    invocation.id
+                )
+            }))
             .collect()
     }
 
     /// Writes it for Perfetto, whole or not at all. In a launched job the name gets the rank, as a profile's does.
     pub fn export_chrome_trace(&self, path: impl AsRef<Path>) -> Result<()> {
-        output::write_whole(&output::path_for_process(path.as_ref(), false), |out| self.write(out))
+        output::write_whole(&output::path_for_process(path.as_ref(), false), |out| {
+            self.write(out)
+        })
     }
 
     fn write(&self, out: &mut dyn Write) -> io::Result<()> {
@@ -153,39 +177,78 @@ impl Trace {
             "invocations": Vec::from_iter(self.invocations.iter().map(Invocation::describe)),
             "warnings": self.warnings(),
         });
-        let anchor_ns = self.invocations.iter().map(|invocation| invocation.anchor_ns).min();
+        let anchor_ns = self
+            .invocations
+            .iter()
+            .map(|invocation| invocation.anchor_ns)
+            .min();
         if let Some(anchor_ns) = anchor_ns {
             (about["anchorCycle"], about["cycleFrequencyMHz"]) = (anchor_ns.into(), 1000.into());
         }
         let mut records: Vec<_> = self
             .invocations
             .iter()
-            .flat_map(|invocation| invocation.records.iter().map(move |record| (invocation, record)))
+            .flat_map(|invocation| {
+                invocation
+                    .records
+                    .iter()
+                    .map(move |record| (invocation, record))
+            })
             .collect();
-        records.sort_by_key(|(invocation, record)| (record.start_ns, invocation.pid(), record.worker));
+        records
+            .sort_by_key(|(invocation, record)| (record.start_ns, invocation.pid(), record.worker));
 
         let devices = BTreeSet::from_iter(
-            self.invocations.iter().map(|invocation| (invocation.pid(), invocation.device.to_string())),
+            self.invocations
+                .iter()
+                .map(|invocation| (invocation.pid(), invocation.device.to_string())),
         );
-        let lanes = BTreeSet::from_iter(records.iter().map(|(invocation, record)| (invocation.pid(), record.worker)));
+        let lanes = BTreeSet::from_iter(
+            records
+                .iter()
+                .map(|(invocation, record)| (invocation.pid(), record.worker)),
+        );
         let named = |event: &str, pid: i64, tid: u32, name: String| json!({"name": event, "ph": "M", "pid": pid, "tid": tid, "args": {"name": name}});
         let events = (devices
             .into_iter()
             .map(|(pid, device)| named("process_name", pid, 0, format!("Workers on {device}"))))
-        .chain(lanes.into_iter().map(|(pid, worker)| named("thread_name", pid, worker, format!("Worker {worker}"))))
-        .chain(records.iter().map(|(invocation, record)| self.event(invocation, record, anchor_ns.unwrap_or(0))));
+        .chain(
+            lanes
+                .into_iter()
+                .map(|(pid, worker)| named("thread_name", pid, worker, format!("Worker {worker}"))),
+        )
+        .chain(
+            records
+                .iter()
+                .map(|(invocation, record)| self.event(invocation, record, anchor_ns.unwrap_or(0))),
+        );
         write!(out, r#"{{"megaKernelCycleTrace":{about},"traceEvents":["#)?;
-        events
-            .enumerate()
-            .try_for_each(|(index, event)| write!(out, "{}\n{event}", if index == 0 { "" } else { "," }))?;
+        events.enumerate().try_for_each(|(index, event)| {
+            write!(out, "{}\n{event}", if index == 0 { "" } else { "," })
+        })?;
         out.write_all(b"\n]}\n")
     }
 
     fn event(&self, invocation: &Invocation, record: &Record, anchor_ns: u64) -> Value {
-        let &Record { worker, task_type, owner, task, is_wait, start_ns, end_ns } = record;
-        let task_type =
-            invocation.task_types.get(task_type as usize).cloned().unwrap_or_else(|| format!("type {task_type}"));
-        let details = if self.detailed_task_names { format!(" (owner {owner}, task {task})") } else { String::new() };
+        let &Record {
+            worker,
+            task_type,
+            owner,
+            task,
+            is_wait,
+            start_ns,
+            end_ns,
+        } = record;
+        let task_type = invocation
+            .task_types
+            .get(task_type as usize)
+            .cloned()
+            .unwrap_or_else(|| format!("type {task_type}"));
+        let details = if self.detailed_task_names {
+            format!(" (owner {owner}, task {task})")
+        } else {
+            String::new()
+        };
         json!({
             "name": format!("{}{task_type}{details}", if is_wait { "wait for " } else { "" }),
             "cat": if is_wait { "wait" } else { "task" },

@@ -55,7 +55,9 @@ pub fn tool() -> Option<&'static Tool> {
     static TOOL: OnceLock<Option<Tool>> = OnceLock::new();
     let attach = || {
         let path = crate::recording::bootstrap::path_setting("NVTX_INJECTION64_PATH")?;
-        Tool::attach(&path).map_err(|error| warn(format_args!("NVTX is off: NVTX_INJECTION64_PATH: {error}"))).ok()
+        Tool::attach(&path)
+            .map_err(|error| warn(format_args!("NVTX is off: NVTX_INJECTION64_PATH: {error}")))
+            .ok()
     };
     TOOL.get_or_init(attach).as_ref()
 }
@@ -66,10 +68,14 @@ impl Tool {
         let refused = || Error::Unavailable(format!("{} does not take ranges", path.display()));
         // SAFETY: the signatures are those of nvtxTypes.h, and an empty slot reads as `None`.
         unsafe {
-            if Library::open(path)?.function::<Initialize>("InitializeInjectionNvtx2")?(export_table) == 0 {
+            if Library::open(path)?.function::<Initialize>("InitializeInjectionNvtx2")?(
+                export_table,
+            ) == 0
+            {
                 return Err(refused());
             }
-            let create: unsafe extern "C" fn(*const c_char) -> usize = slot(DOMAIN_CREATE).ok_or_else(refused)?;
+            let create: unsafe extern "C" fn(*const c_char) -> usize =
+                slot(DOMAIN_CREATE).ok_or_else(refused)?;
             Ok(Self {
                 domain: create(c"tokenspeed".as_ptr()),
                 push: slot(DOMAIN_RANGE_PUSH).ok_or_else(refused)?,
@@ -103,14 +109,21 @@ impl Tool {
 
     fn category_number(&self, name: &str) -> u32 {
         let mut categories = lock(&self.categories);
-        let index = categories.iter().position(|known| known == name).unwrap_or_else(|| {
-            categories.push(name.into());
-            // SAFETY: the name outlives the call.
-            self.name_category.inspect(|tell| unsafe {
-                tell(self.domain, categories.len() as u32, terminated(name).as_ptr().cast())
+        let index = categories
+            .iter()
+            .position(|known| known == name)
+            .unwrap_or_else(|| {
+                categories.push(name.into());
+                // SAFETY: the name outlives the call.
+                self.name_category.inspect(|tell| unsafe {
+                    tell(
+                        self.domain,
+                        categories.len() as u32,
+                        terminated(name).as_ptr().cast(),
+                    )
+                });
+                categories.len() - 1
             });
-            categories.len() - 1
-        });
         index as u32 + 1
     }
 }
@@ -129,12 +142,16 @@ unsafe fn slot<F: Copy>(callback: usize) -> Option<F> {
 
 extern "C" fn export_table(id: u32) -> *const c_void {
     #[repr(C)]
-    struct Callbacks(usize, unsafe extern "C" fn(u32, *mut *const usize, *mut u32) -> i32);
+    struct Callbacks(
+        usize,
+        unsafe extern "C" fn(u32, *mut *const usize, *mut u32) -> i32,
+    );
     #[repr(C)]
     struct VersionInfo(usize, u32, u32, extern "C" fn(u32));
     extern "C" fn ignore_tool_version(_: u32) {}
     static CALLBACKS: Callbacks = Callbacks(size_of::<Callbacks>(), module_table);
-    static VERSION_INFO: VersionInfo = VersionInfo(size_of::<VersionInfo>(), VERSION, 0, ignore_tool_version);
+    static VERSION_INFO: VersionInfo =
+        VersionInfo(size_of::<VersionInfo>(), VERSION, 0, ignore_tool_version);
     match id {
         1 => (&raw const CALLBACKS).cast(),
         3 => (&raw const VERSION_INFO).cast(),
@@ -149,14 +166,22 @@ unsafe extern "C" fn module_table(module: u32, table: *mut *const usize, size: *
         true => SLOTS[module][callback].as_ptr() as usize,
         false => 0,
     };
-    let tables =
-        TABLES.get_or_init(|| std::array::from_fn(|module| std::array::from_fn(|callback| address(module, callback))));
+    let tables = TABLES.get_or_init(|| {
+        std::array::from_fn(|module| std::array::from_fn(|callback| address(module, callback)))
+    });
     let module = (module as usize).wrapping_sub(1);
-    let Some(addresses) = tables.get(module) else { return 0 };
+    let Some(addresses) = tables.get(module) else {
+        return 0;
+    };
     // SAFETY: the tool passes pointers that are valid or null.
     unsafe {
-        table.as_mut().into_iter().for_each(|table| *table = addresses.as_ptr());
-        size.as_mut().into_iter().for_each(|size| *size = MODULE_SIZES[module] as u32 + 1);
+        table
+            .as_mut()
+            .into_iter()
+            .for_each(|table| *table = addresses.as_ptr());
+        size.as_mut()
+            .into_iter()
+            .for_each(|size| *size = MODULE_SIZES[module] as u32 + 1);
     }
     1
 }

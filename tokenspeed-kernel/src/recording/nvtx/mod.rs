@@ -55,7 +55,11 @@ impl<'a> NvtxRange<'a> {
     /// A blue range with no category.
     #[inline]
     pub const fn new(name: &'a str) -> Self {
-        Self { name, color: "blue", category: None }
+        Self {
+            name,
+            color: "blue",
+            category: None,
+        }
     }
 
     /// One of green, blue, yellow, purple, rapids, cyan, red, white, darkgreen and orange.
@@ -68,19 +72,30 @@ impl<'a> NvtxRange<'a> {
     /// A name by which tools group ranges.
     #[inline]
     pub const fn category(self, category: &'a str) -> Self {
-        Self { category: Some(category), ..self }
+        Self {
+            category: Some(category),
+            ..self
+        }
     }
 
     /// Opens the range, if ranges are on now.
     #[inline]
     pub fn enter(self) -> NvtxGuard {
-        NvtxGuard { pushed: nvtx_enabled() && self.push(), same_thread: PhantomData }
+        NvtxGuard {
+            pushed: nvtx_enabled() && self.push(),
+            same_thread: PhantomData,
+        }
     }
 
     /// Whether a tool took the range, which must then be popped.
     pub(super) fn push(self) -> bool {
-        let rgb = COLORS.iter().find(|(name, _)| *name == self.color).map_or(BLUE, |(_, rgb)| *rgb);
-        injection::tool().map(|tool| tool.push(self.name, 0xff00_0000 | rgb, self.category)).is_some()
+        let rgb = COLORS
+            .iter()
+            .find(|(name, _)| *name == self.color)
+            .map_or(BLUE, |(_, rgb)| *rgb);
+        injection::tool()
+            .map(|tool| tool.push(self.name, 0xff00_0000 | rgb, self.category))
+            .is_some()
     }
 }
 

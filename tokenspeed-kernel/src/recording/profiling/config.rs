@@ -129,7 +129,9 @@ impl ProfilingConfig {
                     .ok()
                     .filter(|&seconds| seconds > 0.0)
                     .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-                seconds.map(Self).ok_or_else(|| format!("{text:?} is not a positive number of seconds"))
+                seconds
+                    .map(Self)
+                    .ok_or_else(|| format!("{text:?} is not a positive number of seconds"))
             }
         }
         let default = Self::default();
@@ -154,13 +156,19 @@ impl ProfilingConfig {
     /// Sets [`backend`](Self#structfield.backend).
     #[must_use]
     pub fn backend(self, backend: Backend) -> Self {
-        Self { backend: Some(backend), ..self }
+        Self {
+            backend: Some(backend),
+            ..self
+        }
     }
 
     /// Sets [`mode`](Self#structfield.mode).
     #[must_use]
     pub fn mode(self, mode: Mode) -> Self {
-        Self { mode: Some(mode), ..self }
+        Self {
+            mode: Some(mode),
+            ..self
+        }
     }
 
     /// Sets [`hook`](Self#structfield.hook).
@@ -172,13 +180,19 @@ impl ProfilingConfig {
     /// Sets [`output_format`](Self#structfield.output_format).
     #[must_use]
     pub fn output_format(self, format: OutputFormat) -> Self {
-        Self { output_format: Some(format), ..self }
+        Self {
+            output_format: Some(format),
+            ..self
+        }
     }
 
     /// Sets [`flush_interval`](Self#structfield.flush_interval).
     #[must_use]
     pub fn flush_interval(self, flush_interval: Duration) -> Self {
-        Self { flush_interval, ..self }
+        Self {
+            flush_interval,
+            ..self
+        }
     }
 
     /// The format that will be written. It decides what is recorded.

@@ -52,13 +52,19 @@ pub(super) fn open(lane: &mut Lane, signature: &'static Signature) -> u64 {
     if lane.profile.is_none() {
         attach(lane);
     }
-    let Some(profile) = &mut lane.profile else { return 0 };
+    let Some(profile) = &mut lane.profile else {
+        return 0;
+    };
     profile.open(signature, &lane.numbers)
 }
 
 impl Control {
     /// The session's number, and whether this call started it.
-    fn start(&mut self, config: ProfilingConfig, start_backend: backend::Start<'_>) -> Result<(u64, bool)> {
+    fn start(
+        &mut self,
+        config: ProfilingConfig,
+        start_backend: backend::Start<'_>,
+    ) -> Result<(u64, bool)> {
         if let Some(running) = &self.session {
             return Ok((running.id, false));
         }
@@ -76,12 +82,17 @@ impl Control {
     fn stop(&mut self) -> Result<Option<PathBuf>> {
         switches::set(switches::PROFILE, false);
         *lock(DESTINATION.get()) = None;
-        self.session.take().map(|session| self.save(session.finish())).transpose()
+        self.session
+            .take()
+            .map(|session| self.save(session.finish()))
+            .transpose()
     }
 
     fn save(&mut self, profile: Finished) -> Result<PathBuf> {
         let path = profile.path();
-        profile.write(&path).inspect_err(|_| self.unsaved.push(profile))?;
+        profile
+            .write(&path)
+            .inspect_err(|_| self.unsaved.push(profile))?;
         Ok(path)
     }
 }
@@ -112,8 +123,12 @@ pub fn stop_profiling() -> Result<Option<PathBuf>> {
 pub fn flush_profile() -> Result<PathBuf> {
     switches::current();
     let mut control = lock(CONTROL.get());
-    let session = control.session.as_mut().filter(|session| session.is_periodic());
-    let session = session.ok_or_else(|| Error::invalid("no profile is running in the mode periodic_flushing"))?;
+    let session = control
+        .session
+        .as_mut()
+        .filter(|session| session.is_periodic());
+    let session = session
+        .ok_or_else(|| Error::invalid("no profile is running in the mode periodic_flushing"))?;
     session.collect(true);
     let part = session.cut();
     control.save(part)
@@ -174,8 +189,15 @@ impl ProfilingGuard {
 
     fn end(&mut self) -> Result<Option<PathBuf>> {
         let mut control = lock(CONTROL.get());
-        let is_running = control.session.as_ref().is_some_and(|session| session.id == self.session);
-        if std::mem::take(&mut self.is_owner) && is_running { control.stop() } else { Ok(None) }
+        let is_running = control
+            .session
+            .as_ref()
+            .is_some_and(|session| session.id == self.session);
+        if std::mem::take(&mut self.is_owner) && is_running {
+            control.stop()
+        } else {
+            Ok(None)
+        }
     }
 }
 
@@ -205,18 +227,25 @@ impl ProfilingState {
 
     /// The running profile's settings.
     pub fn config(&self) -> Option<ProfilingConfig> {
-        lock(CONTROL.get()).session.as_ref().map(|session| session.config.clone())
+        lock(CONTROL.get())
+            .session
+            .as_ref()
+            .map(|session| session.config.clone())
     }
 }
 
 pub(super) fn tick() {
     let mut control = lock(CONTROL.get());
-    let Some(session) = control.session.as_mut().filter(|session| session.is_due()) else { return };
+    let Some(session) = control.session.as_mut().filter(|session| session.is_due()) else {
+        return;
+    };
     if session.collect(false) {
         let part = session.cut();
         // One warning is enough for a disk that stays full.
         if let (Err(error), 1) = (control.save(part), control.unsaved.len()) {
-            warn(format_args!("parts of the profile are kept for a retry: {error}"));
+            warn(format_args!(
+                "parts of the profile are kept for a retry: {error}"
+            ));
         }
     }
 }

@@ -90,32 +90,56 @@ impl Recording {
 
     /// The temporary folder is the second choice, because it is often memory.
     fn empty_part(folder: PathBuf) -> Part {
-        let spool = Spool::new(move || tempfile::tempfile_in(folder).or_else(|_| tempfile::tempfile()));
-        Part { totals: FxHashMap::default(), spool, dropped: 0, leads_ns: BTreeMap::new() }
+        let spool =
+            Spool::new(move || tempfile::tempfile_in(folder).or_else(|_| tempfile::tempfile()));
+        Part {
+            totals: FxHashMap::default(),
+            spool,
+            dropped: 0,
+            leads_ns: BTreeMap::new(),
+        }
     }
 
     pub fn take_part(&self) -> Part {
         let mut part = lock(&self.part);
         // The leads stay, or a part's work could overlap that of the one before.
-        let next = Part { leads_ns: part.leads_ns.clone(), ..Self::empty_part(self.spool_folder.clone()) };
+        let next = Part {
+            leads_ns: part.leads_ns.clone(),
+            ..Self::empty_part(self.spool_folder.clone())
+        };
         std::mem::replace(&mut *part, next)
     }
 
     /// For work that this thread is queueing now.
     pub fn launch(self: &Arc<Self>) -> Launch {
         lane::with_own(|lane| {
-            let node =
-                lane.profile.as_ref().filter(|profile| profile.feeds(self)).map_or(ROOT, |profile| profile.node());
-            Launch { node, thread: lane.thread, time_ns: self.clock.now_ns() }
+            let node = lane
+                .profile
+                .as_ref()
+                .filter(|profile| profile.feeds(self))
+                .map_or(ROOT, |profile| profile.node());
+            Launch {
+                node,
+                thread: lane.thread,
+                time_ns: self.clock.now_ns(),
+            }
         })
     }
 
     /// For work that this thread is capturing into a graph now.
     pub fn graph_origin(self: &Arc<Self>) -> GraphOrigin {
-        lane::with_own(|lane| match lane.profile.as_mut().filter(|profile| profile.feeds(self)) {
-            Some(profile) => GraphOrigin { node: profile.node(), calls: profile.defer_open_calls() },
-            None => GraphOrigin { node: ROOT, calls: Vec::new() },
-        })
+        lane::with_own(
+            |lane| match lane.profile.as_mut().filter(|profile| profile.feeds(self)) {
+                Some(profile) => GraphOrigin {
+                    node: profile.node(),
+                    calls: profile.defer_open_calls(),
+                },
+                None => GraphOrigin {
+                    node: ROOT,
+                    calls: Vec::new(),
+                },
+            },
+        )
     }
 
     /// Adds finished work, whose times are `offset_ns` behind the profile's clock.
@@ -124,7 +148,8 @@ impl Recording {
         work: impl Iterator<Item = (&'a Activity, Option<Launch>, Option<&'a GraphOrigin>)>,
         offset_ns: i64,
     ) {
-        let (mut tree, mut part, mut encoder) = (lock(&self.tree), lock(&self.part), Encoder::default());
+        let (mut tree, mut part, mut encoder) =
+            (lock(&self.tree), lock(&self.part), Encoder::default());
         for (activity, launch, origin) in work {
             let launched_in = launch.map_or(ROOT, |launch| launch.node);
             let parent = match origin {
@@ -135,32 +160,62 @@ impl Recording {
             for call in origin.iter().flat_map(|origin| &origin.calls) {
                 let totals = part.totals.entry(call.node).or_default();
                 totals.calls += 1;
-                call.cost.into_iter().for_each(|(name, cost)| totals.add_cost(name, cost));
+                call.cost
+                    .into_iter()
+                    .for_each(|(name, cost)| totals.add_cost(name, cost));
             }
-            let node = tree.child(parent, &activity.name, Kind::Work(activity.kind, activity.device));
-            let (totals, duration) =
-                (part.totals.entry(node).or_default(), activity.end_ns.saturating_sub(activity.start_ns));
+            let node = tree.child(
+                parent,
+                &activity.name,
+                Kind::Work(activity.kind, activity.device),
+            );
+            let (totals, duration) = (
+                part.totals.entry(node).or_default(),
+                activity.end_ns.saturating_sub(activity.start_ns),
+            );
             totals.launches += 1;
             totals.device_ns += duration;
             if self.is_trace {
-                let start = activity.start_ns.saturating_add_signed(offset_ns).saturating_sub(self.start_ns);
-                let (thread, launched) =
-                    launch.map_or((0, 0), |at| (u64::from(at.thread) + 1, at.time_ns.saturating_sub(self.start_ns)));
+                let start = activity
+                    .start_ns
+                    .saturating_add_signed(offset_ns)
+                    .saturating_sub(self.start_ns);
+                let (thread, launched) = launch.map_or((0, 0), |at| {
+                    (
+                        u64::from(at.thread) + 1,
+                        at.time_ns.saturating_sub(self.start_ns),
+                    )
+                });
                 if let lead @ 1..=MAX_LEAD_NS = launched.saturating_sub(start) {
                     let most = part.leads_ns.entry(activity.device).or_default();
                     *most = lead.max(*most);
                 }
-                encoder.put(&[node.into(), activity.stream, start, duration, thread, launched]);
+                encoder.put(&[
+                    node.into(),
+                    activity.stream,
+                    start,
+                    duration,
+                    thread,
+                    launched,
+                ]);
             }
         }
         part.spool.append(DEVICE_STREAM, &mut encoder);
     }
 
-    pub fn add_samples(&self, parent: NodeId, kernel: &str, device: u32, samples: BTreeMap<String, u64>) {
+    pub fn add_samples(
+        &self,
+        parent: NodeId,
+        kernel: &str,
+        device: u32,
+        samples: BTreeMap<String, u64>,
+    ) {
         let node = lock(&self.tree).child(parent, kernel, Kind::Work(ActivityKind::Kernel, device));
         let mut part = lock(&self.part);
         let metrics = &mut part.totals.entry(node).or_default().metrics;
-        samples.into_iter().for_each(|(metric, count)| *metrics.entry(metric.into()).or_default() += count as f64);
+        samples
+            .into_iter()
+            .for_each(|(metric, count)| *metrics.entry(metric.into()).or_default() += count as f64);
     }
 
     pub fn add_dropped(&self, count: u64) {

@@ -114,14 +114,24 @@ impl ThreadProfile {
     /// Returns the ticket that closes the scope. It is never 0.
     #[inline(always)]
     pub(super) fn open(&mut self, signature: &'static Signature, numbers: &[u64]) -> u64 {
-        let parent = self.frames[..self.frames.len().min(MAX_DEPTH - 1)].last().map_or(ROOT, |frame| frame.node);
+        let parent = self.frames[..self.frames.len().min(MAX_DEPTH - 1)]
+            .last()
+            .map_or(ROOT, |frame| frame.node);
         let is_this_call = |&index: &usize| {
             let entry = &self.entries[index];
             entry.parent == parent
                 && entry.signature.id == signature.id
-                && entry.numbers.as_ref().is_some_and(|known| known.iter().eq(numbers))
+                && entry
+                    .numbers
+                    .as_ref()
+                    .is_some_and(|known| known.iter().eq(numbers))
         };
-        let entry = match self.by_hash.get(&hash(parent, signature, numbers)).copied().filter(is_this_call) {
+        let entry = match self
+            .by_hash
+            .get(&hash(parent, signature, numbers))
+            .copied()
+            .filter(is_this_call)
+        {
             Some(entry) => entry,
             None => self
                 .shared
@@ -129,9 +139,15 @@ impl ThreadProfile {
                 .copied()
                 .unwrap_or_else(|| self.learn(parent, signature, numbers)),
         };
-        self.tracer.iter().for_each(|tracer| tracer.enter(signature, numbers));
+        self.tracer
+            .iter()
+            .for_each(|tracer| tracer.enter(signature, numbers));
         self.next_ticket += 1;
-        let Entry { node, numbers: known, .. } = &self.entries[entry];
+        let Entry {
+            node,
+            numbers: known,
+            ..
+        } = &self.entries[entry];
         let numbers = known.is_none().then(|| numbers.into());
         let start_ns = self.clock.now_ns();
         self.frames.push(Frame {
@@ -161,7 +177,13 @@ impl ThreadProfile {
     }
 
     /// The scope's shapes are final now. Knowing them all, the thread can pool any other by itself.
-    fn add_pool(&mut self, tree: &mut Tree, parent: NodeId, signature: &'static Signature, scope: NodeId) -> usize {
+    fn add_pool(
+        &mut self,
+        tree: &mut Tree,
+        parent: NodeId,
+        signature: &'static Signature,
+        scope: NodeId,
+    ) -> usize {
         for &node in &tree.nodes[scope as usize].children {
             if let Kind::Shape(known, numbers) = &tree.nodes[node as usize].kind
                 && (known.dtype, &known.fields) == (signature.dtype, &signature.fields)
@@ -170,7 +192,12 @@ impl ThreadProfile {
                 self.add_entry(parent, signature, Some(numbers[..].into()), node);
             }
         }
-        self.add_entry(parent, signature, None, tree.child(scope, "<other shapes>", Kind::PooledShapes))
+        self.add_entry(
+            parent,
+            signature,
+            None,
+            tree.child(scope, "<other shapes>", Kind::PooledShapes),
+        )
     }
 
     fn add_entry(
@@ -185,7 +212,10 @@ impl ThreadProfile {
             Some(numbers) => self.by_hash.insert(hash(parent, signature, numbers), index),
             None => self.shared.insert((parent, signature.id), index),
         };
-        let cost = numbers.as_ref().filter(|_| self.recording.wants_costs).and_then(|numbers| signature.cost(numbers));
+        let cost = numbers
+            .as_ref()
+            .filter(|_| self.recording.wants_costs)
+            .and_then(|numbers| signature.cost(numbers));
         self.entries.push(Entry {
             parent,
             signature,
@@ -213,21 +243,36 @@ impl ThreadProfile {
     #[inline(always)]
     pub fn close(&mut self, ticket: u64) {
         let end_ns = self.clock.now_ns().max(self.previous_end_ns);
-        let Some(position) = self.frames.iter().rposition(|frame| frame.ticket == ticket) else { return };
+        let Some(position) = self.frames.iter().rposition(|frame| frame.ticket == ticket) else {
+            return;
+        };
         self.tracer.iter().for_each(|tracer| tracer.exit());
         if self.frames[position].numbers.is_some() {
             self.add_own_numbers(position);
         }
         let frame = &self.frames[position];
-        let (duration, entry) = (end_ns.saturating_sub(frame.start_ns), &mut self.entries[frame.entry]);
+        let (duration, entry) = (
+            end_ns.saturating_sub(frame.start_ns),
+            &mut self.entries[frame.entry],
+        );
         entry.host_ns += duration.saturating_sub(frame.children_ns);
         entry.calls += u64::from(!frame.is_deferred);
         if self.is_trace {
             let later = end_ns - std::mem::replace(&mut self.previous_end_ns, end_ns);
-            self.encoder.put(&[frame.node.into(), entry.signature.id.into(), later, duration]);
-            frame.numbers.iter().for_each(|numbers| self.encoder.put(numbers));
+            self.encoder.put(&[
+                frame.node.into(),
+                entry.signature.id.into(),
+                later,
+                duration,
+            ]);
+            frame
+                .numbers
+                .iter()
+                .for_each(|numbers| self.encoder.put(numbers));
             if self.encoder.is_full() {
-                lock(&self.recording.part).spool.append(self.thread, &mut self.encoder);
+                lock(&self.recording.part)
+                    .spool
+                    .append(self.thread, &mut self.encoder);
                 self.previous_end_ns = self.recording.start_ns;
             }
         }
@@ -245,12 +290,18 @@ impl ThreadProfile {
     #[inline(never)]
     fn add_own_numbers(&mut self, position: usize) {
         let frame = &self.frames[position];
-        let (cost, entry) = (self.cost_of(frame).filter(|_| !frame.is_deferred), &mut self.entries[frame.entry]);
+        let (cost, entry) = (
+            self.cost_of(frame).filter(|_| !frame.is_deferred),
+            &mut self.entries[frame.entry],
+        );
         if let Some((name, cost)) = cost {
             let total = &mut entry.total_cost.get_or_insert((name, Cost::default())).1;
             *total = Cost::new(total.flops + cost.flops, total.bytes + cost.bytes);
         }
-        for (key, value) in entry.signature.metrics(frame.numbers.as_deref().unwrap_or_default()) {
+        for (key, value) in entry
+            .signature
+            .metrics(frame.numbers.as_deref().unwrap_or_default())
+        {
             match entry.metrics.iter_mut().find(|(known, _)| *known == key) {
                 Some((_, total)) => *total += value,
                 None => entry.metrics.push((key, value)),
@@ -264,7 +315,10 @@ impl ThreadProfile {
         for position in 0..self.frames.len() {
             let frame = &self.frames[position];
             if !frame.is_deferred && self.entries[frame.entry].signature.site.is_some() {
-                calls.push(DeferredCall { node: frame.node, cost: self.cost_of(frame) });
+                calls.push(DeferredCall {
+                    node: frame.node,
+                    cost: self.cost_of(frame),
+                });
                 self.frames[position].is_deferred = true;
             }
         }
@@ -276,14 +330,28 @@ impl ThreadProfile {
         let mut part = lock(&self.recording.part);
         part.spool.append(self.thread, &mut self.encoder);
         self.previous_end_ns = self.recording.start_ns;
-        for entry in self.entries.iter_mut().filter(|entry| entry.calls > 0 || entry.host_ns > 0) {
+        for entry in self
+            .entries
+            .iter_mut()
+            .filter(|entry| entry.calls > 0 || entry.host_ns > 0)
+        {
             let totals = part.totals.entry(entry.node).or_default();
             let times = entry.calls as f64;
-            let known_cost = entry.cost.map(|(name, each)| (name, Cost::new(times * each.flops, times * each.bytes)));
+            let known_cost = entry
+                .cost
+                .map(|(name, each)| (name, Cost::new(times * each.flops, times * each.bytes)));
             totals.calls += std::mem::take(&mut entry.calls);
             totals.host_ns += std::mem::take(&mut entry.host_ns);
-            entry.total_cost.take().or(known_cost).into_iter().for_each(|(name, cost)| totals.add_cost(name, cost));
-            entry.metrics.drain(..).for_each(|(key, value)| *totals.metrics.entry(key.into()).or_default() += value);
+            entry
+                .total_cost
+                .take()
+                .or(known_cost)
+                .into_iter()
+                .for_each(|(name, cost)| totals.add_cost(name, cost));
+            entry
+                .metrics
+                .drain(..)
+                .for_each(|(key, value)| *totals.metrics.entry(key.into()).or_default() += value);
         }
     }
 }

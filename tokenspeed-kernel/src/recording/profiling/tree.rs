@@ -44,7 +44,12 @@ pub struct Tree {
 impl Default for Tree {
     fn default() -> Self {
         Self {
-            nodes: vec![Node { parent: ROOT, name: "ROOT".into(), kind: Kind::Scope, children: Vec::new() }],
+            nodes: vec![Node {
+                parent: ROOT,
+                name: "ROOT".into(),
+                kind: Kind::Scope,
+                children: Vec::new(),
+            }],
             index: FxHashMap::default(),
         }
     }
@@ -52,7 +57,11 @@ impl Default for Tree {
 
 impl Tree {
     pub fn child(&mut self, parent: NodeId, name: &str, kind: Kind) -> NodeId {
-        let device = if let Kind::Work(_, device) = kind { Some(device) } else { None };
+        let device = if let Kind::Work(_, device) = kind {
+            Some(device)
+        } else {
+            None
+        };
         let siblings = self.index.entry((parent, device)).or_default();
         if let Some(&known) = siblings.get(name) {
             return known;
@@ -60,12 +69,22 @@ impl Tree {
         let (id, name) = (self.nodes.len() as NodeId, Arc::<str>::from(name));
         siblings.insert(name.clone(), id);
         self.nodes[parent as usize].children.push(id);
-        self.nodes.push(Node { parent, name, kind, children: Vec::new() });
+        self.nodes.push(Node {
+            parent,
+            name,
+            kind,
+            children: Vec::new(),
+        });
         id
     }
 
     /// The child of a kernel's scope for one dtype and shape; `None` if it has no room for a new one.
-    pub fn shape(&mut self, scope: NodeId, signature: &'static Signature, numbers: &[u64]) -> Option<NodeId> {
+    pub fn shape(
+        &mut self,
+        scope: NodeId,
+        signature: &'static Signature,
+        numbers: &[u64],
+    ) -> Option<NodeId> {
         let shape = signature.shape(numbers);
         let name = match (signature.dtype, shape.is_empty()) {
             (Some(dtype), false) => format!("<{dtype}: {shape}>"),
@@ -73,10 +92,14 @@ impl Tree {
             (None, false) => format!("<{shape}>"),
             (None, true) => "<no shape>".into(),
         };
-        let is_known = self.index.get(&(scope, None)).is_some_and(|siblings| siblings.contains_key(&*name));
-        let has_room =
-            self.nodes[scope as usize].children.len() < SHAPES_PER_SCOPE && self.nodes.len() < NODES_WITH_SHAPES;
-        (is_known || has_room).then(|| self.child(scope, &name, Kind::Shape(signature, numbers.into())))
+        let is_known = self
+            .index
+            .get(&(scope, None))
+            .is_some_and(|siblings| siblings.contains_key(&*name));
+        let has_room = self.nodes[scope as usize].children.len() < SHAPES_PER_SCOPE
+            && self.nodes.len() < NODES_WITH_SHAPES;
+        (is_known || has_room)
+            .then(|| self.child(scope, &name, Kind::Shape(signature, numbers.into())))
     }
 }
 

@@ -30,20 +30,46 @@ enum Flaw {
 fn multiply(device: &Device, op: Mm<'_>, flaw: Flaw) -> Result<()> {
     let (m, n, k) = (op.m(), op.n(), op.k());
     if let Ok(stream) = device.stream() {
-        let [a, b, out] = [op.a().cuda_address(device)?, op.b().cuda_address(device)?, op.out().cuda_address(device)?];
-        let (function, launch) =
-            (crate::MODULE.function(stream, "flawed_mm")?, Launch::new((m * n).div_ceil(256), 256));
+        let [a, b, out] = [
+            op.a().cuda_address(device)?,
+            op.b().cuda_address(device)?,
+            op.out().cuda_address(device)?,
+        ];
+        let (function, launch) = (
+            crate::MODULE.function(stream, "flawed_mm")?,
+            Launch::new((m * n).div_ceil(256), 256),
+        );
         // SAFETY: the arguments match the kernel. Its stray writes are what is under test.
         return unsafe {
-            function.launch(stream, launch, &[&a, &b, &out, &(m as i32), &(n as i32), &(k as i32), &flaw])
+            function.launch(
+                stream,
+                launch,
+                &[&a, &b, &out, &(m as i32), &(n as i32), &(k as i32), &flaw],
+            )
         };
     }
-    let (a, b, out) = (op.a().as_slice::<bf16>()?, op.b().as_slice::<bf16>()?, op.into_out().into_slice::<bf16>()?);
-    let depth = if flaw == Flaw::LastTileSkipped { (k - 1) / 32 * 32 } else { k };
-    for (at, out) in out.iter_mut().enumerate().take(m * n - usize::from(flaw == Flaw::EdgeUnwritten)) {
+    let (a, b, out) = (
+        op.a().as_slice::<bf16>()?,
+        op.b().as_slice::<bf16>()?,
+        op.into_out().into_slice::<bf16>()?,
+    );
+    let depth = if flaw == Flaw::LastTileSkipped {
+        (k - 1) / 32 * 32
+    } else {
+        k
+    };
+    for (at, out) in out
+        .iter_mut()
+        .enumerate()
+        .take(m * n - usize::from(flaw == Flaw::EdgeUnwritten))
+    {
         let add = |sum: f32, i: usize| {
             let sum = sum + a[at / n * k + i].widen() * b[at % n * k + i].widen();
-            if flaw == Flaw::SumsIn16Bits { f16::narrow(sum).widen() } else { sum }
+            if flaw == Flaw::SumsIn16Bits {
+                f16::narrow(sum).widen()
+            } else {
+                sum
+            }
         };
         *out = match flaw {
             Flaw::Zeros => bf16::ZERO,
@@ -55,9 +81,11 @@ fn multiply(device: &Device, op: Mm<'_>, flaw: Flaw) -> Result<()> {
     unsafe {
         match flaw {
             Flaw::PastTheEnd => out.as_mut_ptr().add(m * n).write_volatile(bf16::ZERO),
-            Flaw::ChangesInput => {
-                a.as_ptr().cast_mut().add(m * k - 1).write_volatile(bf16::from_bits(a[m * k - 1].to_bits() ^ 1))
-            }
+            Flaw::ChangesInput => a
+                .as_ptr()
+                .cast_mut()
+                .add(m * k - 1)
+                .write_volatile(bf16::from_bits(a[m * k - 1].to_bits() ^ 1)),
             Flaw::Faults => (16 as *mut i32).write_volatile(0),
             _ => {}
         }
@@ -76,7 +104,9 @@ macro_rules! kernels {
 
 /// Whether the test has asked for the kernels that end their process.
 fn is_armed() -> Result<()> {
-    std::env::var_os("FIXTURE_CRASHES").map(drop).ok_or_else(|| tokenspeed_kernel::Error::unsupported("not armed"))
+    std::env::var_os("FIXTURE_CRASHES")
+        .map(drop)
+        .ok_or_else(|| tokenspeed_kernel::Error::unsupported("not armed"))
 }
 
 kernels! {
@@ -100,22 +130,35 @@ kernels! {
 #[kernel(family = "gemm", mode = "mm", dtypes(bf16))]
 fn wrong_cached_by_pointer(device: &Device, op: Mm<'_>) -> Result<()> {
     static CACHE: Mutex<Option<(u64, Tensor)>> = Mutex::new(None);
-    let address = op.a().cuda_address(device).or_else(|_| op.a().as_slice::<bf16>().map(|a| a.as_ptr() as u64))?;
+    let address = op
+        .a()
+        .cuda_address(device)
+        .or_else(|_| op.a().as_slice::<bf16>().map(|a| a.as_ptr() as u64))?;
     let mut cache = CACHE.lock().expect("no kernel panics with it held");
-    let (_, result) = match cache.take().filter(|(known, result)| *known == address && result.dims() == op.out().dims())
+    let (_, result) = match cache
+        .take()
+        .filter(|(known, result)| *known == address && result.dims() == op.out().dims())
     {
         Some(known) => cache.insert(known),
         None => {
             let mut result = Tensor::zeros(device, DType::BF16, op.out().dims())?;
-            multiply(device, Mm::new(op.a().clone(), op.b().clone(), result.view_mut())?, Flaw::None)?;
+            multiply(
+                device,
+                Mm::new(op.a().clone(), op.b().clone(), result.view_mut())?,
+                Flaw::None,
+            )?;
             cache.insert((address, result))
         }
     };
     let Ok(stream) = device.stream() else {
-        op.into_out().into_slice::<bf16>()?.copy_from_slice(result.view().as_slice()?);
+        op.into_out()
+            .into_slice::<bf16>()?
+            .copy_from_slice(result.view().as_slice()?);
         return Ok(());
     };
     let (to, from) = (op.out().cuda_address(device)?, result.cuda_address(device)?);
     // SAFETY: both tensors have this size.
-    check("cuMemcpyDtoDAsync", unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, result.byte_len(), stream.cu_stream()) })
+    check("cuMemcpyDtoDAsync", unsafe {
+        sys::cuMemcpyDtoDAsync_v2(to, from, result.byte_len(), stream.cu_stream())
+    })
 }

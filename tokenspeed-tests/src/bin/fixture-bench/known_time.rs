@@ -3,12 +3,15 @@
 use std::time::{Duration, Instant};
 
 use tokenspeed_kernel::{
-    Bindings, DType, Device, DeviceInfo, Expected, Key, Op, OperandSpec, Operands, Problem, Purpose, Result, Shape,
-    View, ViewMut, cuda::Launch, kernel, ops::gemm::Mm, registry, shape,
+    Bindings, DType, Device, DeviceInfo, Expected, Key, Op, OperandSpec, Operands, Problem,
+    Purpose, Result, Shape, View, ViewMut, cuda::Launch, kernel, ops::gemm::Mm, registry, shape,
 };
 
 fn slowdown() -> f64 {
-    std::env::var("FIXTURE_SLOWDOWN").ok().and_then(|share| share.parse().ok()).unwrap_or(0.0)
+    std::env::var("FIXTURE_SLOWDOWN")
+        .ok()
+        .and_then(|share| share.parse().ok())
+        .unwrap_or(0.0)
 }
 
 fn spin_on_host(time: Duration) {
@@ -41,11 +44,19 @@ impl<'a> Op<'a> for First<'a> {
     }
 
     fn bind(mut bindings: Bindings<'a>) -> Result<Self> {
-        Ok(Self { x: bindings.input("x")?, out: bindings.output("out")?, ns: bindings.problem().shape.size("ns")? })
+        Ok(Self {
+            x: bindings.input("x")?,
+            out: bindings.output("out")?,
+            ns: bindings.problem().shape.size("ns")?,
+        })
     }
 
     fn reference(_: &Device, operands: &Operands) -> Result<Vec<Expected>> {
-        Ok(vec![Expected::within_roundings("out", vec![operands.get("x")?.to_f32()?[0].into()], 0)])
+        Ok(vec![Expected::within_roundings(
+            "out",
+            vec![operands.get("x")?.to_f32()?[0].into()],
+            0,
+        )])
     }
 
     fn flops(_: &Problem) -> Result<f64> {
@@ -53,7 +64,9 @@ impl<'a> Op<'a> for First<'a> {
     }
 
     fn shapes(_: Purpose, _: DType, _: &DeviceInfo) -> Vec<Shape> {
-        [1000, 5000, 50_000].map(|ns| shape!(len = 1, ns = ns)).into()
+        [1000, 5000, 50_000]
+            .map(|ns| shape!(len = 1, ns = ns))
+            .into()
     }
 }
 
@@ -65,10 +78,19 @@ fn spin_on(device: &Device, op: &mut First<'_>, ns: usize) -> Result<()> {
         op.out.reborrow().into_slice::<f32>()?[0] = op.x.as_slice::<f32>()?[0];
         return Ok(());
     };
-    let (x, out, cycles) =
-        (op.x.cuda_address(device)?, op.out.cuda_address(device)?, (ns * device.info().clock_khz as f64 / 1e6) as i64);
+    let (x, out, cycles) = (
+        op.x.cuda_address(device)?,
+        op.out.cuda_address(device)?,
+        (ns * device.info().clock_khz as f64 / 1e6) as i64,
+    );
     // SAFETY: the kernel touches one element of each.
-    unsafe { crate::MODULE.function(stream, "spin")?.launch(stream, Launch::new(1, 1), &[&x, &out, &cycles]) }
+    unsafe {
+        crate::MODULE.function(stream, "spin")?.launch(
+            stream,
+            Launch::new(1, 1),
+            &[&x, &out, &cycles],
+        )
+    }
 }
 
 #[kernel(family = "test", mode = "first")]
@@ -104,9 +126,19 @@ fn spin_and_synchronize(device: &Device, op: First<'_>) -> Result<()> {
 
 #[kernel(family = "test", mode = "first", device = "cuda", constraints(len % 1024 == 0))]
 fn read(device: &Device, op: First<'_>) -> Result<()> {
-    let (stream, x, out) = (device.stream()?, op.x.cuda_address(device)?, op.out.cuda_address(device)?);
+    let (stream, x, out) = (
+        device.stream()?,
+        op.x.cuda_address(device)?,
+        op.out.cuda_address(device)?,
+    );
     // SAFETY: each block reads 1024 elements.
-    unsafe { crate::MODULE.function(stream, "read")?.launch(stream, Launch::new(op.x.len() / 1024, 256), &[&x, &out]) }
+    unsafe {
+        crate::MODULE.function(stream, "read")?.launch(
+            stream,
+            Launch::new(op.x.len() / 1024, 256),
+            &[&x, &out],
+        )
+    }
 }
 
 /// A real kernel with the machine's real noise, and then the planted share of its time again.

@@ -17,8 +17,21 @@ struct HeadParams {
 }
 
 impl From<Heads> for HeadParams {
-    fn from(Heads { q, kv, scale, window, .. }: Heads) -> Self {
+    fn from(
+        Heads {
+            q,
+            kv,
+            scale,
+            window,
+            ..
+        }: Heads,
+    ) -> Self {
         let window = window.unwrap_or(MAX_SIZE).min(MAX_SIZE);
-        Self { q: q as i32, kv: kv as i32, window: window as i32, scale_log2: scale * std::f32::consts::LOG2_E }
+        Self {
+            q: q as i32,
+            kv: kv as i32,
+            window: window as i32,
+            scale_log2: scale * std::f32::consts::LOG2_E,
+        }
     }
 }

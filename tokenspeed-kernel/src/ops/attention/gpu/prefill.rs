@@ -58,7 +58,15 @@ fn mma_prefill(device: &Device, op: MhaPrefill<'_>) -> Result<()> {
     // Two stages of 64 keys and values.
     let grid = Launch::new(params.blocks(64), 128).shared_bytes((4 * 64 * 2 * dim) as u32);
     // SAFETY: `MhaPrefill` checked the sizes, and the kernel keeps the offsets inside them.
-    unsafe { launch(device, &PORTABLE, &format!("mma_prefill_{}_{dim}", op.q().dtype()), grid, &[&params]) }
+    unsafe {
+        launch(
+            device,
+            &PORTABLE,
+            &format!("mma_prefill_{}_{dim}", op.q().dtype()),
+            grid,
+            &[&params],
+        )
+    }
 }
 
 #[kernel(
@@ -77,11 +85,17 @@ fn wgmma_prefill(device: &Device, op: MhaPrefill<'_>) -> Result<()> {
     let (params, heads) = (Params::new(device, &op)?, op.heads());
     device.stream()?.context().bind_to_thread()?;
     let map = |tensor: usize, count| {
-        tensor_map(params.tensors[tensor], 2, [heads.dim, count, op.q().dims()[0]], [64, 1, 128])
+        tensor_map(
+            params.tensors[tensor],
+            2,
+            [heads.dim, count, op.q().dims()[0]],
+            [64, 1, 128],
+        )
     };
     let (q, k, v) = (map(0, heads.q)?, map(1, heads.kv)?, map(2, heads.kv)?);
     // The queries and two stages of keys and values, with room to align them and for the barriers.
-    let grid = Launch::new(params.blocks(128), 384).shared_bytes((5 * 128 * 2 * heads.dim + 1024 + 128) as u32);
+    let grid = Launch::new(params.blocks(128), 384)
+        .shared_bytes((5 * 128 * 2 * heads.dim + 1024 + 128) as u32);
     let name = format!("wgmma_prefill_{}_{}", op.q().dtype(), heads.dim);
     // SAFETY: as above, and the maps describe the op's tensors.
     unsafe { launch(device, &HOPPER, &name, grid, &[&params, &q, &k, &v]) }

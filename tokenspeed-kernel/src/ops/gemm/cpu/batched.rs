@@ -24,13 +24,25 @@ fn cpu_bmm(device: &Device, op: Bmm<'_>) -> Result<()> {
 
 fn multiply<T: Element>(device: &Device, op: Bmm<'_>) -> Result<()> {
     let ([_, m, n, k], a, b) = (op.sizes(), op.a().as_slice::<T>()?, op.b().as_slice::<T>()?);
-    let run = if m <= 4 { super::dot::run } else { super::packed::run };
-    let matrices =
-        a.par_chunks(m * k).zip(b.par_chunks(n * k)).zip(op.into_out().into_slice::<T>()?.par_chunks_mut(m * n));
-    matrices.with_min_len(rows_per_task(n * k)).try_for_each(|((a, b), out)| {
-        run(
-            device,
-            Mm::new(View::from_slice(a, &[m, k])?, View::from_slice(b, &[n, k])?, ViewMut::from_slice(out, &[m, n])?)?,
-        )
-    })
+    let run = if m <= 4 {
+        super::dot::run
+    } else {
+        super::packed::run
+    };
+    let matrices = a
+        .par_chunks(m * k)
+        .zip(b.par_chunks(n * k))
+        .zip(op.into_out().into_slice::<T>()?.par_chunks_mut(m * n));
+    matrices
+        .with_min_len(rows_per_task(n * k))
+        .try_for_each(|((a, b), out)| {
+            run(
+                device,
+                Mm::new(
+                    View::from_slice(a, &[m, k])?,
+                    View::from_slice(b, &[n, k])?,
+                    ViewMut::from_slice(out, &[m, n])?,
+                )?,
+            )
+        })
 }

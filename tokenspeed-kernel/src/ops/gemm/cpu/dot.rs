@@ -35,22 +35,37 @@ fn multiply<I: Element, O: Element>(device: &Device, mm: &Slices<'_, I, O>) -> R
     let mut a = device.host_scratch::<f32>(mm.a.len())?;
     widen_into(mm.a, &mut a);
     let a = &*a;
-    with_simd!(device, |simd| run_tasks(mm.n.div_ceil(COLUMNS_PER_TASK), mm.is_worth_threads(), &|task| {
-        simd.vectorize(
-            #[inline(always)]
-            || multiply_columns(simd, mm, a, task * COLUMNS_PER_TASK),
-        );
-        Ok(())
-    }))
+    with_simd!(device, |simd| run_tasks(
+        mm.n.div_ceil(COLUMNS_PER_TASK),
+        mm.is_worth_threads(),
+        &|task| {
+            simd.vectorize(
+                #[inline(always)]
+                || multiply_columns(simd, mm, a, task * COLUMNS_PER_TASK),
+            );
+            Ok(())
+        }
+    ))
 }
 
 #[inline(always)]
-fn multiply_columns<S: Simd, I: Element, O: Element>(simd: S, mm: &Slices<'_, I, O>, a: &[f32], first: usize) {
+fn multiply_columns<S: Simd, I: Element, O: Element>(
+    simd: S,
+    mm: &Slices<'_, I, O>,
+    a: &[f32],
+    first: usize,
+) {
     let end = mm.n.min(first + COLUMNS_PER_TASK);
     for column in (first..end).step_by(ROWS) {
         for (row, a) in a.chunks_exact(mm.k).enumerate() {
             // SAFETY: the columns are below `end`, and belong to this task alone.
-            unsafe { mm.store_row(row, column, dots(simd, a, mm.b, column).into_iter().take(end - column)) };
+            unsafe {
+                mm.store_row(
+                    row,
+                    column,
+                    dots(simd, a, mm.b, column).into_iter().take(end - column),
+                )
+            };
         }
     }
 }

@@ -32,7 +32,8 @@ unsafe impl<I: Sync, O: Send + Sync> Sync for Slices<'_, I, O> {}
 
 impl<'a, I: Element, O: Element> Slices<'a, I, O> {
     fn new(op: Mm<'a>) -> Result<Self> {
-        let slices = |scales: &Scales<'a>| -> Result<_> { Ok((scales.a.as_slice()?, scales.b.as_slice()?)) };
+        let slices =
+            |scales: &Scales<'a>| -> Result<_> { Ok((scales.a.as_slice()?, scales.b.as_slice()?)) };
         Ok(Self {
             a: op.a().as_slice()?,
             b: op.b().as_slice()?,
@@ -58,15 +59,27 @@ impl<'a, I: Element, O: Element> Slices<'a, I, O> {
     /// # Safety
     /// Those elements must exist, and no other thread may store them.
     #[inline(always)]
-    unsafe fn store_row(&self, row: usize, first_column: usize, sums: impl ExactSizeIterator<Item = f32>) {
+    unsafe fn store_row(
+        &self,
+        row: usize,
+        first_column: usize,
+        sums: impl ExactSizeIterator<Item = f32>,
+    ) {
         // SAFETY: the caller vouches for the range.
-        let out = unsafe { std::slice::from_raw_parts_mut(self.out.add(row * self.n + first_column), sums.len()) };
+        let out = unsafe {
+            std::slice::from_raw_parts_mut(self.out.add(row * self.n + first_column), sums.len())
+        };
         if self.scales.is_none() && self.bias.is_none() {
-            return out.iter_mut().zip(sums).for_each(|(out, sum)| *out = O::narrow(sum * self.alpha));
+            return out
+                .iter_mut()
+                .zip(sums)
+                .for_each(|(out, sum)| *out = O::narrow(sum * self.alpha));
         }
         let at = |scales: &[f32], index: usize| scales[index.min(scales.len() - 1)];
         for (column, (out, sum)) in (first_column..).zip(out.iter_mut().zip(sums)) {
-            let factor = self.scales.map_or(self.alpha, |(a, b)| self.alpha * at(a, row) * at(b, column));
+            let factor = self
+                .scales
+                .map_or(self.alpha, |(a, b)| self.alpha * at(a, row) * at(b, column));
             *out = O::narrow(sum * factor + self.bias.map_or(0.0, |bias| bias[column].widen()));
         }
     }

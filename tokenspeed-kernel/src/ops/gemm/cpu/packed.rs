@@ -45,7 +45,11 @@ fn multiply<I: Element, O: Element>(device: &Device, mm: &Slices<'_, I, O>) -> R
 }
 
 /// The sums of a tile take three quarters of the registers.
-fn choose_tile<S: Simd, I: Element, O: Element>(simd: S, device: &Device, mm: &Slices<'_, I, O>) -> Result<()> {
+fn choose_tile<S: Simd, I: Element, O: Element>(
+    simd: S,
+    device: &Device,
+    mm: &Slices<'_, I, O>,
+) -> Result<()> {
     if mm.m <= S::LANES {
         multiply_tiled::<S, I, O, 1, 12>(simd, device, mm)
     } else if const { S::REGISTERS >= 32 } {
@@ -66,48 +70,74 @@ fn multiply_tiled<S: Simd, I: Element, O: Element, const VECTORS: usize, const C
     let mut panels = device.host_scratch::<f32>(mm.m.div_ceil(tile_rows) * panel_len)?;
     let pack = |(panel, rows): (&mut [f32], &[I])| transpose(rows, mm.k, panel, tile_rows);
     if threaded {
-        panels.par_chunks_mut(panel_len).zip(mm.a.par_chunks(panel_len)).for_each(pack);
+        panels
+            .par_chunks_mut(panel_len)
+            .zip(mm.a.par_chunks(panel_len))
+            .for_each(pack);
     } else {
-        panels.chunks_mut(panel_len).zip(mm.a.chunks(panel_len)).for_each(pack);
+        panels
+            .chunks_mut(panel_len)
+            .zip(mm.a.chunks(panel_len))
+            .for_each(pack);
     }
 
     if let Some((a_scales, _)) = mm.block_scales {
         for (row, scales) in a_scales.chunks(mm.k.div_ceil(Scales::BLOCK)).enumerate() {
-            let elements = panels[row / tile_rows * panel_len + row % tile_rows..].iter_mut().step_by(tile_rows);
-            elements.zip(0..mm.k).for_each(|(element, k)| *element *= scales[k / Scales::BLOCK]);
+            let elements = panels[row / tile_rows * panel_len + row % tile_rows..]
+                .iter_mut()
+                .step_by(tile_rows);
+            elements
+                .zip(0..mm.k)
+                .for_each(|(element, k)| *element *= scales[k / Scales::BLOCK]);
         }
     }
 
     let (panels, column_blocks) = (&*panels, mm.n.div_ceil(BLOCK_COLUMNS));
-    run_tasks(mm.m.div_ceil(BLOCK_ROWS) * column_blocks, threaded, &|task| {
-        let (first_row, first_column) = (task / column_blocks * BLOCK_ROWS, task % column_blocks * BLOCK_COLUMNS);
-        let (rows, columns) = (BLOCK_ROWS.min(mm.m - first_row), BLOCK_COLUMNS.min(mm.n - first_column));
-        let panels = &panels[first_row * mm.k..][..rows.div_ceil(tile_rows) * panel_len];
-        let b = &mm.b[first_column * mm.k..][..columns * mm.k];
-        let mut scratch = device.host_scratch::<f32>(COLUMNS * B_PITCH + BLOCK_ROWS * BLOCK_COLUMNS)?;
-        let (wide, sums) = scratch.split_at_mut(COLUMNS * B_PITCH);
-        let b_scales = |column: usize| {
-            mm.block_scales.map(|(_, b)| &b[(first_column + column) / Scales::BLOCK * mm.k.div_ceil(Scales::BLOCK)..])
-        };
-        simd.vectorize(
-            #[inline(always)]
-            || {
-                multiply_block::<S, I, VECTORS, COLUMNS>(simd, panels, b, b_scales, mm.k, wide, sums);
-                for row in 0..rows {
-                    let first = &sums[row / tile_rows * tile_rows * BLOCK_COLUMNS + row % tile_rows..];
-                    // SAFETY: the block lies inside the output, and belongs to this task alone.
-                    unsafe {
-                        mm.store_row(
-                            first_row + row,
-                            first_column,
-                            (0..columns).map(|column| first[column * tile_rows]),
-                        )
-                    };
-                }
-            },
-        );
-        Ok(())
-    })
+    run_tasks(
+        mm.m.div_ceil(BLOCK_ROWS) * column_blocks,
+        threaded,
+        &|task| {
+            let (first_row, first_column) = (
+                task / column_blocks * BLOCK_ROWS,
+                task % column_blocks * BLOCK_COLUMNS,
+            );
+            let (rows, columns) = (
+                BLOCK_ROWS.min(mm.m - first_row),
+                BLOCK_COLUMNS.min(mm.n - first_column),
+            );
+            let panels = &panels[first_row * mm.k..][..rows.div_ceil(tile_rows) * panel_len];
+            let b = &mm.b[first_column * mm.k..][..columns * mm.k];
+            let mut scratch =
+                device.host_scratch::<f32>(COLUMNS * B_PITCH + BLOCK_ROWS * BLOCK_COLUMNS)?;
+            let (wide, sums) = scratch.split_at_mut(COLUMNS * B_PITCH);
+            let b_scales = |column: usize| {
+                mm.block_scales.map(|(_, b)| {
+                    &b[(first_column + column) / Scales::BLOCK * mm.k.div_ceil(Scales::BLOCK)..]
+                })
+            };
+            simd.vectorize(
+                #[inline(always)]
+                || {
+                    multiply_block::<S, I, VECTORS, COLUMNS>(
+                        simd, panels, b, b_scales, mm.k, wide, sums,
+                    );
+                    for row in 0..rows {
+                        let first =
+                            &sums[row / tile_rows * tile_rows * BLOCK_COLUMNS + row % tile_rows..];
+                        // SAFETY: the block lies inside the output, and belongs to this task alone.
+                        unsafe {
+                            mm.store_row(
+                                first_row + row,
+                                first_column,
+                                (0..columns).map(|column| first[column * tile_rows]),
+                            )
+                        };
+                    }
+                },
+            );
+            Ok(())
+        },
+    )
 }
 
 /// Writes `rows` as `panel[k][tile_rows]`, padded with zeros.
@@ -144,27 +174,41 @@ fn multiply_block<'a, S: Simd, I: Element, const VECTORS: usize, const COLUMNS: 
         let depth = DEPTH.min(k - first);
         for (tile, rows) in b.chunks(COLUMNS * k).enumerate() {
             // The next tile's rows are fetched a few per panel, while the multiplier is busy.
-            let (next, next_first) = match b.get((tile + 1) * COLUMNS * k..).filter(|rest| !rest.is_empty()) {
+            let (next, next_first) = match b
+                .get((tile + 1) * COLUMNS * k..)
+                .filter(|rest| !rest.is_empty())
+            {
                 Some(rest) => (rest, first),
                 None => (b, first + depth),
             };
-            let mut upcoming =
-                next.chunks_exact(k).take(COLUMNS).map(|row| &row[next_first..k.min(next_first + DEPTH)]);
+            let mut upcoming = next
+                .chunks_exact(k)
+                .take(COLUMNS)
+                .map(|row| &row[next_first..k.min(next_first + DEPTH)]);
             wide[rows.len() / k * B_PITCH..].fill(0.0);
-            for (index, (row, wide)) in rows.chunks_exact(k).zip(wide.chunks_exact_mut(B_PITCH)).enumerate() {
+            for (index, (row, wide)) in rows
+                .chunks_exact(k)
+                .zip(wide.chunks_exact_mut(B_PITCH))
+                .enumerate()
+            {
                 widen_into(&row[first..][..depth], wide);
                 if let Some(scales) = b_scales(tile * COLUMNS + index) {
-                    for (block, scale) in wide[..depth].chunks_mut(Scales::BLOCK).zip(&scales[first / Scales::BLOCK..])
+                    for (block, scale) in wide[..depth]
+                        .chunks_mut(Scales::BLOCK)
+                        .zip(&scales[first / Scales::BLOCK..])
                     {
                         block.iter_mut().for_each(|element| *element *= scale);
                     }
                 }
             }
-            for (panel, sums) in
-                panels.chunks_exact(tile_rows * k).zip(sums.chunks_exact_mut(tile_rows * BLOCK_COLUMNS))
+            for (panel, sums) in panels
+                .chunks_exact(tile_rows * k)
+                .zip(sums.chunks_exact_mut(tile_rows * BLOCK_COLUMNS))
             {
-                let (a, sums) =
-                    (&panel[first * tile_rows..][..depth * tile_rows], &mut sums[tile * COLUMNS * tile_rows..]);
+                let (a, sums) = (
+                    &panel[first * tile_rows..][..depth * tile_rows],
+                    &mut sums[tile * COLUMNS * tile_rows..],
+                );
                 upcoming.by_ref().take(rows_per_panel).for_each(prefetch);
                 multiply_tile::<S, VECTORS, COLUMNS>(simd, a, wide, sums, first > 0);
             }
@@ -180,7 +224,10 @@ fn multiply_tile<S: Simd, const VECTORS: usize, const COLUMNS: usize>(
     sums: &mut [f32],
     resume: bool,
 ) {
-    let (b, sums) = (&b[..COLUMNS * B_PITCH], &mut sums[..COLUMNS * VECTORS * S::LANES]);
+    let (b, sums) = (
+        &b[..COLUMNS * B_PITCH],
+        &mut sums[..COLUMNS * VECTORS * S::LANES],
+    );
     let mut tile = [[simd.splat(0.0); VECTORS]; COLUMNS];
     if resume {
         for (index, vector) in tile.as_flattened_mut().iter_mut().enumerate() {

@@ -48,9 +48,21 @@ fn run(device: &Device, dtype: DType, params: Params) -> Result<()> {
     let fills_device = m > 64 && blocks(128) * 4 >= device.info().processors * 3;
     let [tile] = config_numbers(device).unwrap_or([if fills_device { 128 } else { 64 }]);
     // Block scales need a second set of sums, for which only the small tile has the registers.
-    let (kind, tile) = if params.scales_by_block == 0 { (dtype.name(), tile) } else { ("block", 64) };
+    let (kind, tile) = if params.scales_by_block == 0 {
+        (dtype.name(), tile)
+    } else {
+        ("block", 64)
+    };
     // Three stages of both inputs, in rows of 128 bytes.
     let grid = Launch::new(blocks(tile), 256).shared_bytes(3 * 2 * 128 * tile as u32);
     // SAFETY: the op checked the sizes, and the kernel handles any alignment.
-    unsafe { launch(device, &MODULE, &format!("mma_mm_{kind}_{tile}"), grid, &[&params]) }
+    unsafe {
+        launch(
+            device,
+            &MODULE,
+            &format!("mma_mm_{kind}_{tile}"),
+            grid,
+            &[&params],
+        )
+    }
 }

@@ -28,8 +28,12 @@ pub struct Params {
 
 impl Params {
     pub fn new(device: &Device, op: &Mm<'_>) -> Result<Self> {
-        let address = |view: Option<&View<'_>>| view.map_or(Ok(0), |view| view.cuda_address(device));
-        let (scales, [a, b, out]) = (op.scales().or(op.block_scales()), addresses(device, [op.a(), op.b(), op.out()])?);
+        let address =
+            |view: Option<&View<'_>>| view.map_or(Ok(0), |view| view.cuda_address(device));
+        let (scales, [a, b, out]) = (
+            op.scales().or(op.block_scales()),
+            addresses(device, [op.a(), op.b(), op.out()])?,
+        );
         Ok(Self {
             a,
             b,
@@ -47,7 +51,14 @@ impl Params {
 
     pub fn batched(device: &Device, op: &Bmm<'_>) -> Result<Self> {
         let [a, b, out] = addresses(device, [op.a(), op.b(), op.out()])?;
-        Ok(Self { a, b, out, sizes: op.sizes().map(|size| size as i32), alpha: 1.0, ..Self::default() })
+        Ok(Self {
+            a,
+            b,
+            out,
+            sizes: op.sizes().map(|size| size as i32),
+            alpha: 1.0,
+            ..Self::default()
+        })
     }
 
     /// The batch, M, N and K.
@@ -59,7 +70,9 @@ impl Params {
     pub fn check_alignment(&self, dtype: DType) -> Result<()> {
         let per_load = 16 / dtype.size();
         if !self.sizes()[3].is_multiple_of(per_load) {
-            return Err(Error::unsupported(format!("needs K % {per_load} == 0 in {dtype}")));
+            return Err(Error::unsupported(format!(
+                "needs K % {per_load} == 0 in {dtype}"
+            )));
         }
         if !(self.a | self.b).is_multiple_of(16) {
             return Err(Error::unsupported("needs a and b aligned to 16 bytes"));

@@ -23,9 +23,19 @@ static MODULE: Module = Module::new(include_str!("ptx/simt.ptx"));
 )]
 fn simt_mm(device: &Device, op: Mm<'_>) -> Result<()> {
     let (params, stream) = (Params::new(device, &op)?, device.stream()?);
-    let use_dots = device.config().map_or(op.m() <= 32, |config| config == "dots");
-    let (name, tile) = if use_dots { ("simt_mm_dots", 4) } else { ("simt_mm_tiled", 128) };
+    let use_dots = device
+        .config()
+        .map_or(op.m() <= 32, |config| config == "dots");
+    let (name, tile) = if use_dots {
+        ("simt_mm_dots", 4)
+    } else {
+        ("simt_mm_tiled", 128)
+    };
     let launch = Launch::new(op.m().div_ceil(tile) * op.n().div_ceil(tile), 256);
     // SAFETY: `Mm` checked the sizes, and the kernel handles any alignment.
-    unsafe { MODULE.function(stream, name)?.launch(stream, launch, &[&params]) }
+    unsafe {
+        MODULE
+            .function(stream, name)?
+            .launch(stream, launch, &[&params])
+    }
 }

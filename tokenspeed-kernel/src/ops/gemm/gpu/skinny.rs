@@ -67,11 +67,17 @@ fn run(device: &Device, dtype: DType, params: Params) -> Result<()> {
         (1, _) => (&[[8, 2]], info.shared_bytes),
         _ => (&[[8, 2], [4, 3]], info.shared_bytes / 2),
     };
-    let chosen = wishes.iter().copied().find(|&wish| bytes_for(wish) <= room).unwrap_or([4, 2]);
+    let chosen = wishes
+        .iter()
+        .copied()
+        .find(|&wish| bytes_for(wish) <= room)
+        .unwrap_or([4, 2]);
     let [warps, stages] = config.map_or(chosen, |[_, warps, stages]| [warps, stages]);
     let shared_bytes = bytes_for([warps, stages]);
     if shared_bytes > info.shared_bytes {
-        return Err(Error::unsupported("needs more shared memory than the device has"));
+        return Err(Error::unsupported(
+            "needs more shared memory than the device has",
+        ));
     }
     let staging = Staging::new(device, rows, batch * n, stages);
     let (module, most_m) = match dtype {
@@ -81,7 +87,16 @@ fn run(device: &Device, dtype: DType, params: Params) -> Result<()> {
         DType::F8E4M3 => (&PORTABLE, 16),
         _ => (&PORTABLE, m.next_multiple_of(8)),
     };
-    let grid = Launch::grid([n.div_ceil(rows), batch, 1], 32 * warps as u32).shared_bytes(shared_bytes as u32);
+    let grid = Launch::grid([n.div_ceil(rows), batch, 1], 32 * warps as u32)
+        .shared_bytes(shared_bytes as u32);
     // SAFETY: the op checked the sizes, the addresses are aligned, and the registry checked that M ≤ 16.
-    unsafe { launch(device, module, &format!("skinny_mm_{dtype}_{most_m}"), grid, &[&params, &staging]) }
+    unsafe {
+        launch(
+            device,
+            module,
+            &format!("skinny_mm_{dtype}_{most_m}"),
+            grid,
+            &[&params, &staging],
+        )
+    }
 }

@@ -17,7 +17,15 @@ pub struct Staging {
 impl Staging {
     /// For blocks that each take `rows` of the `all_rows`.
     pub fn new(device: &Device, rows: usize, all_rows: usize, stages: usize) -> Self {
-        let prefetch_bytes = if device.overlaps() { PREFETCH_BYTES / all_rows / 128 * 128 } else { 0 };
-        Self { rows: rows as i32, stages: stages as i32, prefetch_bytes: prefetch_bytes as i32 }
+        let prefetch_bytes = if device.overlaps() {
+            PREFETCH_BYTES / all_rows / 128 * 128
+        } else {
+            0
+        };
+        Self {
+            rows: rows as i32,
+            stages: stages as i32,
+            prefetch_bytes: prefetch_bytes as i32,
+        }
     }
 }

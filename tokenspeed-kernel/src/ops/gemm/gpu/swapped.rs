@@ -46,7 +46,10 @@ fn swapped_mm(device: &Device, op: Mm<'_>) -> Result<()> {
     // Whole waves of equal blocks. A second block per multiprocessor covers the start and end of the first.
     let [_, m, n, k] = params.sizes();
     let waves = n.div_ceil(MAX_ROWS * info.processors);
-    let (rows, room) = (n.div_ceil(waves * info.processors), info.shared_bytes / waves.min(2));
+    let (rows, room) = (
+        n.div_ceil(waves * info.processors),
+        info.shared_bytes / waves.min(2),
+    );
     // With more in flight, the stages arrive together and their products are all left for the end.
     let [most_stages] = config_numbers(device).unwrap_or([3]);
     let stage_bytes = SLICES * (rows.next_multiple_of(8) + MAX_M) * ROW_BYTES;
@@ -55,7 +58,16 @@ fn swapped_mm(device: &Device, op: Mm<'_>) -> Result<()> {
     device.stream()?.context().bind_to_thread()?;
     let a = tensor_map(params.a, 1, [k, m, 1], [ROW_BYTES, m, 1])?;
     let b = tensor_map(params.b, 1, [k, n, 1], [ROW_BYTES, rows, 1])?;
-    let grid = Launch::new(n.div_ceil(rows), 192).shared_bytes((SPARE_BYTES + stages * stage_bytes) as u32);
+    let grid = Launch::new(n.div_ceil(rows), 192)
+        .shared_bytes((SPARE_BYTES + stages * stage_bytes) as u32);
     // SAFETY: the op checked the sizes, the addresses are aligned, and the registry checked that M ≤ 16.
-    unsafe { launch(device, &MODULE, "swapped_mm_fp8", grid, &[&a, &b, &params, &staging]) }
+    unsafe {
+        launch(
+            device,
+            &MODULE,
+            "swapped_mm_fp8",
+            grid,
+            &[&a, &b, &params, &staging],
+        )
+    }
 }

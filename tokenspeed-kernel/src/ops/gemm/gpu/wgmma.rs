@@ -75,8 +75,18 @@ fn wgmma_bmm(device: &Device, op: Bmm<'_>) -> Result<()> {
 fn run(device: &Device, dtype: DType, params: Params) -> Result<()> {
     params.check_alignment(dtype)?;
     let ([batch, m, n, k], info, stream) = (params.sizes(), device.info(), device.stream()?);
-    let tiling @ Tiling { rows, columns, pair, splits } = match config_numbers(device) {
-        Some([rows, columns, pair, splits]) => Tiling { rows, columns, pair, splits },
+    let tiling @ Tiling {
+        rows,
+        columns,
+        pair,
+        splits,
+    } = match config_numbers(device) {
+        Some([rows, columns, pair, splits]) => Tiling {
+            rows,
+            columns,
+            pair,
+            splits,
+        },
         None => Tiling::choose(dtype, &params, info.processors),
     };
     if !tiling.fits(dtype, &params) {
@@ -87,17 +97,43 @@ fn run(device: &Device, dtype: DType, params: Params) -> Result<()> {
         DType::BF16 => &BF16,
         _ => &FP8,
     };
-    let name = format!("wgmma_{}mm_{rows}x{columns}", if params.scales_by_block == 0 { "" } else { "block_" });
+    let name = format!(
+        "wgmma_{}mm_{rows}x{columns}",
+        if params.scales_by_block == 0 {
+            ""
+        } else {
+            "block_"
+        }
+    );
     let grid = |clusters| {
-        Launch::new(clusters * pair, 128 + 2 * rows as u32).shared_bytes(info.shared_bytes as u32).cluster(pair as u32)
+        Launch::new(clusters * pair, 128 + 2 * rows as u32)
+            .shared_bytes(info.shared_bytes as u32)
+            .cluster(pair as u32)
     };
-    let count_pairs = || Ok(ResidentPairs(module.function(stream, &name)?.resident_clusters(stream, grid(1))?.max(1)));
-    let resident = if pair == 1 { info.processors } else { device.attachment(count_pairs)?.0 };
+    let count_pairs = || {
+        Ok(ResidentPairs(
+            module
+                .function(stream, &name)?
+                .resident_clusters(stream, grid(1))?
+                .max(1),
+        ))
+    };
+    let resident = if pair == 1 {
+        info.processors
+    } else {
+        device.attachment(count_pairs)?.0
+    };
 
-    let (jobs, store_by_copy_engine) =
-        (tiling.tiles(&params) * splits, n.is_multiple_of(8) && params.out.is_multiple_of(16));
-    let scratch = (splits > 1).then(|| device.cuda_scratch(jobs * rows * columns * size_of::<f32>())).transpose()?;
-    let (partials, counters) = scratch.as_ref().map_or((0, 0), |scratch| (scratch.address(), scratch.counters()));
+    let (jobs, store_by_copy_engine) = (
+        tiling.tiles(&params) * splits,
+        n.is_multiple_of(8) && params.out.is_multiple_of(16),
+    );
+    let scratch = (splits > 1)
+        .then(|| device.cuda_scratch(jobs * rows * columns * size_of::<f32>()))
+        .transpose()?;
+    let (partials, counters) = scratch
+        .as_ref()
+        .map_or((0, 0), |scratch| (scratch.address(), scratch.counters()));
     let schedule = Schedule {
         partials,
         counters,
@@ -109,11 +145,33 @@ fn run(device: &Device, dtype: DType, params: Params) -> Result<()> {
     };
     stream.context().bind_to_thread()?;
     let size = dtype.size();
-    let a = tensor_map(params.a, size, [k, m, batch], [ROW_BYTES / size, rows.min(m), 1])?;
-    let b = tensor_map(params.b, size, [k, n, batch], [ROW_BYTES / size, columns / pair, 1])?;
-    let out = if store_by_copy_engine { tensor_map(params.out, 2, [n, m, batch], [64, 16, 1])? } else { a };
+    let a = tensor_map(
+        params.a,
+        size,
+        [k, m, batch],
+        [ROW_BYTES / size, rows.min(m), 1],
+    )?;
+    let b = tensor_map(
+        params.b,
+        size,
+        [k, n, batch],
+        [ROW_BYTES / size, columns / pair, 1],
+    )?;
+    let out = if store_by_copy_engine {
+        tensor_map(params.out, 2, [n, m, batch], [64, 16, 1])?
+    } else {
+        a
+    };
     // No more blocks than the waves need, so that each wave is a compact patch of tiles.
     let clusters = jobs.div_ceil(jobs.div_ceil(resident));
     // SAFETY: the arguments match wgmma.cu; the op checked the sizes, and the addresses are aligned.
-    unsafe { launch(device, module, &name, grid(clusters), &[&a, &b, &out, &params, &schedule]) }
+    unsafe {
+        launch(
+            device,
+            module,
+            &name,
+            grid(clusters),
+            &[&a, &b, &out, &params, &schedule],
+        )
+    }
 }

@@ -85,7 +85,10 @@ impl Sampling {
             ));
         }
         if self.dropped_samples > 0 {
-            warn(format_args!("the GPU dropped {} PC samples", self.dropped_samples));
+            warn(format_args!(
+                "the GPU dropped {} PC samples",
+                self.dropped_samples
+            ));
         }
     }
 }
@@ -100,16 +103,27 @@ impl Cupti {
             graphs: Mutex::default(),
             sampling: samples.then(Mutex::default),
         });
-        Ok(Self { subscription: Mutex::new(Some(Subscription::new(attribution.clone())?)), attribution })
+        Ok(Self {
+            subscription: Mutex::new(Some(Subscription::new(attribution.clone())?)),
+            attribution,
+        })
     }
 
     fn wait_for_devices(&self) -> Result<()> {
         let state = lock(&self.attribution.state);
-        let contexts: Vec<_> = state.contexts.iter().copied().filter(|_| state.captures == 0).collect();
+        let contexts: Vec<_> = state
+            .contexts
+            .iter()
+            .copied()
+            .filter(|_| state.captures == 0)
+            .collect();
         drop(state);
         // SAFETY: a context leaves the set before it is destroyed, and this thread's is restored.
         contexts.into_iter().try_for_each(|context| unsafe {
-            check("cuCtxPushCurrent", sys::cuCtxPushCurrent_v2(context as sys::CUcontext))?;
+            check(
+                "cuCtxPushCurrent",
+                sys::cuCtxPushCurrent_v2(context as sys::CUcontext),
+            )?;
             let waited = check("cuCtxSynchronize", sys::cuCtxSynchronize());
             sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut());
             waited
@@ -123,23 +137,44 @@ impl Tracer for Cupti {
     }
 
     fn flush(&self, wait: bool) -> Result<()> {
-        let waited = if wait { self.wait_for_devices() } else { Ok(()) };
-        lock(&self.subscription).as_ref().map_or(Ok(()), |subscription| subscription.flush(false)).and(waited)
+        let waited = if wait {
+            self.wait_for_devices()
+        } else {
+            Ok(())
+        };
+        lock(&self.subscription)
+            .as_ref()
+            .map_or(Ok(()), |subscription| subscription.flush(false))
+            .and(waited)
     }
 
     fn stop(&self) -> Result<()> {
         let waited = self.wait_for_devices();
         if let Some(sampling) = &self.attribution.sampling {
-            std::mem::replace(&mut *lock(sampling), Sampling { is_over: true, ..Sampling::default() }).warn_of_losses();
+            std::mem::replace(
+                &mut *lock(sampling),
+                Sampling {
+                    is_over: true,
+                    ..Sampling::default()
+                },
+            )
+            .warn_of_losses();
         }
-        lock(&self.subscription).take().map_or(Ok(()), |subscription| subscription.flush(true)).and(waited)
+        lock(&self.subscription)
+            .take()
+            .map_or(Ok(()), |subscription| subscription.flush(true))
+            .and(waited)
     }
 }
 
 impl Attribution {
     /// One launch is sampled at a time; one that another thread makes meanwhile is only timed.
     fn sample(&self, sampling: &mut Sampling, call: &ApiCall) -> Result<()> {
-        if call.is_entry && !sampling.is_busy && !sampling.is_over && lock(&self.state).captures == 0 {
+        if call.is_entry
+            && !sampling.is_busy
+            && !sampling.is_over
+            && lock(&self.state).captures == 0
+        {
             match sampling.samplers.entry(call.context) {
                 Entry::Occupied(known) => known.into_mut().start()?,
                 Entry::Vacant(new) => new.insert(Sampler::enable(call.context)?).start()?,
@@ -159,7 +194,8 @@ impl Attribution {
             sampling.launches_without_samples += u64::from(by_kernel.is_empty());
             sampling.dropped_samples += dropped;
             for (kernel, samples) in by_kernel {
-                self.recording.add_samples(node, &kernel, device as u32, samples);
+                self.recording
+                    .add_samples(node, &kernel, device as u32, samples);
             }
         }
         Ok(())
@@ -168,8 +204,11 @@ impl Attribution {
 
 impl Listener for Attribution {
     fn activities(&self, activities: &[Activity], dropped: u64) {
-        let offset = lock(&self.offset).update(|| self.recording.clock.now_ns(), Subscription::now_ns);
-        let launches = self.launches.answer(activities.iter().map(|activity| activity.correlation));
+        let offset =
+            lock(&self.offset).update(|| self.recording.clock.now_ns(), Subscription::now_ns);
+        let launches = self
+            .launches
+            .answer(activities.iter().map(|activity| activity.correlation));
         let graphs = lock(&self.graphs);
         let work = activities
             .iter()
@@ -185,28 +224,48 @@ impl Listener for Attribution {
 
     fn api_call(&self, call: &ApiCall) {
         let (outermost, depth) = IN_CALL.get();
-        let depth_after = if call.is_entry { depth + 1 } else { depth.saturating_sub(1) };
-        IN_CALL.set((if depth == 0 { call.correlation } else { outermost }, depth_after));
+        let depth_after = if call.is_entry {
+            depth + 1
+        } else {
+            depth.saturating_sub(1)
+        };
+        IN_CALL.set((
+            if depth == 0 {
+                call.correlation
+            } else {
+                outermost
+            },
+            depth_after,
+        ));
         let is_outermost = depth.min(depth_after) == 0;
         match call.kind {
-            ApiKind::BeginCapture if call.is_entry && is_outermost => lock(&self.state).captures += 1,
+            ApiKind::BeginCapture if call.is_entry && is_outermost => {
+                lock(&self.state).captures += 1
+            }
             ApiKind::EndCapture if !call.is_entry && is_outermost => {
                 let mut state = lock(&self.state);
                 state.captures = state.captures.saturating_sub(1);
             }
             ApiKind::KernelLaunch | ApiKind::OtherWork if call.is_entry => {
-                self.launches.insert(call.correlation, self.recording.launch());
-                lock(&self.state).contexts.extend(Some(call.context).filter(|&context| context != 0));
+                self.launches
+                    .insert(call.correlation, self.recording.launch());
+                lock(&self.state)
+                    .contexts
+                    .extend(Some(call.context).filter(|&context| context != 0));
             }
             _ => {}
         }
-        if let Some(sampling) =
-            self.sampling.as_ref().filter(|_| call.kind == ApiKind::KernelLaunch && is_outermost && call.context != 0)
+        if let Some(sampling) = self
+            .sampling
+            .as_ref()
+            .filter(|_| call.kind == ApiKind::KernelLaunch && is_outermost && call.context != 0)
         {
             let mut sampling = lock(sampling);
             if let Err(error) = self.sample(&mut sampling, call) {
                 sampling.is_over = true;
-                warn(format_args!("PC sampling has stopped, and kernels are only timed: {error}"));
+                warn(format_args!(
+                    "PC sampling has stopped, and kernels are only timed: {error}"
+                ));
             }
         }
     }
@@ -228,13 +287,17 @@ impl Listener for Attribution {
             GraphEvent::Destroyed(node) => {
                 let Graphs { origins, retired } = &mut *lock(&self.graphs);
                 retired.push_back(node);
-                retired.drain(..retired.len().saturating_sub(RETIRED_NODES)).for_each(|old| drop(origins.remove(&old)));
+                retired
+                    .drain(..retired.len().saturating_sub(RETIRED_NODES))
+                    .for_each(|old| drop(origins.remove(&old)));
             }
         }
     }
 
     fn context_ending(&self, context: usize) {
         lock(&self.state).contexts.remove(&context);
-        self.sampling.iter().for_each(|sampling| drop(lock(sampling).samplers.remove(&context)));
+        self.sampling
+            .iter()
+            .for_each(|sampling| drop(lock(sampling).samplers.remove(&context)));
     }
 }

@@ -45,7 +45,10 @@ impl Launches {
     /// The launch of each record.
     pub fn answer(&self, correlations: impl IntoIterator<Item = u64>) -> Vec<Option<Launch>> {
         let mut index = lock(&self.index);
-        let mut notes = std::mem::replace(&mut *lock(&self.notes), std::mem::take(&mut index.spare_notes));
+        let mut notes = std::mem::replace(
+            &mut *lock(&self.notes),
+            std::mem::take(&mut index.spare_notes),
+        );
         for (correlation, launch) in notes.drain(..) {
             match launch {
                 Some(launch) => index.insert(correlation, launch),
@@ -53,7 +56,10 @@ impl Launches {
             }
         }
         index.spare_notes = notes;
-        correlations.into_iter().map(|correlation| index.answer(correlation)).collect()
+        correlations
+            .into_iter()
+            .map(|correlation| index.answer(correlation))
+            .collect()
     }
 }
 
@@ -70,14 +76,19 @@ impl Index {
     fn insert(&mut self, correlation: u64, launch: Launch) {
         self.waiting.entry(correlation).or_insert(launch);
         if self.waiting.len() > self.next_sweep.max(GENERATION) {
-            self.waiting.retain(|_, old| launch.time_ns.saturating_sub(old.time_ns) < PATIENCE_NS);
+            self.waiting
+                .retain(|_, old| launch.time_ns.saturating_sub(old.time_ns) < PATIENCE_NS);
             self.next_sweep = 2 * self.waiting.len();
         }
     }
 
     fn answer(&mut self, correlation: u64) -> Option<Launch> {
         let Some(launch) = self.waiting.remove(&correlation) else {
-            return self.answered.iter().find_map(|generation| generation.get(&correlation)).copied();
+            return self
+                .answered
+                .iter()
+                .find_map(|generation| generation.get(&correlation))
+                .copied();
         };
         if self.answered[0].len() >= GENERATION {
             self.answered.swap(0, 1);
@@ -96,8 +107,9 @@ impl ClockOffset {
     /// It moves only when the clocks have drifted, so that jitter cannot make neighbours overlap.
     pub fn update(&mut self, ours: impl Fn() -> u64, theirs: impl Fn() -> u64) -> i64 {
         let tries = (0..4).map(|_| (ours(), theirs(), ours()));
-        let (before, reading, after) =
-            tries.min_by_key(|(before, _, after)| after.wrapping_sub(*before)).unwrap_or_default();
+        let (before, reading, after) = tries
+            .min_by_key(|(before, _, after)| after.wrapping_sub(*before))
+            .unwrap_or_default();
         let measured = before.midpoint(after).wrapping_sub(reading) as i64;
         self.0.take_if(|known| known.abs_diff(measured) > 1000);
         *self.0.get_or_insert(measured)
@@ -109,11 +121,19 @@ mod tests {
     use super::*;
 
     fn at(node: u32) -> Launch {
-        Launch { node, thread: 0, time_ns: 0 }
+        Launch {
+            node,
+            thread: 0,
+            time_ns: 0,
+        }
     }
 
     fn nodes<const N: usize>(launches: &Launches, correlations: [u64; N]) -> Vec<Option<u32>> {
-        launches.answer(correlations).into_iter().map(|launch| Some(launch?.node)).collect()
+        launches
+            .answer(correlations)
+            .into_iter()
+            .map(|launch| Some(launch?.node))
+            .collect()
     }
 
     #[test]
@@ -126,7 +146,13 @@ mod tests {
         }
         assert_eq!(nodes(&launches, [0]), [Some(7)]);
         let index = lock(&launches.index);
-        assert!(index.waiting.is_empty() && index.answered.iter().all(|generation| generation.len() <= GENERATION));
+        assert!(
+            index.waiting.is_empty()
+                && index
+                    .answered
+                    .iter()
+                    .all(|generation| generation.len() <= GENERATION)
+        );
     }
 
     #[test]
@@ -137,7 +163,12 @@ mod tests {
             launches.insert(correlation, at(1));
             launches.forget(correlation);
         }
-        assert!(lock(&launches.notes).len() < GENERATION && lock(&launches.index).waiting.len() <= 2);
-        assert_eq!(nodes(&launches, [0, 1, 10 * GENERATION as u64 - 1]), [Some(7), None, None]);
+        assert!(
+            lock(&launches.notes).len() < GENERATION && lock(&launches.index).waiting.len() <= 2
+        );
+        assert_eq!(
+            nodes(&launches, [0, 1, 10 * GENERATION as u64 - 1]),
+            [Some(7), None, None]
+        );
     }
 }

@@ -48,12 +48,20 @@ impl Tracer for Host {
 
 /// A missing CUPTI is an error even by default: the host's clock says nothing about a GPU's kernels.
 pub fn start(config: &ProfilingConfig, recording: Arc<Recording>) -> Result<Arc<dyn Tracer>> {
-    let backend =
-        config.backend.unwrap_or_else(|| if DeviceId::auto().is_cuda() { Backend::Cupti } else { Backend::Host });
+    let backend = config.backend.unwrap_or_else(|| {
+        if DeviceId::auto().is_cuda() {
+            Backend::Cupti
+        } else {
+            Backend::Host
+        }
+    });
     let samples = config.mode == Some(Mode::PcSampling);
     match backend {
         Backend::Cupti => Ok(Arc::new(cupti::Cupti::start(recording, samples)?)),
-        _ if samples => Err(Error::Unavailable(format!("pcsampling needs the cupti backend, not {}", backend.name()))),
+        _ if samples => Err(Error::Unavailable(format!(
+            "pcsampling needs the cupti backend, not {}",
+            backend.name()
+        ))),
         Backend::Roctracer => Ok(Arc::new(roctracer::Roctracer::start(recording)?)),
         Backend::Host => Ok(Arc::new(Host)),
     }

@@ -108,7 +108,11 @@ impl Api {
         }
         // SAFETY: the library returns null or a C string.
         let message = unsafe { c_text((self.roctracer_error_string)()) };
-        Err(Error::Vendor { call, code, message })
+        Err(Error::Vendor {
+            call,
+            code,
+            message,
+        })
     }
 }
 
@@ -121,11 +125,20 @@ impl Roctracer {
             offset: Mutex::default(),
         });
         let (api, mut pool) = (&attribution.api, 0);
-        let properties = Properties { mode: 0, buffer_bytes: 1 << 20, allocator: [0; 2], on_records, argument: 0 };
+        let properties = Properties {
+            mode: 0,
+            buffer_bytes: 1 << 20,
+            allocator: [0; 2],
+            on_records,
+            argument: 0,
+        };
         // SAFETY: the pointers are to live values, and the callbacks have the declared signatures.
         let enabled = unsafe {
             (api.roctracer_set_properties)(HIP_API, ptr::null_mut());
-            api.check("roctracer_open_pool_expl", (api.roctracer_open_pool_expl)(&properties, &mut pool))?;
+            api.check(
+                "roctracer_open_pool_expl",
+                (api.roctracer_open_pool_expl)(&properties, &mut pool),
+            )?;
             *lock(&RUNNING) = Some(attribution.clone());
             api.check(
                 "roctracer_enable_domain_callback",
@@ -149,7 +162,8 @@ fn wait_for_device() {
     // SAFETY: HIP's function has this signature, and a missing symbol reads as `None`.
     unsafe {
         let symbol = libc::dlsym(libc::RTLD_DEFAULT, c"hipDeviceSynchronize".as_ptr());
-        std::mem::transmute::<*mut c_void, Option<unsafe extern "C" fn() -> i32>>(symbol).map(|wait| wait());
+        std::mem::transmute::<*mut c_void, Option<unsafe extern "C" fn() -> i32>>(symbol)
+            .map(|wait| wait());
     }
 }
 
@@ -164,7 +178,9 @@ impl Tracer for Roctracer {
         }
         let api = &self.attribution.api;
         // SAFETY: the pool is open until `stop`.
-        api.check("roctracer_flush_activity_expl", unsafe { (api.roctracer_flush_activity_expl)(self.pool) })
+        api.check("roctracer_flush_activity_expl", unsafe {
+            (api.roctracer_flush_activity_expl)(self.pool)
+        })
     }
 
     fn stop(&self) -> Result<()> {
@@ -189,40 +205,70 @@ fn with_running(work: impl FnOnce(&Attribution)) {
 }
 
 unsafe extern "C" fn on_api_call(domain: u32, function: u32, data: *const ApiData, _: *mut c_void) {
-    with_running(|Attribution { api, recording, launches, .. }| {
-        // SAFETY: the HIP domain passes a `hip_api_data_t`, and names are C strings or null.
-        let (data, name) = unsafe { (&*data, c_text((api.roctracer_op_string)(domain, function, 0))) };
-        if data.is_exit == 0 && ["Launch", "Memcpy", "Memset"].iter().any(|verb| name.contains(verb)) {
-            launches.insert(data.correlation, recording.launch());
-        }
-    });
+    with_running(
+        |Attribution {
+             api,
+             recording,
+             launches,
+             ..
+         }| {
+            // SAFETY: the HIP domain passes a `hip_api_data_t`, and names are C strings or null.
+            let (data, name) = unsafe {
+                (
+                    &*data,
+                    c_text((api.roctracer_op_string)(domain, function, 0)),
+                )
+            };
+            if data.is_exit == 0
+                && ["Launch", "Memcpy", "Memset"]
+                    .iter()
+                    .any(|verb| name.contains(verb))
+            {
+                launches.insert(data.correlation, recording.launch());
+            }
+        },
+    );
 }
 
 unsafe extern "C" fn on_records(mut next: *const Record, end: *const Record, _: *mut c_void) {
-    with_running(|Attribution { api, recording, launches, offset }| {
-        let mut activities = Vec::new();
-        while next < end {
-            // SAFETY: the buffer holds whole records up to `end`; a dispatch has a name or null.
-            unsafe {
-                activities.extend(activity(&*next));
-                if (api.roctracer_next_record)(next, &mut next) != 0 {
-                    break;
+    with_running(
+        |Attribution {
+             api,
+             recording,
+             launches,
+             offset,
+         }| {
+            let mut activities = Vec::new();
+            while next < end {
+                // SAFETY: the buffer holds whole records up to `end`; a dispatch has a name or null.
+                unsafe {
+                    activities.extend(activity(&*next));
+                    if (api.roctracer_next_record)(next, &mut next) != 0 {
+                        break;
+                    }
                 }
             }
-        }
-        let delivered = activities.len();
-        activities.retain(|activity| activity.start_ns != 0 && activity.end_ns >= activity.start_ns);
-        recording.add_dropped((delivered - activities.len()) as u64);
-        let their_time = || {
-            let mut now = 0;
-            // SAFETY: the pointer is to a live integer.
-            unsafe { (api.roctracer_get_timestamp)(&mut now) };
-            now
-        };
-        let launches = launches.answer(activities.iter().map(|activity| activity.correlation));
-        let work = activities.iter().zip(launches).map(|(activity, launch)| (activity, launch, None));
-        recording.add_work(work, lock(offset).update(|| recording.clock.now_ns(), their_time));
-    });
+            let delivered = activities.len();
+            activities
+                .retain(|activity| activity.start_ns != 0 && activity.end_ns >= activity.start_ns);
+            recording.add_dropped((delivered - activities.len()) as u64);
+            let their_time = || {
+                let mut now = 0;
+                // SAFETY: the pointer is to a live integer.
+                unsafe { (api.roctracer_get_timestamp)(&mut now) };
+                now
+            };
+            let launches = launches.answer(activities.iter().map(|activity| activity.correlation));
+            let work = activities
+                .iter()
+                .zip(launches)
+                .map(|(activity, launch)| (activity, launch, None));
+            recording.add_work(
+                work,
+                lock(offset).update(|| recording.clock.now_ns(), their_time),
+            );
+        },
+    );
 }
 
 /// # Safety
@@ -234,6 +280,21 @@ unsafe fn activity(record: &Record) -> Option<Activity> {
         (HIP_OPS, COPY) => (ActivityKind::Memcpy, "memcpy".into()),
         _ => return None,
     };
-    let Record { begin_ns: start_ns, end_ns, queue: stream, correlation, .. } = *record;
-    Some(Activity { kind, name, start_ns, end_ns, device: record.device as u32, stream, correlation, graph_node: 0 })
+    let Record {
+        begin_ns: start_ns,
+        end_ns,
+        queue: stream,
+        correlation,
+        ..
+    } = *record;
+    Some(Activity {
+        kind,
+        name,
+        start_ns,
+        end_ns,
+        device: record.device as u32,
+        stream,
+        correlation,
+        graph_node: 0,
+    })
 }

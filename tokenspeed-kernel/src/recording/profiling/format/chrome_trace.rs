@@ -88,8 +88,12 @@ pub fn write<'a>(profile: &'a Finished, out: &'a mut dyn Write) -> io::Result<()
 
 impl Writer<'_> {
     /// The node, its parent, and so on up to the root.
-    fn lineage(&self, node: NodeId) -> impl Iterator<Item = &crate::recording::profiling::tree::Node> {
-        let parent = |&node: &NodeId| (node != ROOT).then(|| self.profile.nodes[node as usize].parent);
+    fn lineage(
+        &self,
+        node: NodeId,
+    ) -> impl Iterator<Item = &crate::recording::profiling::tree::Node> {
+        let parent =
+            |&node: &NodeId| (node != ROOT).then(|| self.profile.nodes[node as usize].parent);
         std::iter::successors(Some(node), parent).map(|node| &self.profile.nodes[node as usize])
     }
 
@@ -104,12 +108,20 @@ impl Writer<'_> {
     }
 
     fn samples(&self) -> Vec<Value> {
-        let work = (0..).zip(&self.profile.nodes).filter(|(_, node)| matches!(node.kind, Kind::Work(..)));
+        let work = (0..)
+            .zip(&self.profile.nodes)
+            .filter(|(_, node)| matches!(node.kind, Kind::Work(..)));
         let sampled = work
             .filter_map(|(id, _)| Some((id, &self.profile.part.totals.get(&id)?.metrics)))
             .filter(|(_, metrics)| !metrics.is_empty());
-        let entry = |(id, metrics): (NodeId, &std::collections::BTreeMap<std::borrow::Cow<'static, str>, f64>)| {
-            let metrics: Map<_, _> = metrics.iter().map(|(name, &count)| (name.to_string(), number(count))).collect();
+        let entry = |(id, metrics): (
+            NodeId,
+            &std::collections::BTreeMap<std::borrow::Cow<'static, str>, f64>,
+        )| {
+            let metrics: Map<_, _> = metrics
+                .iter()
+                .map(|(name, &count)| (name.to_string(), number(count)))
+                .collect();
             json!({"call_stack": self.call_stack(id), "metrics": metrics})
         };
         sampled.map(entry).collect()
@@ -121,11 +133,18 @@ impl Writer<'_> {
         let mut args = json!({"call_stack": stack});
         if let Some((signature, numbers)) = call {
             if signature.site.is_some() {
-                args["dtype"] = signature.dtype.map_or("unknown", crate::DType::torch_name).into();
+                args["dtype"] = signature
+                    .dtype
+                    .map_or("unknown", crate::DType::torch_name)
+                    .into();
                 args["shape"] = json!(signature.shape(numbers));
             }
-            let cost = signature.cost(numbers).filter(|_| self.profile.wants_costs && category == "scope");
-            let costs = cost.into_iter().flat_map(|(name, cost)| [(name, cost.flops), ("bytes", cost.bytes)]);
+            let cost = signature
+                .cost(numbers)
+                .filter(|_| self.profile.wants_costs && category == "scope");
+            let costs = cost
+                .into_iter()
+                .flat_map(|(name, cost)| [(name, cost.flops), ("bytes", cost.bytes)]);
             for (name, value) in signature.metrics(numbers).chain(costs) {
                 let total = &mut args["metrics"][name];
                 *total = number(total.as_f64().unwrap_or(0.0) + value);
@@ -141,10 +160,15 @@ impl Writer<'_> {
 
     fn name_lane(&mut self, lane: u64, name: impl FnOnce() -> String) -> io::Result<()> {
         if self.named_lanes.insert(lane) {
-            for (event, args) in
-                [("thread_name", json!({"name": name()})), ("thread_sort_index", json!({"sort_index": lane}))]
-            {
-                write!(self.out, ",\n{}", json!({"args": args, "name": event, "ph": "M", "pid": 0, "tid": lane}))?;
+            for (event, args) in [
+                ("thread_name", json!({"name": name()})),
+                ("thread_sort_index", json!({"sort_index": lane})),
+            ] {
+                write!(
+                    self.out,
+                    ",\n{}",
+                    json!({"args": args, "name": event, "ph": "M", "pid": 0, "tid": lane})
+                )?;
             }
         }
         Ok(())
@@ -153,17 +177,26 @@ impl Writer<'_> {
     fn scope(&mut self, thread: u64, records: &mut Decoder, end: &mut u64) -> io::Result<()> {
         let id = records.take()? as NodeId;
         let node = self.profile.nodes.get(id as usize).ok_or_else(damaged)?;
-        let (signature, later, duration) = (*records.take_from(&self.signatures)?, records.take()?, records.take()?);
+        let (signature, later, duration) = (
+            *records.take_from(&self.signatures)?,
+            records.take()?,
+            records.take()?,
+        );
         *end = end.checked_add(later).ok_or_else(damaged)?;
         let start = end.saturating_sub(duration);
         self.name_lane(thread, || format!("CPU Thread {thread}"))?;
         if let Kind::Shape(signature, numbers) = &node.kind {
             if !self.openings.contains_key(&id) {
-                self.openings.insert(id, self.opening(id, "scope", Some((signature, numbers))));
+                self.openings
+                    .insert(id, self.opening(id, "scope", Some((signature, numbers))));
             }
             self.out.write_all(self.openings[&id].as_bytes())?;
         } else {
-            let opening = self.opening(id, "scope", Some((signature, &records.take_many(signature.fields.len())?)));
+            let opening = self.opening(
+                id,
+                "scope",
+                Some((signature, &records.take_many(signature.fields.len())?)),
+            );
             self.out.write_all(opening.as_bytes())?;
         }
         self.last_id += 1;
@@ -180,19 +213,40 @@ impl Writer<'_> {
         let [id, stream, start, duration, launcher, launched] = records.take_many(6)?[..] else {
             return Err(damaged());
         };
-        let Some(&Kind::Work(kind, device)) = self.profile.nodes.get(id as usize).map(|node| &node.kind) else {
+        let Some(&Kind::Work(kind, device)) =
+            self.profile.nodes.get(id as usize).map(|node| &node.kind)
+        else {
             return Err(damaged());
         };
-        let start = start.saturating_add(self.profile.part.leads_ns.get(&device).copied().unwrap_or(0));
-        let (id, lane) =
-            (id as NodeId, FIRST_STREAM_LANE + u64::from(device) * LANES_PER_DEVICE + stream % LANES_PER_DEVICE);
+        let start = start.saturating_add(
+            self.profile
+                .part
+                .leads_ns
+                .get(&device)
+                .copied()
+                .unwrap_or(0),
+        );
+        let (id, lane) = (
+            id as NodeId,
+            FIRST_STREAM_LANE + u64::from(device) * LANES_PER_DEVICE + stream % LANES_PER_DEVICE,
+        );
         self.name_lane(lane, || {
-            if device == 0 { format!("GPU Stream {stream}") } else { format!("GPU {device} Stream {stream}") }
+            if device == 0 {
+                format!("GPU Stream {stream}")
+            } else {
+                format!("GPU {device} Stream {stream}")
+            }
         })?;
         if !self.openings.contains_key(&id) {
-            let innermost = self.lineage(id).find(|node| matches!(node.kind, Kind::Shape(..) | Kind::PooledShapes));
+            let innermost = self
+                .lineage(id)
+                .find(|node| matches!(node.kind, Kind::Shape(..) | Kind::PooledShapes));
             let call = innermost.and_then(|node| {
-                if let Kind::Shape(signature, numbers) = &node.kind { Some((*signature, &numbers[..])) } else { None }
+                if let Kind::Shape(signature, numbers) = &node.kind {
+                    Some((*signature, &numbers[..]))
+                } else {
+                    None
+                }
             });
             let category = match kind {
                 ActivityKind::Kernel => "kernel",
@@ -209,7 +263,9 @@ impl Writer<'_> {
             Microseconds(start),
             Microseconds(duration)
         )?;
-        let Some(thread) = launcher.checked_sub(1) else { return Ok(()) };
+        let Some(thread) = launcher.checked_sub(1) else {
+            return Ok(());
+        };
         self.name_lane(thread, || format!("CPU Thread {thread}"))?;
         self.last_id += 1;
         for (phase, lane, time) in [("s", thread, launched), ("f", lane, start)] {

@@ -14,7 +14,14 @@ use crate::{
 };
 
 const TIME: &str = "time (ns)";
-const RESERVED: [&str; 6] = [TIME, "count", "calls", "cpu_time (ns)", "device_id", "device_type"];
+const RESERVED: [&str; 6] = [
+    TIME,
+    "count",
+    "calls",
+    "cpu_time (ns)",
+    "device_id",
+    "device_type",
+];
 
 #[derive(Serialize)]
 pub struct Frame {
@@ -35,9 +42,11 @@ pub fn document(profile: &Finished) -> (Frame, Value) {
         root.metrics.entry(name).or_insert(0.into());
     }
     if profile.part.dropped > 0 {
-        root.metrics.insert("dropped_records".into(), profile.part.dropped.into());
+        root.metrics
+            .insert("dropped_records".into(), profile.part.dropped.into());
     }
-    root.frame["tokenspeed"] = format!("version {VERSION}, backend {}", profile.backend.name()).into();
+    root.frame["tokenspeed"] =
+        format!("version {VERSION}, backend {}", profile.backend.name()).into();
     (root, devices(profile))
 }
 
@@ -51,37 +60,77 @@ fn empty_frame(name: &str) -> Frame {
 }
 
 fn summed_metrics(frame: &Frame, names: &mut BTreeSet<String>) {
-    names.extend(frame.metrics.iter().filter(|(_, value)| value.is_number()).map(|(name, _)| name.clone()));
-    frame.children.iter().for_each(|child| summed_metrics(child, names));
+    names.extend(
+        frame
+            .metrics
+            .iter()
+            .filter(|(_, value)| value.is_number())
+            .map(|(name, _)| name.clone()),
+    );
+    frame
+        .children
+        .iter()
+        .for_each(|child| summed_metrics(child, names));
 }
 
 /// `None` if nothing ran in or below the node.
 fn frame(profile: &Finished, id: NodeId) -> Option<Frame> {
     let node = &profile.nodes[id as usize];
-    let children: Vec<_> = node.children.iter().filter_map(|&child| frame(profile, child)).collect();
+    let children: Vec<_> = node
+        .children
+        .iter()
+        .filter_map(|&child| frame(profile, child))
+        .collect();
     let mut costs = BTreeMap::new();
-    children.iter().flat_map(|child| &child.costs).for_each(|(&name, value)| *costs.entry(name).or_default() += value);
-    let mut frame = Frame { children, costs, ..empty_frame(&node.name) };
+    children
+        .iter()
+        .flat_map(|child| &child.costs)
+        .for_each(|(&name, value)| *costs.entry(name).or_default() += value);
+    let mut frame = Frame {
+        children,
+        costs,
+        ..empty_frame(&node.name)
+    };
     let Some(totals) = profile.part.totals.get(&id) else {
         return Some(frame).filter(|frame| !frame.children.is_empty());
     };
 
     let (counted, device) = match (&node.kind, profile.backend) {
         (Kind::Work(_, device), backend) => {
-            let device_type = if backend == Backend::Roctracer { "HIP" } else { "CUDA" };
-            ([("count", totals.launches), (TIME, totals.device_ns)], Some((device_type, *device)))
+            let device_type = if backend == Backend::Roctracer {
+                "HIP"
+            } else {
+                "CUDA"
+            };
+            (
+                [("count", totals.launches), (TIME, totals.device_ns)],
+                Some((device_type, *device)),
+            )
         }
-        (_, Backend::Host) => ([("count", totals.calls), (TIME, totals.host_ns)], Some(("CPU", 0))),
-        _ => ([("calls", totals.calls), ("cpu_time (ns)", totals.host_ns)], None),
+        (_, Backend::Host) => (
+            [("count", totals.calls), (TIME, totals.host_ns)],
+            Some(("CPU", 0)),
+        ),
+        _ => (
+            [("calls", totals.calls), ("cpu_time (ns)", totals.host_ns)],
+            None,
+        ),
     };
-    frame.metrics.extend(counted.map(|(name, value)| (name.into(), value.into())));
+    frame
+        .metrics
+        .extend(counted.map(|(name, value)| (name.into(), value.into())));
     if let Some((device_type, ordinal)) = device {
-        frame
-            .metrics
-            .extend([("device_type".into(), device_type.into()), ("device_id".into(), ordinal.to_string().into())]);
+        frame.metrics.extend([
+            ("device_type".into(), device_type.into()),
+            ("device_id".into(), ordinal.to_string().into()),
+        ]);
     }
     for (name, &value) in &totals.metrics {
-        let name = if RESERVED.contains(&&**name) { format!("user {name}") } else { name.to_string() };
+        let name = if RESERVED.contains(&&**name) {
+            format!("user {name}")
+        } else {
+            name.to_string()
+        };
         frame.metrics.insert(name, number(value));
     }
     add_costs(&mut frame, &totals.costs);
@@ -97,16 +146,19 @@ fn add_costs(frame: &mut Frame, costs: &BTreeMap<&'static str, f64>) {
         own.push((name.to_owned(), number((value - *below).max(0.0))));
         *below = below.max(value);
     }
-    let is_work = |child: &Frame| child.metrics.contains_key("device_id") && !frame.metrics.contains_key("device_id");
+    let is_work = |child: &Frame| {
+        child.metrics.contains_key("device_id") && !frame.metrics.contains_key("device_id")
+    };
     match &mut frame.children[..] {
         _ if own.is_empty() => {}
         [only] if is_work(only) => only.metrics.extend(own),
         children => {
-            let device = children
-                .iter()
-                .find(|child| is_work(child))
-                .map(|child| ["device_id", "device_type"].map(|key| (key.to_owned(), child.metrics[key].clone())));
-            frame.metrics.extend(own.into_iter().chain(device.into_iter().flatten()));
+            let device = children.iter().find(|child| is_work(child)).map(|child| {
+                ["device_id", "device_type"].map(|key| (key.to_owned(), child.metrics[key].clone()))
+            });
+            frame
+                .metrics
+                .extend(own.into_iter().chain(device.into_iter().flatten()));
         }
     }
 }
@@ -114,9 +166,17 @@ fn add_costs(frame: &mut Frame, costs: &BTreeMap<&'static str, f64>) {
 /// The viewer knows the peaks of GPUs only, so no other device is listed.
 fn devices(profile: &Finished) -> Value {
     let mut devices = json!({});
-    let ordinals =
-        profile.nodes.iter().filter_map(|node| if let Kind::Work(_, device) = node.kind { Some(device) } else { None });
-    for ordinal in ordinals.filter(|_| profile.backend == Backend::Cupti).collect::<BTreeSet<_>>() {
+    let ordinals = profile.nodes.iter().filter_map(|node| {
+        if let Kind::Work(_, device) = node.kind {
+            Some(device)
+        } else {
+            None
+        }
+    });
+    for ordinal in ordinals
+        .filter(|_| profile.backend == Backend::Cupti)
+        .collect::<BTreeSet<_>>()
+    {
         if let Ok(info) = DeviceInfo::query(DeviceId::Cuda(ordinal as usize)) {
             devices["CUDA"][ordinal.to_string()] = json!({
                 "arch": info.arch.to_string(),

@@ -32,9 +32,12 @@ impl Finished {
 
     pub fn write(&self, path: &Path) -> Result<()> {
         output::write_whole(path, |out| match self.format {
-            OutputFormat::Hatchet => Ok(serde_json::to_writer_pretty(out, &hatchet::document(self))?),
+            OutputFormat::Hatchet => {
+                Ok(serde_json::to_writer_pretty(out, &hatchet::document(self))?)
+            }
             OutputFormat::HatchetMsgpack => {
-                rmp_serde::encode::write_named(out, &hatchet::document(self)).map_err(std::io::Error::other)
+                rmp_serde::encode::write_named(out, &hatchet::document(self))
+                    .map_err(std::io::Error::other)
             }
             OutputFormat::ChromeTrace => chrome_trace::write(self, out),
         })
@@ -44,5 +47,9 @@ impl Finished {
 /// Whole numbers are written without a fraction, as Proton writes them.
 fn number(value: f64) -> serde_json::Value {
     let value = value.clamp(f64::MIN, f64::MAX);
-    if value.fract() == 0.0 && value.abs() < 2f64.powi(63) { (value as i64).into() } else { value.into() }
+    if value.fract() == 0.0 && value.abs() < 2f64.powi(63) {
+        (value as i64).into()
+    } else {
+        value.into()
+    }
 }
