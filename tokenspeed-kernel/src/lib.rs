@@ -43,7 +43,7 @@ mod tensor;
 
 pub use call::{Cost, Problem};
 pub use device::{CudaScratch, Device, DeviceId, DeviceInfo, HostScratch};
-pub use dtype::{DType, Element};
+pub use dtype::{DType, Element, F8E8M0};
 pub use error::{Error, Result};
 pub use float8::F8E4M3;
 pub use half::{bf16, f16};
@@ -66,5 +66,5 @@ pub use recording::{
 };
 pub use registry::{Kernel, Registry, registry};
 pub use shape::{Shape, Value};
-pub use tensor::{Layout, Tensor, View, ViewMut};
+pub use tensor::{Layout, Rows, RowsMut, ScratchTensor, Tensor, View, ViewMut};
 pub use tokenspeed_macros::{kernel, nvtx_range};

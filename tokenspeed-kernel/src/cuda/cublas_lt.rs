@@ -192,9 +192,10 @@ fn data_type(dtype: DType) -> i32 {
     match dtype {
         DType::F32 => 0,
         DType::F16 => 2,
-        DType::I32 => 10,
         DType::BF16 => 14,
         DType::F8E4M3 => 28,
+        // No op of ours multiplies the others, and the library refuses this code.
+        _ => -1,
     }
 }
 

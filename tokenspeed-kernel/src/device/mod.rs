@@ -1,8 +1,11 @@
 //! Where kernels run: the CPU, or one stream of one GPU.
 
 pub(crate) mod buffer;
+mod config;
 mod info;
 mod scratch;
+pub(crate) mod stream;
+pub(crate) mod usage;
 
 use std::{
     any::Any,
@@ -12,8 +15,9 @@ use std::{
 use cudarc::driver::{CudaContext, CudaStream, sys};
 pub use info::{DeviceId, DeviceInfo};
 pub use scratch::{CudaScratch, HostScratch};
+use stream::Stream;
 
-use crate::{Error, Result, cuda, sync::lock};
+use crate::{Error, Result, sync::lock};
 
 /// The CPU, or one CUDA stream. Clones share the stream and its scratch memory.
 ///
@@ -25,7 +29,7 @@ use crate::{Error, Result, cuda, sync::lock};
 #[derive(Clone)]
 pub struct Device {
     shared: Arc<Shared>,
-    config: Option<&'static str>,
+    config: config::Config,
     overlaps: bool,
 }
 
@@ -34,24 +38,32 @@ struct Shared {
     attachments: Mutex<Vec<Arc<dyn Any + Send + Sync>>>,
     cuda_scratch: Mutex<scratch::CudaPool>,
     host_scratch: Mutex<Vec<buffer::Buffer>>,
-    stream: Option<Arc<CudaStream>>,
+    stream: Option<Arc<Stream>>,
+    /// Whether another library owns the stream, and may destroy it once the device is gone.
+    is_stream_borrowed: bool,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if let Some(stream) = &self.stream {
+            stream.close(self.is_stream_borrowed);
+        }
+    }
 }
 
 impl Device {
     /// The host.
     pub fn cpu() -> Self {
         static CPU: OnceLock<Device> = OnceLock::new();
-        CPU.get_or_init(|| Self::from_parts(DeviceInfo::host(), None))
-            .clone()
+        let host = || Self::from_parts(DeviceInfo::host(), None, false);
+        CPU.get_or_init(host).clone()
     }
 
     /// A new stream on the primary context of GPU `ordinal`.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         let info = DeviceInfo::query(DeviceId::Cuda(ordinal))?;
-        Ok(Self::from_parts(
-            info,
-            Some(CudaContext::new(ordinal)?.new_stream()?),
-        ))
+        let stream = CudaContext::new(ordinal)?.new_stream()?;
+        Ok(Self::from_parts(info, Some(stream), false))
     }
 
     /// The first GPU if there is one, else the CPU.
@@ -70,7 +82,7 @@ impl Device {
     /// Runs kernels on the application's own cudarc stream.
     pub fn from_stream(stream: Arc<CudaStream>) -> Result<Self> {
         let info = DeviceInfo::query(DeviceId::Cuda(stream.context().ordinal()))?;
-        Ok(Self::from_parts(info, Some(stream)))
+        Ok(Self::from_parts(info, Some(stream), false))
     }
 
     /// Runs kernels on a stream that another library made, such as PyTorch's.
@@ -78,22 +90,28 @@ impl Device {
     /// # Safety
     /// `stream` must belong to the primary context of GPU `ordinal`, and outlive the device.
     pub unsafe fn from_raw_stream(ordinal: usize, stream: sys::CUstream) -> Result<Self> {
-        cuda::init()?;
+        let info = DeviceInfo::query(DeviceId::Cuda(ordinal))?;
         // SAFETY: the caller keeps the stream alive.
-        Self::from_stream(unsafe { CudaContext::new(ordinal)?.wrap_borrowed_stream(stream) })
+        let stream = unsafe { CudaContext::new(ordinal)?.wrap_borrowed_stream(stream) };
+        Ok(Self::from_parts(info, Some(stream), true))
     }
 
-    fn from_parts(info: DeviceInfo, stream: Option<Arc<CudaStream>>) -> Self {
+    fn from_parts(
+        info: DeviceInfo,
+        stream: Option<Arc<CudaStream>>,
+        is_stream_borrowed: bool,
+    ) -> Self {
         let shared = Shared {
             info,
             attachments: Mutex::default(),
             cuda_scratch: Mutex::default(),
             host_scratch: Mutex::default(),
-            stream,
+            stream: stream.map(|stream| Arc::new(Stream::new(stream))),
+            is_stream_borrowed,
         };
         Self {
             shared: Arc::new(shared),
-            config: None,
+            config: config::Config::default(),
             overlaps: false,
         }
     }
@@ -110,33 +128,21 @@ impl Device {
 
     /// The stream that kernels queue their work on. [`Error::Unsupported`] for the CPU.
     pub fn stream(&self) -> Result<&Arc<CudaStream>> {
-        self.shared
-            .stream
-            .as_ref()
-            .ok_or_else(|| Error::unsupported("needs a CUDA device"))
+        Ok(&self.ordered_stream()?.cuda)
+    }
+
+    #[inline]
+    pub(crate) fn ordered_stream(&self) -> Result<&Arc<Stream>> {
+        let stream = self.shared.stream.as_ref();
+        stream.ok_or_else(|| Error::unsupported("needs a CUDA device"))
     }
 
     /// Waits for the work queued on the stream.
     pub fn synchronize(&self) -> Result<()> {
-        Ok(self
-            .shared
-            .stream
-            .as_ref()
-            .map_or(Ok(()), |stream| stream.synchronize())?)
-    }
-
-    /// The same device, asking kernels for one of the configurations that they declare.
-    #[must_use]
-    pub fn with_config(&self, config: Option<&'static str>) -> Self {
-        Self {
-            config,
-            ..self.clone()
+        if let Some(stream) = &self.shared.stream {
+            stream.cuda.synchronize()?;
         }
-    }
-
-    /// The configuration that the caller asked for. With `None`, the kernel chooses.
-    pub fn config(&self) -> Option<&'static str> {
-        self.config
+        Ok(())
     }
 
     /// The same device, on which a kernel may start while the one before it ends (sm_90 and later).

@@ -1,24 +1,66 @@
 //! Working memory that a device lends to kernels.
 
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 
-use super::{Device, buffer::Buffer};
+use super::{
+    Device,
+    buffer::Buffer,
+    stream::Stream,
+    usage::{Access, Usage},
+};
 use crate::{Element, Error, Result, sync::lock};
 
 /// Device memory lent to one kernel call. Its content is undefined.
 ///
-/// Hold it until the call's last launch is queued: other threads that share the device wait for
-/// it. The address stays valid as long as the device, so a CUDA graph may keep using it.
+/// Hold it until the call's last launch is queued. Nobody else gets the same memory meanwhile,
+/// neither another thread nor an op that the kernel calls. The address stays valid as long as the
+/// device, so a CUDA graph may keep using it.
 pub struct CudaScratch<'a> {
     address: u64,
     counters: u64,
-    _exclusive: MutexGuard<'a, CudaPool>,
+    slot: Slot,
+    slot_index: usize,
+    pool: &'a Mutex<CudaPool>,
 }
 
+/// A slot per loan that has been open at one time. A slot is `None` while it is lent.
+pub(super) type CudaPool = Vec<Option<Slot>>;
+
 #[derive(Default)]
-pub(super) struct CudaPool {
+pub(super) struct Slot {
+    /// The last is in use. Smaller ones stay allocated for the graphs that captured them.
     buffers: Vec<Buffer>,
     counters: Option<Buffer>,
+}
+
+impl Slot {
+    fn counters(&mut self, stream: &Arc<Stream>) -> Result<u64> {
+        let bytes = CudaScratch::COUNTERS * size_of::<u32>();
+        let counters = match &mut self.counters {
+            Some(counters) => counters,
+            none => none.insert(Buffer::zeroed_at_once(stream, bytes)?),
+        };
+        Ok(counters.address())
+    }
+
+    fn memory(&mut self, stream: &Arc<Stream>, bytes: usize) -> Result<u64> {
+        if let Some(buffer) = self.buffers.last().filter(|buffer| buffer.len() >= bytes) {
+            buffer.claim(Access::Write)?;
+            return Ok(buffer.address());
+        }
+        // Doubling bounds the waste.
+        let rounded = bytes.checked_next_power_of_two().unwrap_or(bytes);
+        let buffer = Buffer::new(Some(stream), rounded)?;
+        let address = buffer.address();
+        self.buffers.push(buffer);
+        Ok(address)
+    }
+}
+
+impl Drop for CudaScratch<'_> {
+    fn drop(&mut self) {
+        lock(self.pool)[self.slot_index] = Some(std::mem::take(&mut self.slot));
+    }
 }
 
 impl CudaScratch<'_> {
@@ -34,6 +76,10 @@ impl CudaScratch<'_> {
     /// The device address, aligned to 256 bytes.
     pub fn address(&self) -> u64 {
         self.address
+    }
+
+    pub(crate) fn usage(&self) -> Option<&Arc<Usage>> {
+        self.slot.buffers.last()?.usage()
     }
 }
 
@@ -66,36 +112,35 @@ impl<T> Drop for HostScratch<'_, T> {
     }
 }
 
+/// Always the first, so that a call finds the slot that it has grown before.
+fn take_first_free(pool: &mut CudaPool) -> (usize, Slot) {
+    for (index, slot) in pool.iter_mut().enumerate() {
+        if let Some(slot) = slot.take() {
+            return (index, slot);
+        }
+    }
+    pool.push(None);
+    (pool.len() - 1, Slot::default())
+}
+
 impl Device {
     /// Lends at least `bytes` of device memory. It allocates only when asked for more than before.
+    /// Loans nest, so a kernel may hold one while it calls other ops.
     pub fn cuda_scratch(&self, bytes: usize) -> Result<CudaScratch<'_>> {
-        let stream = self.stream()?;
-        let mut pool = lock(&self.shared.cuda_scratch);
-        let CudaPool { buffers, counters } = &mut *pool;
-        let counters = match counters {
-            Some(counters) => counters.address(),
-            None => counters
-                .insert(Buffer::zeroed_at_once(stream, 4 * CudaScratch::COUNTERS)?)
-                .address(),
+        let stream = self.ordered_stream()?;
+        let pool = &self.shared.cuda_scratch;
+        let (slot_index, slot) = take_first_free(&mut lock(pool));
+        // From here on, an error returns the slot.
+        let mut scratch = CudaScratch {
+            address: 0,
+            counters: 0,
+            slot,
+            slot_index,
+            pool,
         };
-        let address = match buffers.last() {
-            Some(buffer) if buffer.len() >= bytes => buffer.address(),
-            // Smaller buffers stay allocated for the graphs that captured them; doubling bounds the waste.
-            _ => {
-                let buffer = Buffer::new(
-                    Some(stream),
-                    bytes.checked_next_power_of_two().unwrap_or(bytes),
-                )?;
-                let address = buffer.address();
-                buffers.push(buffer);
-                address
-            }
-        };
-        Ok(CudaScratch {
-            address,
-            counters,
-            _exclusive: pool,
-        })
+        scratch.counters = scratch.slot.counters(stream)?;
+        scratch.address = scratch.slot.memory(stream, bytes)?;
+        Ok(scratch)
     }
 
     /// Lends `len` elements of host memory. Several threads may borrow at once.

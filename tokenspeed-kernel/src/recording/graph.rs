@@ -5,7 +5,11 @@ use std::ptr;
 use cudarc::driver::sys;
 
 use super::held::HeldCalls;
-use crate::{Device, Result, Value, cuda::check};
+use crate::{
+    Device, Result, Value,
+    cuda::check,
+    device::stream::{GraphUses, Stream},
+};
 
 /// Work that was captured once, and is launched as a whole.
 ///
@@ -23,6 +27,7 @@ use crate::{Device, Result, Value, cuda::check};
 pub struct Graph {
     executable: sys::CUgraphExec,
     calls: HeldCalls,
+    uses: GraphUses,
     device: Device,
 }
 
@@ -37,31 +42,29 @@ impl Graph {
     pub unsafe fn capture(device: &Device, work: impl FnOnce() -> Result<()>) -> Result<Self> {
         let capturing = Capturing::begin(device)?;
         let (calls, outcome) = HeldCalls::of_graph(work);
-        let graph = capturing.end();
-        let executable = graph.and_then(|graph| {
-            let mut executable = ptr::null_mut();
-            // SAFETY: the graph was just made, and an executable does not need its source.
-            unsafe {
-                let status = outcome
-                    .is_ok()
-                    .then(|| sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0));
-                sys::cuGraphDestroy(graph);
-                status
-                    .map_or(Ok(()), |status| check("cuGraphInstantiate", status))
-                    .map(|()| executable)
-            }
-        });
+        let (graph, uses) = capturing.end();
+        // The work's own error says more than the broken capture that follows from it.
         outcome?;
+        let mut executable = ptr::null_mut();
+        let graph = graph?;
+        // SAFETY: the graph is live, and the executable does not need it afterwards.
+        let status = unsafe { sys::cuGraphInstantiateWithFlags(&mut executable, graph.0, 0) };
+        check("cuGraphInstantiate", status)?;
         Ok(Self {
-            executable: executable?,
+            executable,
             calls,
+            uses,
             device: device.clone(),
         })
     }
 
-    /// Queues the graph on its device's stream.
+    /// Queues the graph on its device's stream, after other streams' work on its tensors.
     pub fn replay(&self) -> Result<()> {
-        let stream = self.device.stream()?;
+        let stream = self.device.ordered_stream()?;
+        for (usage, access) in &self.uses {
+            usage.claim(stream, *access)?;
+        }
+        let stream = &stream.cuda;
         stream.context().bind_to_thread()?;
         // SAFETY: the executable is live, and whoever captured it vouched for its memory.
         check("cuGraphLaunch", unsafe {
@@ -90,35 +93,41 @@ impl Drop for Graph {
     }
 }
 
-/// A stream in capture mode. It leaves that mode on a panic too.
-struct Capturing(sys::CUstream);
+/// What a capture gives, before it is made executable.
+struct Captured(sys::CUgraph);
 
-impl Capturing {
-    fn begin(device: &Device) -> Result<Self> {
-        let stream = device.stream()?;
-        stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-        Ok(Self(stream.cu_stream()))
-    }
-
-    fn end(self) -> Result<sys::CUgraph> {
-        std::mem::ManuallyDrop::new(self).take_graph()
-    }
-
-    fn take_graph(&self) -> Result<sys::CUgraph> {
-        let mut graph = ptr::null_mut();
-        // SAFETY: the device outlives this value, and so does its stream.
-        check("cuStreamEndCapture", unsafe {
-            sys::cuStreamEndCapture(self.0, &mut graph)
-        })
-        .map(|()| graph)
+impl Drop for Captured {
+    fn drop(&mut self) {
+        // SAFETY: nothing else has the graph.
+        unsafe { sys::cuGraphDestroy(self.0) };
     }
 }
 
-impl Drop for Capturing {
+/// A stream in capture mode. It leaves that mode on a panic too.
+struct Capturing<'a>(&'a Stream);
+
+impl<'a> Capturing<'a> {
+    fn begin(device: &'a Device) -> Result<Self> {
+        let stream = device.ordered_stream()?;
+        stream.begin_capture()?;
+        Ok(Self(stream))
+    }
+
+    fn end(self) -> (Result<Captured>, GraphUses) {
+        std::mem::ManuallyDrop::new(self).leave_capture_mode()
+    }
+
+    fn leave_capture_mode(&self) -> (Result<Captured>, GraphUses) {
+        let mut graph = ptr::null_mut();
+        // SAFETY: the stream is live, and the pointer is to a live value.
+        let status = unsafe { sys::cuStreamEndCapture(self.0.cuda.cu_stream(), &mut graph) };
+        let graph = check("cuStreamEndCapture", status).map(|()| Captured(graph));
+        (graph, self.0.take_graph_uses())
+    }
+}
+
+impl Drop for Capturing<'_> {
     fn drop(&mut self) {
-        // SAFETY: the graph was just made, and nothing else has it.
-        let _ = self
-            .take_graph()
-            .map(|graph| unsafe { sys::cuGraphDestroy(graph) });
+        drop(self.leave_capture_mode());
     }
 }

@@ -1,186 +1,47 @@
-//! Borrowed tensors: row-major and contiguous, over anyone's memory.
+//! Borrowed tensors, over anyone's memory.
 
 use std::{
     marker::PhantomData,
     ops::{Deref, Range},
+    slice,
     sync::Arc,
 };
 
 use cudarc::driver::{DevicePtr, DevicePtrMut, DeviceSlice};
-use smallvec::SmallVec;
 
-use super::byte_len;
-use crate::{DType, Device, DeviceId, Element, Error, Result};
-
-/// Where a tensor's elements are and what they are. [`View`] and [`ViewMut`] dereference to it.
-#[derive(Debug)]
-pub struct Layout {
-    pub(super) address: u64,
-    pub(super) dtype: DType,
-    pub(super) dims: SmallVec<[usize; 4]>,
-    pub(super) device: DeviceId,
-}
-
-impl Clone for Layout {
-    /// `SmallVec::clone` goes element by element.
-    #[inline]
-    fn clone(&self) -> Self {
-        Self {
-            dims: SmallVec::from_slice(&self.dims),
-            ..*self
-        }
-    }
-}
-
-impl Layout {
-    fn over<T: Element>(
-        address: u64,
-        len: usize,
-        dims: &[usize],
-        device: DeviceId,
-    ) -> Result<Self> {
-        let needed = byte_len(T::DTYPE, dims)? / size_of::<T>();
-        if needed != len {
-            return Err(Error::invalid(format!(
-                "dims {dims:?} need {needed} elements, but the memory holds {len}"
-            )));
-        }
-        Ok(Self {
-            address,
-            dtype: T::DTYPE,
-            dims: SmallVec::from_slice(dims),
-            device,
-        })
-    }
-
-    fn raw(device: &Device, address: u64, dtype: DType, dims: &[usize]) -> Result<Self> {
-        byte_len(dtype, dims)?;
-        if address == 0 || !address.is_multiple_of(dtype.size() as u64) {
-            return Err(Error::invalid(format!(
-                "{address:#x} is not an address of {dtype} elements"
-            )));
-        }
-        Ok(Self {
-            address,
-            dtype,
-            dims: SmallVec::from_slice(dims),
-            device: device.id(),
-        })
-    }
-
-    /// The type of the elements.
-    pub fn dtype(&self) -> DType {
-        self.dtype
-    }
-
-    /// The size of each dimension, outermost first.
-    pub fn dims(&self) -> &[usize] {
-        &self.dims
-    }
-
-    /// The number of elements.
-    pub fn len(&self) -> usize {
-        self.dims.iter().product()
-    }
-
-    /// Whether a dimension is zero.
-    pub fn is_empty(&self) -> bool {
-        self.len() == 0
-    }
-
-    /// The device that holds the elements.
-    pub fn device(&self) -> DeviceId {
-        self.device
-    }
-
-    /// The address to pass to a kernel launched on `device`.
-    /// [`Error::Unsupported`] for host memory, and an error for another GPU's.
-    pub fn cuda_address(&self, device: &Device) -> Result<u64> {
-        match self.device {
-            DeviceId::Cpu => Err(Error::unsupported(
-                "needs CUDA tensors, but they are on the cpu",
-            )),
-            own if own != device.id() => Err(Error::invalid(format!(
-                "a tensor on {own} was passed to {}",
-                device.id()
-            ))),
-            _ => Ok(self.address),
-        }
-    }
-
-    fn reshaped(&self, dims: &[usize]) -> Result<Self> {
-        if byte_len(self.dtype, dims)? != self.len() * self.dtype.size() {
-            return Err(Error::invalid(format!(
-                "a tensor of {:?} cannot have the dims {dims:?}",
-                self.dims
-            )));
-        }
-        Ok(Self {
-            dims: SmallVec::from_slice(dims),
-            ..*self
-        })
-    }
-
-    fn rows(&self, rows: Range<usize>) -> Result<Self> {
-        let Some((_, inner)) = self
-            .dims
-            .split_first()
-            .filter(|(len, _)| rows.start <= rows.end && rows.end <= **len)
-        else {
-            return Err(Error::invalid(format!(
-                "a tensor of {:?} has no rows {rows:?}",
-                self.dims
-            )));
-        };
-        let mut part = self.clone();
-        part.address += (rows.start * byte_len(self.dtype, inner)?) as u64;
-        part.dims[0] = rows.len();
-        Ok(part)
-    }
-
-    fn host_elements<T: Element>(&self) -> Result<*mut [T]> {
-        if self.device != DeviceId::Cpu {
-            return Err(Error::unsupported(format!(
-                "needs host tensors, but they are on {}",
-                self.device
-            )));
-        }
-        if self.dtype != T::DTYPE {
-            return Err(Error::unsupported(format!(
-                "needs {}, but the tensor is {}",
-                T::DTYPE,
-                self.dtype
-            )));
-        }
-        Ok(std::ptr::slice_from_raw_parts_mut(
-            self.address as *mut T,
-            self.len(),
-        ))
-    }
-}
-
-/// cudarc frees and reuses a slice in the order of its own stream, so no other may touch it unseen.
-fn check_same_stream<T>(device: &Device, slice: &impl DeviceSlice<T>) -> Result<()> {
-    let (ours, theirs) = (device.stream()?, slice.stream());
-    if Arc::ptr_eq(ours, theirs) || ours == theirs {
-        return Ok(());
-    }
-    Err(Error::invalid(
-        "the slice belongs to another stream: make the device with `Device::from_stream`, or use `from_raw`",
-    ))
-}
+use super::{Layout, Rows, RowsMut, byte_len, layout::Origin, strides};
+use crate::{
+    DType, Device, DeviceId, Element, Error, Result,
+    device::usage::{Access, Usage},
+};
 
 /// A tensor that a kernel reads.
+///
+/// No method copies elements. A view of part of a tensor is strided: its rows have gaps between them.
+///
+/// ```
+/// use tokenspeed_kernel::View;
+/// let matrix = View::from_slice(&[1, 2, 3, 4, 5, 6], &[2, 3])?;
+/// let right = matrix.narrow(1, 1, 2)?;
+/// assert_eq!((right.dims(), right.strides()), (&[2, 2][..], &[3, 1][..]));
+/// assert_eq!(right.as_rows::<i32>()?[1], [5, 6]);
+/// assert_eq!(matrix.transpose(0, 1)?.strides(), [1, 3]);
+/// # Ok::<(), tokenspeed_kernel::Error>(())
+/// ```
 #[derive(Clone, Debug)]
-pub struct View<'a>(pub(super) Layout, pub(super) PhantomData<&'a [u8]>);
+pub struct View<'a>(Layout, PhantomData<&'a [u8]>);
 
 impl<'a> View<'a> {
+    /// The memory of `layout` must be borrowed for `'a`.
+    #[inline]
+    pub(super) fn of(layout: Layout) -> Self {
+        Self(layout, PhantomData)
+    }
+
     /// Views host memory.
     pub fn from_slice<T: Element>(values: &'a [T], dims: &[usize]) -> Result<Self> {
-        Ok(Self(
-            Layout::over::<T>(values.as_ptr() as u64, values.len(), dims, DeviceId::Cpu)?,
-            PhantomData,
-        ))
+        let address = values.as_ptr() as u64;
+        slice_layout::<T>(DeviceId::Cpu, address, values.len(), dims).map(Self::of)
     }
 
     /// Views a cudarc slice of the device's stream.
@@ -191,13 +52,10 @@ impl<'a> View<'a> {
     ) -> Result<Self> {
         check_same_stream(device, slice)?;
         let (address, _ordered) = slice.device_ptr(device.stream()?);
-        Ok(Self(
-            Layout::over::<T>(address, slice.len(), dims, device.id())?,
-            PhantomData,
-        ))
+        cudarc_layout::<T>(device, address, slice.len(), dims).map(Self::of)
     }
 
-    /// Views memory of `device` by its address.
+    /// Views memory of `device` by its address. Its uses on other streams are yours to order.
     ///
     /// # Safety
     /// The memory must hold `dims` elements of `dtype`, and stay valid and unchanged during `'a`
@@ -208,50 +66,110 @@ impl<'a> View<'a> {
         dtype: DType,
         dims: &[usize],
     ) -> Result<Self> {
-        Ok(Self(
-            Layout::raw(device, address, dtype, dims)?,
-            PhantomData,
-        ))
+        // SAFETY: the caller vouches for the elements.
+        unsafe { Self::from_raw_strided(device, address, dtype, dims, &strides::contiguous(dims)) }
     }
 
-    /// The elements. [`Error::Unsupported`] unless they are on the host and of type `T`.
+    /// As [`from_raw`](Self::from_raw), with strides in elements, as PyTorch and DLPack give them.
+    ///
+    /// # Safety
+    /// As `from_raw`, for the elements that the strides reach.
+    pub unsafe fn from_raw_strided(
+        device: &Device,
+        address: u64,
+        dtype: DType,
+        dims: &[usize],
+        strides: &[usize],
+    ) -> Result<Self> {
+        raw_layout(device, address, dtype, dims, strides).map(Self::of)
+    }
+
+    /// The elements. [`Error::Unsupported`] unless they are on the host, contiguous and of type `T`.
     pub fn as_slice<T: Element>(&self) -> Result<&'a [T]> {
-        // SAFETY: the view borrows this host memory for `'a`, and its type was checked.
-        Ok(unsafe { &*self.0.host_elements()? })
+        let first = self.host_pointer()?;
+        self.check_contiguous()?;
+        // SAFETY: the view borrows these elements for `'a`, and their type was checked.
+        Ok(unsafe { slice::from_raw_parts(first, self.len()) })
     }
 
-    /// The same elements under other dimensions.
+    /// The rows along the last dimension, at any pitch. [`Error::Unsupported`] unless they are on
+    /// the host, of type `T`, and each is contiguous.
+    pub fn as_rows<T: Element>(&self) -> Result<Rows<'a, T>> {
+        // SAFETY: the view borrows these elements for `'a`.
+        unsafe { Rows::new(&self.0) }
+    }
+
+    /// The same elements under other dimensions. An error if the strides do not allow that.
     pub fn reshape(&self, dims: &[usize]) -> Result<Self> {
-        Ok(Self(self.0.reshaped(dims)?, PhantomData))
+        self.0.clone().reshaped(dims).map(Self::of)
     }
 
     /// A range of the outermost dimension.
     pub fn rows(&self, rows: Range<usize>) -> Result<Self> {
-        Ok(Self(self.0.rows(rows)?, PhantomData))
+        self.0.clone().rows(rows).map(Self::of)
+    }
+
+    /// The `len` entries of dimension `dim` from `start` on.
+    pub fn narrow(&self, dim: usize, start: usize, len: usize) -> Result<Self> {
+        self.0.clone().narrowed(dim, start, len).map(Self::of)
+    }
+
+    /// The view with two dimensions swapped.
+    pub fn transpose(&self, first: usize, second: usize) -> Result<Self> {
+        self.0.clone().transposed(first, second).map(Self::of)
+    }
+
+    /// Elements of this contiguous view, under any dimensions and strides that stay inside it.
+    pub fn as_strided(&self, dims: &[usize], strides: &[usize]) -> Result<Self> {
+        self.0.clone().restrided(dims, strides).map(Self::of)
+    }
+
+    /// The same bytes as elements of `dtype`, which scales the last dimension. Packed elements
+    /// come from bytes, and are read as bytes, in this way.
+    ///
+    /// ```
+    /// use tokenspeed_kernel::{DType, View};
+    /// let weights = View::from_slice(&[0u8; 64], &[4, 16])?.reinterpret(DType::I4)?;
+    /// assert_eq!(weights.dims(), [4, 32]);
+    /// # Ok::<(), tokenspeed_kernel::Error>(())
+    /// ```
+    pub fn reinterpret(&self, dtype: DType) -> Result<Self> {
+        self.0.clone().reinterpreted(dtype).map(Self::of)
     }
 
     /// The same view for a shorter time.
+    #[inline]
     pub fn reborrow(&self) -> View<'_> {
         self.clone()
     }
 }
 
-/// A tensor that a kernel writes.
+/// A tensor that a kernel writes. It may be strided like a [`View`], but no two of its elements
+/// share memory.
+///
+/// ```
+/// use tokenspeed_kernel::ViewMut;
+/// let mut fused = [0.0f32; 2 * 6];
+/// let (q, k) = ViewMut::from_slice(&mut fused, &[2, 3, 2])?.split(1, 2)?;
+/// assert_eq!((q.dims(), k.dims()), (&[2, 2, 2][..], &[2, 1, 2][..]));
+/// k.into_rows::<f32>()?[1].fill(7.0);
+/// assert_eq!(fused[9..], [0.0, 7.0, 7.0]);
+/// # Ok::<(), tokenspeed_kernel::Error>(())
+/// ```
 #[derive(Debug)]
-pub struct ViewMut<'a>(pub(super) Layout, pub(super) PhantomData<&'a mut [u8]>);
+pub struct ViewMut<'a>(Layout, PhantomData<&'a mut [u8]>);
 
 impl<'a> ViewMut<'a> {
+    /// The memory of `layout` must be borrowed exclusively for `'a`.
+    #[inline]
+    pub(super) fn of(layout: Layout) -> Self {
+        Self(layout.with_access(Access::Write), PhantomData)
+    }
+
     /// Views host memory.
     pub fn from_slice<T: Element>(values: &'a mut [T], dims: &[usize]) -> Result<Self> {
-        Ok(Self(
-            Layout::over::<T>(
-                values.as_mut_ptr() as u64,
-                values.len(),
-                dims,
-                DeviceId::Cpu,
-            )?,
-            PhantomData,
-        ))
+        let address = values.as_mut_ptr() as u64;
+        slice_layout::<T>(DeviceId::Cpu, address, values.len(), dims).map(Self::of)
     }
 
     /// Views a cudarc slice of the device's stream.
@@ -263,10 +181,7 @@ impl<'a> ViewMut<'a> {
         check_same_stream(device, slice)?;
         let len = slice.len();
         let (address, _ordered) = slice.device_ptr_mut(device.stream()?);
-        Ok(Self(
-            Layout::over::<T>(address, len, dims, device.id())?,
-            PhantomData,
-        ))
+        cudarc_layout::<T>(device, address, len, dims).map(Self::of)
     }
 
     /// Views memory of `device` by its address.
@@ -279,45 +194,99 @@ impl<'a> ViewMut<'a> {
         dtype: DType,
         dims: &[usize],
     ) -> Result<Self> {
-        Ok(Self(
-            Layout::raw(device, address, dtype, dims)?,
-            PhantomData,
-        ))
+        // SAFETY: the caller vouches for the elements.
+        unsafe { Self::from_raw_strided(device, address, dtype, dims, &strides::contiguous(dims)) }
     }
 
-    /// The elements. [`Error::Unsupported`] unless they are on the host and of type `T`.
+    /// As [`from_raw`](Self::from_raw), with strides in elements, as PyTorch and DLPack give them.
+    ///
+    /// # Safety
+    /// As `from_raw`, for the elements that the strides reach.
+    pub unsafe fn from_raw_strided(
+        device: &Device,
+        address: u64,
+        dtype: DType,
+        dims: &[usize],
+        strides: &[usize],
+    ) -> Result<Self> {
+        let layout = raw_layout(device, address, dtype, dims, strides)?;
+        layout.check_disjoint()?;
+        Ok(Self::of(layout))
+    }
+
+    /// The elements. [`Error::Unsupported`] unless they are on the host, contiguous and of type `T`.
     pub fn into_slice<T: Element>(self) -> Result<&'a mut [T]> {
-        // SAFETY: the view borrows this host memory exclusively for `'a`, and its type was checked.
-        Ok(unsafe { &mut *self.0.host_elements()? })
+        let first = self.host_pointer()?;
+        self.check_contiguous()?;
+        // SAFETY: the view borrows these elements exclusively for `'a`, and their type was checked.
+        Ok(unsafe { slice::from_raw_parts_mut(first, self.len()) })
     }
 
-    /// The same elements under other dimensions.
+    /// As [`View::as_rows`], to write.
+    pub fn into_rows<T: Element>(self) -> Result<RowsMut<'a, T>> {
+        // SAFETY: the view borrows these elements exclusively for `'a`, and they are disjoint.
+        unsafe { RowsMut::new(&self.0) }
+    }
+
+    /// The same elements under other dimensions. An error if the strides do not allow that.
     pub fn reshape(self, dims: &[usize]) -> Result<Self> {
-        Ok(Self(self.0.reshaped(dims)?, PhantomData))
+        self.0.reshaped(dims).map(Self::of)
     }
 
     /// A range of the outermost dimension.
     pub fn rows(self, rows: Range<usize>) -> Result<Self> {
-        Ok(Self(self.0.rows(rows)?, PhantomData))
+        self.0.rows(rows).map(Self::of)
+    }
+
+    /// The `len` entries of dimension `dim` from `start` on.
+    pub fn narrow(self, dim: usize, start: usize, len: usize) -> Result<Self> {
+        self.0.narrowed(dim, start, len).map(Self::of)
+    }
+
+    /// The view with two dimensions swapped.
+    pub fn transpose(self, first: usize, second: usize) -> Result<Self> {
+        self.0.transposed(first, second).map(Self::of)
+    }
+
+    /// As [`View::as_strided`]. An error if two elements would share memory.
+    pub fn into_strided(self, dims: &[usize], strides: &[usize]) -> Result<Self> {
+        let layout = self.0.restrided(dims, strides)?;
+        layout.check_disjoint()?;
+        Ok(Self::of(layout))
+    }
+
+    /// As [`View::reinterpret`].
+    pub fn reinterpret(self, dtype: DType) -> Result<Self> {
+        self.0.reinterpreted(dtype).map(Self::of)
     }
 
     /// The outermost dimension before `row`, and from it on.
     pub fn split_at(self, row: usize) -> Result<(Self, Self)> {
-        let before = self.0.rows(0..row)?;
-        Ok((
-            Self(before, PhantomData),
-            Self(self.0.rows(row..self.dims()[0])?, PhantomData),
-        ))
+        self.split(0, row)
+    }
+
+    /// Dimension `dim` before `at`, and from it on.
+    pub fn split(self, dim: usize, at: usize) -> Result<(Self, Self)> {
+        let (before, after) = self.0.split(dim, at)?;
+        Ok((Self::of(before), Self::of(after)))
     }
 
     /// The same view for a shorter time, leaving this one usable afterwards.
+    #[inline]
     pub fn reborrow(&mut self) -> ViewMut<'_> {
         ViewMut(self.0.clone(), PhantomData)
     }
 
+    /// The same elements to read, leaving this view usable afterwards.
+    #[inline]
+    pub fn as_view(&self) -> View<'_> {
+        View::of(self.0.clone().with_access(Access::Read))
+    }
+
     /// Gives up the right to write.
+    #[inline]
     pub fn into_view(self) -> View<'a> {
-        View(self.0, PhantomData)
+        View::of(self.0.with_access(Access::Read))
     }
 }
 
@@ -335,4 +304,67 @@ impl Deref for ViewMut<'_> {
     fn deref(&self) -> &Layout {
         &self.0
     }
+}
+
+#[inline]
+fn slice_layout<T: Element>(
+    device: DeviceId,
+    address: u64,
+    len: usize,
+    dims: &[usize],
+) -> Result<Layout> {
+    let needed = byte_len(T::DTYPE, dims)? / size_of::<T>();
+    if needed != len {
+        return Err(Error::invalid(format!(
+            "dims {dims:?} need {needed} elements, but the memory holds {len}"
+        )));
+    }
+    Layout::contiguous(device, address, T::DTYPE, dims)
+}
+
+fn cudarc_layout<T: Element>(
+    device: &Device,
+    address: u64,
+    len: usize,
+    dims: &[usize],
+) -> Result<Layout> {
+    let origin = Origin {
+        usage: Usage::new(device.ordered_stream()?),
+        access: Access::Read,
+        is_lent: true,
+    };
+    Ok(slice_layout::<T>(device.id(), address, len, dims)?.placed(address, Some(origin)))
+}
+
+fn raw_layout(
+    device: &Device,
+    address: u64,
+    dtype: DType,
+    dims: &[usize],
+    strides: &[usize],
+) -> Result<Layout> {
+    let alignment = dtype.size() as u64;
+    // PyTorch gives an empty tensor a null address, which no slice may have.
+    let address = if address == 0 && dims.contains(&0) {
+        alignment
+    } else {
+        address
+    };
+    if address == 0 || !address.is_multiple_of(alignment) {
+        return Err(Error::invalid(format!(
+            "{address:#x} is not an address of {dtype} elements"
+        )));
+    }
+    Layout::strided(device.id(), address, dtype, dims, strides)
+}
+
+/// cudarc frees and reuses a slice in the order of its own stream, so a view must know that stream.
+fn check_same_stream<T>(device: &Device, slice: &impl DeviceSlice<T>) -> Result<()> {
+    let ours = device.stream()?;
+    if Arc::ptr_eq(ours, slice.stream()) || ours == slice.stream() {
+        return Ok(());
+    }
+    Err(Error::invalid(
+        "the slice belongs to another stream: make the device with `Device::from_stream`, or use `from_raw`",
+    ))
 }
