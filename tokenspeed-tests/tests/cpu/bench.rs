@@ -340,6 +340,7 @@ fn ctrl_c_keeps_the_finished_results() {
 }
 
 #[test]
+#[ignore = "needs Open MPI's mpirun, which .ci/run installs"]
 fn shards_under_mpirun_cover_each_problem_once() {
     let sandbox = Sandbox::new();
     let mut mpirun = std::process::Command::new("mpirun");
