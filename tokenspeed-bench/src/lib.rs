@@ -31,6 +31,7 @@ mod app;
 mod check;
 mod error;
 mod files;
+mod flag_values;
 mod gpu;
 pub mod plugins;
 mod results;

@@ -10,7 +10,7 @@ use super::{
     worker::{Event, Supervisor, Uplink},
     world::catch,
 };
-use crate::{Error, Result, plugins::seconds, terminal};
+use crate::{Error, Result, flag_values::seconds, terminal};
 
 /// The conventional status after Ctrl-C.
 const INTERRUPTED: u8 = 130;

@@ -8,10 +8,11 @@ use std::{
 use serde::Serialize;
 use tokenspeed_kernel::Shape;
 
-use super::{percent, tables::FormatFlag};
+use super::tables::FormatFlag;
 use crate::{
     App, CaseResult, Error, Outcome, Result, Timer,
     files::{self, Input},
+    flag_values::percent,
     stats,
     table::{Format, Table, figure},
     terminal,

@@ -22,8 +22,6 @@ mod timing;
 mod tune;
 mod verify;
 
-use std::time::Duration;
-
 pub use self::{
     compare::compare,
     cycle_trace::cycle_trace,
@@ -93,34 +91,4 @@ impl Results {
     fn of(world: &World) -> Result<&[CaseResult]> {
         Ok(&world.get::<Self>()?.0)
     }
-}
-
-pub(crate) fn seconds(text: &str) -> Result<Duration, String> {
-    let seconds = text
-        .trim_end_matches('s')
-        .parse()
-        .ok()
-        .filter(|&seconds| seconds > 0.0);
-    seconds
-        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
-        .ok_or("expected a positive number of seconds".into())
-}
-
-/// A percentage from 0 up, as a share of 1.
-fn percent(text: &str) -> Result<f64, String> {
-    let percent = text
-        .trim_end_matches('%')
-        .parse::<f64>()
-        .ok()
-        .filter(|percent| percent.is_finite() && *percent >= 0.0);
-    percent
-        .map(|percent| percent / 100.0)
-        .ok_or("expected a percentage such as 2.5".into())
-}
-
-fn positive(text: &str) -> Result<usize, String> {
-    text.parse()
-        .ok()
-        .filter(|&count| count > 0)
-        .ok_or("expected a positive integer".into())
 }

@@ -4,9 +4,10 @@ use std::time::{Duration, Instant};
 
 use tokenspeed_kernel::{Device, DeviceInfo};
 
-use super::{REPLAY, TUNE, percent, positive, seconds};
+use super::{REPLAY, TUNE};
 use crate::{
     App, Cache, Environment, Error, Result, Stage, Timer, Timing, Verdict, Workbench, World,
+    flag_values::{percent, positive, seconds},
     gpu::{self, Nvml},
     terminal,
     timer::{Method, Stopwatch},

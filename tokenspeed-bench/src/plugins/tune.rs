@@ -7,8 +7,10 @@ use tokenspeed_kernel::{
     selection::{self, Tuned, TuningTable},
 };
 
-use super::{Results, TUNE, plan, positive, replay, shard};
-use crate::{App, Error, Outcome, Result, Stage, Task, World, stats, terminal};
+use super::{Results, TUNE, plan, replay, shard};
+use crate::{
+    App, Error, Outcome, Result, Stage, Task, World, flag_values::positive, stats, terminal,
+};
 
 /// A candidate that beats selection's own choice by less than this and their samples' noise may only have been lucky.
 const LEAST_GAIN: f64 = 0.02;

@@ -8,8 +8,10 @@ use std::path::PathBuf;
 use tokenspeed_kernel::{DeviceId, DeviceInfo, OpTable, Problem};
 use traffic::Traffic;
 
-use super::{REPLAY, plan, positive};
-use crate::{App, Error, Result, Stage, Task, World, files::Input, terminal};
+use super::{REPLAY, plan};
+use crate::{
+    App, Error, Result, Stage, Task, World, files::Input, flag_values::positive, terminal,
+};
 
 #[derive(clap::Args)]
 #[group(id = "captures")]

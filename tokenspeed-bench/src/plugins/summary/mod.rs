@@ -7,7 +7,7 @@ use std::path::PathBuf;
 pub(super) use cycles::task_table;
 use serde_json::json;
 
-use super::{positive, tables::FormatFlag};
+use super::tables::FormatFlag;
 use crate::{
     App, Result,
     files::{
@@ -15,6 +15,7 @@ use crate::{
         cycles::Cycles,
         profile::{Profile, Usage},
     },
+    flag_values::positive,
     table::{Format, Table, figure},
     terminal,
 };
