@@ -1,14 +1,19 @@
 //! `doctor`: what this machine has, and what to install for the rest.
 
+use std::process::Command;
+
 use tokenspeed_kernel::{
     DeviceId, DeviceInfo,
-    cuda::{self, Library},
+    cuda::{self, Library, cudarc::driver::sys::CUDA_VERSION},
 };
 
 use crate::{App, Result, terminal};
 
 /// The CUDA version of the built-in PTX.
 const OLDEST_DRIVER: (u32, u32) = (12, 4);
+
+/// The CUDA version that cudarc's bindings were built for. CUDA writes 12.4 as 12040.
+const BINDINGS: (u32, u32) = (CUDA_VERSION / 1000, CUDA_VERSION % 1000 / 10);
 
 #[derive(clap::Args)]
 struct Flags {}
@@ -37,6 +42,46 @@ fn cpu_features() -> &'static str {
         return "AVX2 and FMA";
     }
     "baseline vectors only"
+}
+
+/// The version of the `nvcc` on the path, which `cuda-version-from-build-system` would take.
+fn toolkit_version() -> Option<(u32, u32)> {
+    let output = Command::new("nvcc").arg("--version").output().ok()?;
+    let text = String::from_utf8_lossy(&output.stdout);
+
+    // One line reads "Cuda compilation tools, release 12.4, V12.4.131".
+    let (_, release) = text.split_once(", release ")?;
+    let (version, _) = release.split_once(',')?;
+    let (major, minor) = version.split_once('.')?;
+    Some((major.parse().ok()?, minor.parse().ok()?))
+}
+
+/// How to build bindings for the toolkit, or else the driver, if it has another version.
+fn bindings_remedy() -> Option<String> {
+    let (installed, version, feature) = match toolkit_version() {
+        Some(version) => ("nvcc", version, "cuda-version-from-build-system"),
+        None => (
+            "the driver",
+            cuda::driver_version().ok()?,
+            "that version's cuda-* feature",
+        ),
+    };
+    if version == BINDINGS {
+        return None;
+    }
+
+    let (major, minor) = version;
+    Some(format!(
+        "; {installed} is for {major}.{minor}. If other users of cudarc need that version, turn off \
+         the default features of tokenspeed-kernel and tokenspeed-bench, and turn on builtin and {feature}"
+    ))
+}
+
+fn print_bindings() -> Result<()> {
+    let (major, minor) = BINDINGS;
+    let remedy = bindings_remedy().unwrap_or_default();
+    let details = format!("bindings for CUDA {major}.{minor}{remedy}");
+    line(true, "cudarc", details)
 }
 
 fn run(_: Flags) -> Result<()> {
@@ -74,6 +119,7 @@ fn run(_: Flags) -> Result<()> {
             format_args!("{error}. GPU kernels need NVIDIA's driver 550 or later"),
         )?,
     }
+    print_bindings()?;
     for id in (0..cuda::device_count().unwrap_or(0)).map(DeviceId::Cuda) {
         match DeviceInfo::query(id) {
             Ok(DeviceInfo {
