@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::{cargo, ptx, run as run_command, toolchain::Toolchain};
+use crate::{cargo, compat, ptx, run as run_command, toolchain::Toolchain};
 
 const OUTSIDE: &str = "--manifest-path examples/outside-crate/Cargo.toml";
 
@@ -24,10 +24,13 @@ pub fn run() -> Result<()> {
         eprintln!("$ cargo {step}");
         run_command(cargo(step).env("RUSTDOCFLAGS", "-D warnings"))?;
     }
-    // These need NVRTC, or take long.
+
+    // These need NVRTC or MPI, or take long. `--workspace` reuses the build of the tests above.
     let nvrtc = Toolchain::find()?.library;
     run_command(
-        cargo("test --workspace --test cpu -- --ignored")
+        cargo("test --workspace --lib --test cpu -- --ignored")
             .env("TOKENSPEED_KERNEL_NVRTC_PATH", nvrtc),
-    )
+    )?;
+
+    compat::run()
 }

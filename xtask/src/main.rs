@@ -2,6 +2,7 @@
 
 mod bench;
 mod ci;
+mod compat;
 mod dist;
 mod llama;
 mod ptx;
@@ -36,6 +37,8 @@ enum Task {
     Ptx(ptx::Args),
     /// Gather the benchmark, examples and GPU tests for a host that has no Rust
     Dist(dist::Args),
+    /// Check that the API, programs and sample files of each release still work
+    Compat,
     /// Run every check that CI runs
     Ci,
 }
@@ -46,6 +49,7 @@ fn main() -> ExitCode {
         Task::Llama { args } => (llama::run(args), 2),
         Task::Ptx(args) => (ptx::run(&args), 1),
         Task::Dist(args) => (dist::run(&args), 1),
+        Task::Compat => (compat::run(), 1),
         Task::Ci => (ci::run(), 1),
     };
     outcome.map_or_else(
@@ -133,4 +137,43 @@ fn build_and_become(build: &mut Command, args: Vec<OsString>) -> Result<()> {
         .and_then(|message| message["executable"].as_str())
         .context("cargo built no executable")?;
     Err(Command::new(program).args(args).exec()).with_context(|| format!("cannot start {program}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(line: &str) -> Result<Task, clap::Error> {
+        Task::try_parse_from(["xtask"].into_iter().chain(line.split(' ')))
+    }
+
+    #[test]
+    fn the_released_commands_keep_their_flags_and_defaults() -> Result<()> {
+        assert!(matches!(parse("ci")?, Task::Ci));
+
+        let passed_on = ["--help", "-h", "--with", "a"];
+        let flags = passed_on.join(" ");
+        let bench = parse(&format!("bench {flags}"))?;
+        let llama = parse(&format!("llama {flags}"))?;
+        assert!(matches!(bench, Task::Bench { args } if args == passed_on));
+        assert!(matches!(llama, Task::Llama { args } if args == passed_on));
+
+        for (line, check, folder) in [
+            ("ptx", false, None),
+            ("ptx --check", true, None),
+            ("ptx --check kernels", true, Some(Path::new("kernels"))),
+        ] {
+            let Task::Ptx(args) = parse(line)? else {
+                panic!("`{line}` is another command");
+            };
+            assert_eq!(args.check, check, "{line}");
+            assert_eq!(args.folder.as_deref(), folder, "{line}");
+        }
+
+        for line in ["dist", "dist --out folder"] {
+            assert!(matches!(parse(line)?, Task::Dist(_)), "{line}");
+        }
+        assert!(parse("dist --out").is_err());
+        Ok(())
+    }
 }
