@@ -3,6 +3,7 @@
 mod bench;
 mod capture;
 mod compare;
+mod doctor;
 mod full_disk;
 mod kernels;
 mod megakernel;
@@ -11,6 +12,8 @@ mod nvrtc;
 mod nvtx;
 mod outside;
 mod profiles;
+mod released_flags;
+mod released_variables;
 mod replay;
 mod reports;
 mod samples;
