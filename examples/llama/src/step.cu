@@ -1,10 +1,11 @@
 // The GPU side of step.rs.
 // ptx: step sm_80
 
-extern "C" __global__ void begin_step(const unsigned* embeddings, const int* next, unsigned* row, int* cursor,
-                                      int* tokens, int words) {
+extern "C" __global__ void begin_step(const unsigned* embeddings, const int* next, unsigned* row,
+                                      int* cursor, int* tokens, int words) {
     const int token = max(*next, 0);
-    for (int at = threadIdx.x; at < words; at += blockDim.x) row[at] = embeddings[size_t(token) * words + at];
+    for (int at = threadIdx.x; at < words; at += blockDim.x)
+        row[at] = embeddings[size_t(token) * words + at];
     if (threadIdx.x > 0) return;
     const int position = cursor[1];
     tokens[position] = *next, cursor[0] = position, cursor[1] = position + 1;

@@ -50,7 +50,8 @@ extern "C" __global__ void tokenspeed_bench_mma(float* zeros, int rounds) {
     UNROLL for (int i = 0; i < 32; ++i) sum[i / 4][i % 4] = zeros[i];
 #pragma unroll 1
     for (int round = 0; round < rounds; ++round) {
-        UNROLL for (int i = 0; i < 8; ++i) mma(Bf16{}, sum[i], {zero, zero, zero, zero}, zero, zero);
+        UNROLL for (int i = 0; i < 8; ++i)
+            mma(Bf16{}, sum[i], {zero, zero, zero, zero}, zero, zero);
     }
     UNROLL for (int i = 0; i < 32; ++i) total += sum[i / 4][i % 4];
     if (total != 0) zeros[0] = total;

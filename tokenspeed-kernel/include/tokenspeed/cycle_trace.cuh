@@ -19,15 +19,16 @@ struct TraceBuffer {
 
 // One worker's recorder. Its records count once it is destroyed.
 //
-// A lane is a header and `capacity` records, of three 16-byte words each. The header is a stamp at the
-// start, one at the end, and {records begun, the timer's step}. A record is its two stamps, and
+// A lane is a header and `capacity` records, of three 16-byte words each. The header is a stamp at
+// the start, one at the end, and {records begun, the timer's step}. A record is its two stamps, and
 // {type, 1 for a wait, owner, task}. A stamp is {clock64, %globaltimer}: the first is fine but each
 // multiprocessor's own, the second coarse but common.
 class Tracer {
   public:
-    // Of the threads that pass the same `worker`, exactly one may be the leader. For the others, and for a
-    // worker that the buffer has no lane for, every call does nothing.
-    __device__ __forceinline__ Tracer(TraceBuffer buffer, unsigned worker, bool is_leader) : capacity_(buffer.capacity) {
+    // Of the threads that pass the same `worker`, exactly one may be the leader. For the others,
+    // and for a worker that the buffer has no lane for, every call does nothing.
+    __device__ __forceinline__ Tracer(TraceBuffer buffer, unsigned worker, bool is_leader)
+        : capacity_(buffer.capacity) {
         if (!is_leader || worker >= buffer.workers) return;
         lane_ = buffer.lanes + 3 * (1ull + capacity_) * worker;
         calibrate(lane_[0]);
@@ -40,11 +41,15 @@ class Tracer {
     Tracer(const Tracer&) = delete;
     Tracer& operator=(const Tracer&) = delete;
 
-    // Starts a task, which ends any that is open. `type` indexes the host's names. `owner` is what the
-    // task belongs to, such as a layer, and `task` its number there.
-    __device__ __forceinline__ void begin(unsigned type, unsigned owner, unsigned task) { open({type, 0, owner, task}); }
+    // Starts a task, which ends any that is open. `type` indexes the host's names. `owner` is what
+    // the task belongs to, such as a layer, and `task` its number there.
+    __device__ __forceinline__ void begin(unsigned type, unsigned owner, unsigned task) {
+        open({type, 0, owner, task});
+    }
     // The same for the time spent waiting before that task can start.
-    __device__ __forceinline__ void begin_wait(unsigned type, unsigned owner, unsigned task) { open({type, 1, owner, task}); }
+    __device__ __forceinline__ void begin_wait(unsigned type, unsigned owner, unsigned task) {
+        open({type, 1, owner, task});
+    }
 
     // Call it before signalling the tasks that depend on this one.
     __device__ __forceinline__ void end() {
@@ -70,7 +75,8 @@ class Tracer {
 
     static __device__ __forceinline__ ulonglong2 stamp() {
         ulonglong2 now;
-        asm volatile("mov.u64 %0, %%clock64; mov.u64 %1, %%globaltimer;" : "=l"(now.x), "=l"(now.y)::"memory");
+        asm volatile("mov.u64 %0, %%clock64; mov.u64 %1, %%globaltimer;"
+                     : "=l"(now.x), "=l"(now.y)::"memory");
         return now;
     }
 

@@ -65,7 +65,8 @@ struct Fp8 {
         // In fp16's fields the bits read as the value over 256. Only NaN carries into bit 14.
         const u32 spread = __byte_perm(four, 0, HALF ? 0x3424 : 0x1404);
         const u32 magnitude = (spread & 0x7f007f00) >> 1;
-        const u32 scaled = (spread & 0x80008000) | magnitude | ((magnitude + 0x00800080) & 0x40004000);
+        const u32 scaled =
+            (spread & 0x80008000) | magnitude | ((magnitude + 0x00800080) & 0x40004000);
         asm("mul.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(scaled), "r"(0x5c005c00));
 #endif
         return pair;
@@ -87,6 +88,8 @@ struct Fp8 {
         return pair;
     }
 #else
-    static __device__ __noinline__ u32 narrow_pair(float low, float high) { return narrow(low) | narrow(high) << 8; }
+    static __device__ __noinline__ u32 narrow_pair(float low, float high) {
+        return narrow(low) | narrow(high) << 8;
+    }
 #endif
 };

@@ -12,15 +12,18 @@ struct Pack {
     u32 words[(WIDTH + 1) / 2];
 
     static INLINE Pack load(const u16* from) {
-        if constexpr (WIDTH == 1) return {*from};
+        if constexpr (WIDTH == 1)
+            return {*from};
         else {
             const uint4 v = *(const uint4*)from;
             return {v.x, v.y, v.z, v.w};
         }
     }
     INLINE void store(u16* to) const {
-        if constexpr (WIDTH == 1) *to = words[0];
-        else *(uint4*)to = {words[0], words[1], words[2], words[3]};
+        if constexpr (WIDTH == 1)
+            *to = words[0];
+        else
+            *(uint4*)to = {words[0], words[1], words[2], words[3]};
     }
     INLINE float operator[](int i) const { return T::widen(words[i / 2] >> i % 2 * 16); }
 
@@ -28,7 +31,8 @@ struct Pack {
     template <class Value>
     static INLINE Pack of(Value value) {
         Pack pack;
-        UNROLL for (int i = 0; i < WIDTH; i += 2) pack.words[i / 2] = T::narrow_pair(value(i), WIDTH == 1 ? 0.f : value(i + 1));
+        UNROLL for (int i = 0; i < WIDTH; i += 2) pack.words[i / 2] =
+            T::narrow_pair(value(i), WIDTH == 1 ? 0.f : value(i + 1));
         return pack;
     }
 };
@@ -39,7 +43,9 @@ struct Stretch {
     Pack<T, WIDTH> packs[PACKS];
 
     static INLINE u32 length() { return PACKS * WIDTH * blockDim.x; }
-    static INLINE u32 column(u32 first, int pack) { return first + (pack * blockDim.x + threadIdx.x) * WIDTH; }
+    static INLINE u32 column(u32 first, int pack) {
+        return first + (pack * blockDim.x + threadIdx.x) * WIDTH;
+    }
 
     // Zeros stand for what lies past the end.
     INLINE void load(const u16* row, u32 first, u32 len) {
@@ -53,7 +59,8 @@ struct Stretch {
 // Joins the values of LANES neighbouring lanes, and gives each the result.
 template <int LANES, class Join>
 INLINE float across_lanes(float value, Join join) {
-    UNROLL for (int distance = LANES / 2; distance; distance /= 2) value = join(value, __shfl_xor_sync(~0u, value, distance));
+    UNROLL for (int distance = LANES / 2; distance; distance /= 2) value =
+        join(value, __shfl_xor_sync(~0u, value, distance));
     return value;
 }
 
@@ -82,16 +89,17 @@ struct NoPrefetch {
 };
 
 // Declares NAME_fp16_8 and so on, for `function<T, WIDTH>(const Params&)`.
-#define ROW_KERNEL(function, Params, name, T, WIDTH)                                                                  \
-    extern "C" __global__ void __launch_bounds__(1024) function##_##name##_##WIDTH(const Params p) {                  \
-        p.prefetch();                                                                                                 \
-        follow_previous_kernel();                                                                                     \
-        function<T, WIDTH>(p);                                                                                        \
+#define ROW_KERNEL(function, Params, name, T, WIDTH)   \
+    extern "C" __global__ void __launch_bounds__(1024) \
+        function##_##name##_##WIDTH(const Params p) {  \
+        p.prefetch();                                  \
+        follow_previous_kernel();                      \
+        function<T, WIDTH>(p);                         \
     }
-#define PACKED_ROW_KERNELS(function, Params)                                                                          \
-    ROW_KERNEL(function, Params, fp16, Fp16, 8)                                                                       \
+#define PACKED_ROW_KERNELS(function, Params)    \
+    ROW_KERNEL(function, Params, fp16, Fp16, 8) \
     ROW_KERNEL(function, Params, bf16, Bf16, 8)
-#define ROW_KERNELS(function, Params)                                                                                 \
-    PACKED_ROW_KERNELS(function, Params)                                                                              \
-    ROW_KERNEL(function, Params, fp16, Fp16, 1)                                                                       \
+#define ROW_KERNELS(function, Params)           \
+    PACKED_ROW_KERNELS(function, Params)        \
+    ROW_KERNEL(function, Params, fp16, Fp16, 1) \
     ROW_KERNEL(function, Params, bf16, Bf16, 1)

@@ -16,7 +16,8 @@ INLINE void silu_and_mul(const Params& p) {
     const u32 column = (blockIdx.x % p.blocks_per_row * blockDim.x + threadIdx.x) * WIDTH;
     const size_t row = size_t(blockIdx.x / p.blocks_per_row) * p.n;
     if (column >= p.n) return;
-    const Values gate = Values::load(p.x + 2 * row + column), up = Values::load(p.x + 2 * row + p.n + column);
+    const Values gate = Values::load(p.x + 2 * row + column),
+                 up = Values::load(p.x + 2 * row + p.n + column);
     Values::of([&](int i) { return silu(gate[i]) * up[i]; }).store(p.out + row + column);
 }
 

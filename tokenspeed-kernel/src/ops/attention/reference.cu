@@ -31,7 +31,8 @@ INLINE void reference_attention(Tensors t, Sizes s, Factors f) {
         return T::widen(((const typename T::Bits*)tensor)[head * s.dim + 32 * i + threadIdx.x]);
     };
     const int2 span = t.spans[blockIdx.x / s.q_heads];
-    const int kv_head = blockIdx.x % s.q_heads / (s.q_heads / s.kv_heads), own = (s.dim + 31 - threadIdx.x) / 32;
+    const int kv_head = blockIdx.x % s.q_heads / (s.q_heads / s.kv_heads),
+              own = (s.dim + 31 - threadIdx.x) / 32;
     double sums[PER_LANE][3] = {}, top = -1e300, total = 0, squared_weights = 0, widest_score = 0;
 #pragma unroll 1
     for (int key = span.x; key < span.y; ++key) {
@@ -44,8 +45,10 @@ INLINE void reference_attention(Tensors t, Sizes s, Factors f) {
         }
         score = warp_sum(score), widest_score = fmax(widest_score, warp_sum(magnitude));
         // Weights are relative to the highest score so far.
-        const double ratio = exp(-fabs(score - top)), shrink = score > top ? ratio : 1, weight = score > top ? 1 : ratio;
-        top = fmax(top, score), total = total * shrink + weight, squared_weights = squared_weights * shrink * shrink + weight * weight;
+        const double ratio = exp(-fabs(score - top)), shrink = score > top ? ratio : 1,
+                     weight = score > top ? 1 : ratio;
+        top = fmax(top, score), total = total * shrink + weight,
+        squared_weights = squared_weights * shrink * shrink + weight * weight;
         UNROLL for (int i = 0; i < PER_LANE; ++i) {
             if (i >= own) break;
             const double term = weight * element(t.v, head, i);
@@ -54,18 +57,24 @@ INLINE void reference_attention(Tensors t, Sizes s, Factors f) {
         }
     }
 
-    const double share = total == 0 ? 0 : 1 / total, roundings = (sqrt(double(s.dim)) + 8) * widest_score + sqrt(double(span.y - span.x)) + 16;
+    const double share = total == 0 ? 0 : 1 / total,
+                 roundings =
+                     (sqrt(double(s.dim)) + 8) * widest_score + sqrt(double(span.y - span.x)) + 16;
     UNROLL for (int i = 0; i < PER_LANE; ++i) {
         if (i >= own) break;
         const size_t at = size_t(blockIdx.x) * s.dim + 32 * i + threadIdx.x;
-        const double sum = sums[i][0] * share, from_weights = f.weight_error * share * (sqrt(sums[i][2]) + sqrt(squared_weights) * fabs(sum));
+        const double sum = sums[i][0] * share,
+                     from_weights = f.weight_error * share *
+                                    (sqrt(sums[i][2]) + sqrt(squared_weights) * fabs(sum));
         t.values[at] = sum;
         t.errors[at] = from_weights + roundings * 0x1p-24 * (sums[i][1] * share + fabs(sum));
     }
 }
 
-#define KERNEL(name, T) \
-    extern "C" __global__ void reference_attention_##name(Tensors t, Sizes s, Factors f) { reference_attention<T>(t, s, f); }
+#define KERNEL(name, T)                                                                    \
+    extern "C" __global__ void reference_attention_##name(Tensors t, Sizes s, Factors f) { \
+        reference_attention<T>(t, s, f);                                                   \
+    }
 
 KERNEL(fp32, Fp32)
 KERNEL(fp16, Fp16)

@@ -18,7 +18,8 @@ __device__ void reference_mm(Tensors t, int m, int n, int k) {
     const int tiles_n = ceil_div(n, TILE), tiles = ceil_div(m, TILE) * tiles_n;
     const int row0 = blockIdx.x % tiles / tiles_n * TILE, column0 = blockIdx.x % tiles_n * TILE;
     const size_t matrix = blockIdx.x / tiles;
-    const auto element = [&](const void* tensor, size_t row, int column, const float* scales, size_t scale_row) {
+    const auto element = [&](const void* tensor, size_t row, int column, const float* scales,
+                             size_t scale_row) {
         const double scale = scales ? scales[scale_row * ceil_div(k, 128) + column / 128] : 1.f;
         return scale * T::widen(((const typename T::Bits*)tensor)[row * k + column]);
     };
@@ -28,8 +29,13 @@ __device__ void reference_mm(Tensors t, int m, int n, int k) {
     for (int k0 = 0; k0 < k; k0 += DEPTH) {
 #pragma unroll 1
         for (int r = y; r < TILE; r += SIDE) {
-            a_tile[x][r] = row0 + r < m && k0 + x < k ? element(t.a, matrix * m + row0 + r, k0 + x, t.a_scales, row0 + r) : 0;
-            b_tile[x][r] = column0 + r < n && k0 + x < k ? element(t.b, matrix * n + column0 + r, k0 + x, t.b_scales, column0 / 128) : 0;
+            a_tile[x][r] = row0 + r < m && k0 + x < k
+                               ? element(t.a, matrix * m + row0 + r, k0 + x, t.a_scales, row0 + r)
+                               : 0;
+            b_tile[x][r] =
+                column0 + r < n && k0 + x < k
+                    ? element(t.b, matrix * n + column0 + r, k0 + x, t.b_scales, column0 / 128)
+                    : 0;
         }
         __syncthreads();
 #pragma unroll 1
@@ -56,8 +62,10 @@ __device__ void reference_mm(Tensors t, int m, int n, int k) {
     }
 }
 
-#define KERNEL(name, T) \
-    extern "C" __global__ void reference_mm_##name(Tensors t, int m, int n, int k) { reference_mm<T>(t, m, n, k); }
+#define KERNEL(name, T)                                                              \
+    extern "C" __global__ void reference_mm_##name(Tensors t, int m, int n, int k) { \
+        reference_mm<T>(t, m, n, k);                                                 \
+    }
 
 KERNEL(fp32, Fp32)
 KERNEL(fp16, Fp16)

@@ -7,6 +7,8 @@ INLINE float scale_for(float largest) { return fmaxf(largest * (1.f / 448), 1e-1
 
 template <class T>
 INLINE uint2 scaled(Pack<T, 8> pack, float factor) {
-    const auto pair = [&](int i) { return Fp8::narrow_pair(pack[i] * factor, pack[i + 1] * factor); };
+    const auto pair = [&](int i) {
+        return Fp8::narrow_pair(pack[i] * factor, pack[i + 1] * factor);
+    };
     return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
 }

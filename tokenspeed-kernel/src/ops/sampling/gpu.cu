@@ -1,4 +1,5 @@
-// sampling.argmax. A row is split among enough blocks to fill the device, and the last to finish joins them.
+// sampling.argmax. A row is split among enough blocks to fill the device, and the last to finish
+// joins them.
 // ptx: argmax sm_80
 
 #include "../../cuda/include/rows.cuh"
@@ -32,7 +33,8 @@ INLINE void argmax(const Params& p) {
     const u32 row = blockIdx.x / p.splits, split = blockIdx.x % p.splits;
     const Bits* logits = (const Bits*)p.logits + size_t(row) * p.n;
     // The elements before and after those that aligned loads reach.
-    const u32 head = min(p.n, u32(-size_t(logits) % 16 / sizeof(Bits))), packs = (p.n - head) / WIDTH;
+    const u32 head = min(p.n, u32(-size_t(logits) % 16 / sizeof(Bits))),
+              packs = (p.n - head) / WIDTH;
 
     float best = NOT_A_NUMBER;
     u32 best_index = 0;
@@ -42,17 +44,21 @@ INLINE void argmax(const Params& p) {
     };
     if (split == 0 && threadIdx.x < head) visit(logits[threadIdx.x], threadIdx.x);
 #pragma unroll 1
-    for (u32 first = split * PACKS * THREADS + threadIdx.x; first < packs; first += p.splits * PACKS * THREADS) {
+    for (u32 first = split * PACKS * THREADS + threadIdx.x; first < packs;
+         first += p.splits * PACKS * THREADS) {
         union {
             uint4 whole;
             Bits elements[WIDTH];
         } loaded[PACKS];
         // Past the end the last pack repeats under its own indices, which changes nothing.
         const auto pack = [&](int i) { return min(first + i * THREADS, packs - 1); };
-        UNROLL for (int i = 0; i < PACKS; ++i) loaded[i].whole = ((const uint4*)(logits + head))[pack(i)];
-        UNROLL for (int i = 0; i < PACKS * WIDTH; ++i) visit(loaded[i / WIDTH].elements[i % WIDTH], head + pack(i / WIDTH) * WIDTH + i % WIDTH);
+        UNROLL for (int i = 0; i < PACKS; ++i) loaded[i].whole =
+            ((const uint4*)(logits + head))[pack(i)];
+        UNROLL for (int i = 0; i < PACKS * WIDTH; ++i) visit(
+            loaded[i / WIDTH].elements[i % WIDTH], head + pack(i / WIDTH) * WIDTH + i % WIDTH);
     }
-    if (const u32 index = head + packs * WIDTH + threadIdx.x; split == 0 && index < p.n) visit(logits[index], index);
+    if (const u32 index = head + packs * WIDTH + threadIdx.x; split == 0 && index < p.n)
+        visit(logits[index], index);
 
     __shared__ u64 of_warps[THREADS / 32];
     of_warps[threadIdx.x / 32] = best_of_warp(rank_of(best, best_index));
@@ -61,15 +67,16 @@ INLINE void argmax(const Params& p) {
     if (p.splits > 1) {
         if (threadIdx.x == 0) p.partials[blockIdx.x] = rank;
         if (!is_last_block(p.counters + row, p.splits)) return;
-        rank = best_of_warp(__ldcg(p.partials + row * p.splits + min(threadIdx.x % 32, p.splits - 1)));
+        rank =
+            best_of_warp(__ldcg(p.partials + row * p.splits + min(threadIdx.x % 32, p.splits - 1)));
     }
     if (threadIdx.x == 0) p.out[row] = ~u32(rank);
 }
 
-#define KERNEL(name, T)                                                                                               \
-    extern "C" __global__ void __launch_bounds__(THREADS, 8) argmax_##name(const Params p) {                          \
-        follow_previous_kernel();                                                                                     \
-        argmax<T>(p);                                                                                                 \
+#define KERNEL(name, T)                                                                      \
+    extern "C" __global__ void __launch_bounds__(THREADS, 8) argmax_##name(const Params p) { \
+        follow_previous_kernel();                                                            \
+        argmax<T>(p);                                                                        \
     }
 
 KERNEL(fp32, Fp32)

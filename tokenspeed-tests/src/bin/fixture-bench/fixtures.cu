@@ -4,9 +4,20 @@
 #include "../../../../tokenspeed-kernel/src/cuda/include/elements.cuh"
 
 // `Flaw` of flawed.rs.
-enum Flaw { NONE, EDGE_UNWRITTEN, LAST_TILE_SKIPPED, PAST_THE_END, CHANGES_INPUT, SUMS_IN_16_BITS, ONE_NAN, ZEROS, FAULTS };
+enum Flaw {
+    NONE,
+    EDGE_UNWRITTEN,
+    LAST_TILE_SKIPPED,
+    PAST_THE_END,
+    CHANGES_INPUT,
+    SUMS_IN_16_BITS,
+    ONE_NAN,
+    ZEROS,
+    FAULTS
+};
 
-extern "C" __global__ void flawed_mm(u16* a, const u16* b, u16* out, int m, int n, int k, Flaw flaw) {
+extern "C" __global__ void flawed_mm(u16* a, const u16* b, u16* out, int m, int n, int k,
+                                     Flaw flaw) {
     const int at = blockIdx.x * blockDim.x + threadIdx.x, last = m * n - 1;
     if (at > last || (at == last && flaw == EDGE_UNWRITTEN)) return;
     float sum = 0;
@@ -23,7 +34,8 @@ extern "C" __global__ void flawed_mm(u16* a, const u16* b, u16* out, int m, int 
 extern "C" __global__ void spin(const float* x, float* out, long long cycles) {
     const long long start = clock64();
     *out = *x;
-    while (clock64() - start < cycles) {}
+    while (clock64() - start < cycles) {
+    }
 }
 
 // 16 bytes per thread. No input is NaN, so only the first thread writes.

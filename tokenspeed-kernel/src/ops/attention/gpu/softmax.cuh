@@ -32,8 +32,10 @@ struct Softmax {
     INLINE void weigh(float (&scores)[COUNT], float scale_log2) {
         UNROLL for (int half = 0; half < 2; ++half) {
             float highest = fmaxf(scores[2 * half], scores[2 * half + 1]);
-            UNROLL for (int i = 4 + 2 * half; i < COUNT; i += 4) highest = fmaxf(highest, fmaxf(scores[i], scores[i + 1]));
-            const float new_top = fmaxf(top[half], __fmul_rn(across_lanes<4>(highest, Max{}), scale_log2));
+            UNROLL for (int i = 4 + 2 * half; i < COUNT; i += 4) highest =
+                fmaxf(highest, fmaxf(scores[i], scores[i + 1]));
+            const float new_top =
+                fmaxf(top[half], __fmul_rn(across_lanes<4>(highest, Max{}), scale_log2));
             shrink[half] = fast_exp2(top[half] - new_top);
             top[half] = new_top, total[half] *= shrink[half];
         }
@@ -54,5 +56,6 @@ struct Softmax {
 // The weights of 16 keys, as the first operand of a product.
 template <class T>
 INLINE uint4 round_weights(const float* w) {
-    return {T::narrow_pair(w[0], w[1]), T::narrow_pair(w[2], w[3]), T::narrow_pair(w[4], w[5]), T::narrow_pair(w[6], w[7])};
+    return {T::narrow_pair(w[0], w[1]), T::narrow_pair(w[2], w[3]), T::narrow_pair(w[4], w[5]),
+            T::narrow_pair(w[6], w[7])};
 }

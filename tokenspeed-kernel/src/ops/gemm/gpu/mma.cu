@@ -16,15 +16,19 @@ __device__ __noinline__ void copy_bytes(u8* to, const u8* from, int count) {
 }
 
 template <int TILE>
-INLINE void load_slice(u8* to, const u8* matrix, int row0, int rows, long long row_bytes, int slice, bool aligned) {
+INLINE void load_slice(u8* to, const u8* matrix, int row0, int rows, long long row_bytes, int slice,
+                       bool aligned) {
     const int chunk = threadIdx.x % 8;
     const long long offset = (long long)slice * ROW_BYTES + chunk * 16;
     UNROLL for (int i = 0; i < TILE * 8 / THREADS; ++i) {
         const int row = threadIdx.x / 8 + i * THREADS / 8;
         const bool valid = row0 + row < rows && offset < row_bytes;
         const u8* from = valid ? matrix + (row0 + row) * row_bytes + offset : matrix;
-        if (aligned) copy_async(shared_address(to + swizzled<ROW_BYTES>(row, chunk)), from, valid);
-        else copy_bytes(to + swizzled<ROW_BYTES>(row, chunk), from, valid ? min(16ll, row_bytes - offset) : 0);
+        if (aligned)
+            copy_async(shared_address(to + swizzled<ROW_BYTES>(row, chunk)), from, valid);
+        else
+            copy_bytes(to + swizzled<ROW_BYTES>(row, chunk), from,
+                       valid ? min(16ll, row_bytes - offset) : 0);
     }
 }
 
@@ -32,12 +36,15 @@ INLINE void load_slice(u8* to, const u8* matrix, int row0, int rows, long long r
 template <class T, int TILE, bool BY_BLOCK>
 INLINE void mma_mm(const Params& all) {
     using Out = typename T::Out;
-    constexpr int MMA_ROWS = TILE / 2 / 16, MMA_COLUMNS = TILE / 4 / 8, SLICE_BYTES = TILE * ROW_BYTES;
+    constexpr int MMA_ROWS = TILE / 2 / 16, MMA_COLUMNS = TILE / 4 / 8,
+                  SLICE_BYTES = TILE * ROW_BYTES;
     extern __shared__ __align__(128) u8 shared[];
     const u32 tile_rows = ceil_div(all.m, TILE), tile_columns = ceil_div(all.n, TILE);
     const Params p = all.matrix<T>(blockIdx.x / (tile_rows * tile_columns));
-    const int2 tile = grouped_tile(blockIdx.x % (tile_rows * tile_columns), tile_rows, tile_columns);
-    const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 128 * TILE / 2, warp_column = threadIdx.x / 32 % 4 * TILE / 4;
+    const int2 tile =
+        grouped_tile(blockIdx.x % (tile_rows * tile_columns), tile_rows, tile_columns);
+    const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 128 * TILE / 2,
+              warp_column = threadIdx.x / 32 % 4 * TILE / 4;
     const long long row_bytes = (long long)p.k * sizeof(typename T::Bits);
     const int slices = (row_bytes + ROW_BYTES - 1) / ROW_BYTES;
     const bool aligned = p.rows_are_aligned(sizeof(typename T::Bits));
@@ -52,19 +59,24 @@ INLINE void mma_mm(const Params& all) {
         if (const int ahead = slice + STAGES - 1; ahead < slices) {
             u8* stage = shared + ahead % STAGES * 2 * SLICE_BYTES;
             load_slice<TILE>(stage, p.a, tile.y * TILE, p.m, row_bytes, ahead, aligned);
-            load_slice<TILE>(stage + SLICE_BYTES, p.b, tile.x * TILE, p.n, row_bytes, ahead, aligned);
+            load_slice<TILE>(stage + SLICE_BYTES, p.b, tile.x * TILE, p.n, row_bytes, ahead,
+                             aligned);
         }
         commit_copies();
         if (slice < 0) continue;
 
-        const u32 a_slice = shared_address(shared) + slice % STAGES * 2 * SLICE_BYTES, b_slice = a_slice + SLICE_BYTES;
+        const u32 a_slice = shared_address(shared) + slice % STAGES * 2 * SLICE_BYTES,
+                  b_slice = a_slice + SLICE_BYTES;
 #pragma unroll(sizeof(typename T::Bits) == 1 ? 1 : 4)
         for (int chunk = 0; chunk < 8; chunk += 2) {
             uint4 b[MMA_COLUMNS / 2];
-            UNROLL for (int j = 0; j < MMA_COLUMNS / 2; ++j)
-                b[j] = load_matrices(b_slice + swizzled<ROW_BYTES>(warp_column + 16 * j + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2));
+            UNROLL for (int j = 0; j < MMA_COLUMNS / 2; ++j) b[j] = load_matrices(
+                b_slice + swizzled<ROW_BYTES>(warp_column + 16 * j + lane / 16 * 8 + lane % 8,
+                                              chunk + lane / 8 % 2));
             UNROLL for (int i = 0; i < MMA_ROWS; ++i) {
-                const uint4 a = load_matrices(a_slice + swizzled<ROW_BYTES>(warp_row + 16 * i + lane % 16, chunk + lane / 16));
+                const uint4 a =
+                    load_matrices(a_slice + swizzled<ROW_BYTES>(warp_row + 16 * i + lane % 16,
+                                                                chunk + lane / 16));
                 UNROLL for (int j = 0; j < MMA_COLUMNS / 2; ++j) {
                     mma(T{}, sum[i][2 * j], a, b[j].x, b[j].y);
                     mma(T{}, sum[i][2 * j + 1], a, b[j].z, b[j].w);
@@ -73,7 +85,8 @@ INLINE void mma_mm(const Params& all) {
         }
         UNROLL for (int i = 0; i < 2 * MMA_ROWS * BY_BLOCK; ++i) {
             const size_t row = min(tile.y * TILE + warp_row + 8 * i + lane / 4, p.m - 1);
-            const float scale = p.a_scales[row * slices + slice] * p.b_scales[size_t(tile.x * TILE / 128) * slices + slice];
+            const float scale = p.a_scales[row * slices + slice] *
+                                p.b_scales[size_t(tile.x * TILE / 128) * slices + slice];
             UNROLL for (int j = 0; j < 2 * MMA_COLUMNS; ++j) {
                 float& part = sum[i / 2][j / 2][i % 2 * 2 + j % 2];
                 scaled[i / 2][j / 2][i % 2 * 2 + j % 2] += part * scale, part = 0;
@@ -89,17 +102,22 @@ INLINE void mma_mm(const Params& all) {
     UNROLL for (int i = 0; i < 2 * MMA_ROWS; ++i) {
         UNROLL for (int j = 0; j < MMA_COLUMNS; ++j) {
             const float* pair = (BY_BLOCK ? scaled : sum)[i / 2][j] + i % 2 * 2;
-            (float2&)sums[(warp_row + 8 * i + lane / 4) * PITCH + warp_column + 8 * j + lane % 4 * 2] = {pair[0], pair[1]};
+            (float2&)
+                sums[(warp_row + 8 * i + lane / 4) * PITCH + warp_column + 8 * j + lane % 4 * 2] = {
+                    pair[0], pair[1]};
         }
     }
     __syncthreads();
 #pragma unroll 2
     for (int at = threadIdx.x; at < TILE * TILE; at += THREADS)
-        p.store<Out>(tile.y * TILE + at / TILE, tile.x * TILE + at % TILE, sums[at / TILE * PITCH + at % TILE]);
+        p.store<Out>(tile.y * TILE + at / TILE, tile.x * TILE + at % TILE,
+                     sums[at / TILE * PITCH + at % TILE]);
 }
 
-#define KERNEL(name, T, TILE, BY_BLOCK) \
-    extern "C" __global__ void __launch_bounds__(THREADS, 2) mma_mm_##name##_##TILE(Params p) { mma_mm<T, TILE, BY_BLOCK>(p); }
+#define KERNEL(name, T, TILE, BY_BLOCK)                                                         \
+    extern "C" __global__ void __launch_bounds__(THREADS, 2) mma_mm_##name##_##TILE(Params p) { \
+        mma_mm<T, TILE, BY_BLOCK>(p);                                                           \
+    }
 
 KERNEL(fp16, Fp16, 64, false)
 KERNEL(fp16, Fp16, 128, false)

@@ -8,7 +8,8 @@ INLINE float4 load_four(const u8* matrix, int row, int rows, int k, const Params
     if (row >= rows || k >= p.k) return {};
     const float* from = (const float*)matrix + size_t(row) * p.k + k;
     if (aligned) return __ldg((const float4*)from);
-    return {from[0], k + 1 < p.k ? from[1] : 0.f, k + 2 < p.k ? from[2] : 0.f, k + 3 < p.k ? from[3] : 0.f};
+    return {from[0], k + 1 < p.k ? from[1] : 0.f, k + 2 < p.k ? from[2] : 0.f,
+            k + 3 < p.k ? from[3] : 0.f};
 }
 
 // A block computes 128×128 and a thread 8×8 of it, while the next slice of K is on its way.
@@ -16,7 +17,8 @@ extern "C" __global__ void __launch_bounds__(256, 2) simt_mm_tiled(Params p) {
     constexpr int TILE = 128, DEPTH = 8;
     __shared__ alignas(16) float slices[2][2][DEPTH][TILE + 4];
     const int2 tile = grouped_tile(blockIdx.x, ceil_div(p.m, TILE), ceil_div(p.n, TILE));
-    const int row0 = tile.y * TILE, column0 = tile.x * TILE, x = threadIdx.x % 16, y = threadIdx.x / 16;
+    const int row0 = tile.y * TILE, column0 = tile.x * TILE, x = threadIdx.x % 16,
+              y = threadIdx.x / 16;
     const int load_row = threadIdx.x / 2, load_k = threadIdx.x % 2 * 4;
     const bool aligned = p.rows_are_aligned(4);
 
@@ -48,16 +50,18 @@ extern "C" __global__ void __launch_bounds__(256, 2) simt_mm_tiled(Params p) {
         const float bias = p.column_bias<Fp32>(column);
         UNROLL for (int i = 0; i < 8; ++i) {
             const int row = row0 + i / 4 * 64 + 4 * y + i % 4;
-            if (row < p.m && column < p.n) ((float*)p.out)[size_t(row) * p.n + column] = sum[i][j] * p.alpha + bias;
+            if (row < p.m && column < p.n)
+                ((float*)p.out)[size_t(row) * p.n + column] = sum[i][j] * p.alpha + bias;
         }
     }
 }
 
-// For few rows: a block computes 4×4 outputs and its threads split K. Blocks that share rows of B are
-// neighbours, so B comes from memory once.
+// For few rows: a block computes 4×4 outputs and its threads split K. Blocks that share rows of B
+// are neighbours, so B comes from memory once.
 extern "C" __global__ void __launch_bounds__(256) simt_mm_dots(Params p) {
     __shared__ float partial[8][16];
-    const int tile_rows = ceil_div(p.m, 4), row0 = blockIdx.x % tile_rows * 4, column0 = blockIdx.x / tile_rows * 4;
+    const int tile_rows = ceil_div(p.m, 4), row0 = blockIdx.x % tile_rows * 4,
+              column0 = blockIdx.x / tile_rows * 4;
     const bool aligned = p.rows_are_aligned(4);
     float sum[16] = {};
     for (int k = threadIdx.x * 4; k < p.k; k += 256 * 4) {
@@ -70,7 +74,8 @@ extern "C" __global__ void __launch_bounds__(256) simt_mm_dots(Params p) {
         }
     }
     UNROLL for (int i = 0; i < 16; ++i) {
-        UNROLL for (int distance = 16; distance; distance /= 2) sum[i] += __shfl_xor_sync(~0u, sum[i], distance);
+        UNROLL for (int distance = 16; distance; distance /= 2) sum[i] +=
+            __shfl_xor_sync(~0u, sum[i], distance);
         if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32][i] = sum[i];
     }
     __syncthreads();
