@@ -4,6 +4,7 @@ Usage: timer_against_kineto.py PATH/TO/fixture-bench
 """
 
 import ctypes
+import gzip
 import json
 import statistics
 import subprocess
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-PTX = Path(__file__).parent.parent / "tokenspeed-tests/src/bin/fixture-bench/ptx/fixtures.ptx"
+PTX = Path(__file__).parent.parent / "tokenspeed-tests/ptx/fixtures.sm_80.ptx.gz"
 CLOCK_RATE_ATTRIBUTE = 13
 
 
@@ -24,7 +25,7 @@ def ours_us(bench: str, flags: str) -> dict[str, float]:
 def kineto_us(name: str, blocks: int, threads: int, arguments: list[int], is_cold: bool = False) -> float:
     driver, ballast = ctypes.CDLL("libcuda.so.1"), torch.ones(64 << 20, device="cuda")
     module, function = ctypes.c_void_p(), ctypes.c_void_p()
-    assert driver.cuModuleLoadData(ctypes.byref(module), PTX.read_bytes()) == 0
+    assert driver.cuModuleLoadData(ctypes.byref(module), gzip.decompress(PTX.read_bytes())) == 0
     assert driver.cuModuleGetFunction(ctypes.byref(function), module, name.encode()) == 0
     values = [ctypes.c_int64(value) for value in arguments]
     pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))

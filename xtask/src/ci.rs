@@ -7,10 +7,7 @@ use crate::{cargo, ptx, run as run_command, toolchain::Toolchain};
 const OUTSIDE: &str = "--manifest-path examples/outside-crate/Cargo.toml";
 
 pub fn run() -> Result<()> {
-    ptx::run(&ptx::Args {
-        check: true,
-        folder: None,
-    })?;
+    ptx::regenerate_and_compare()?;
     for step in [
         "fmt --all --check",
         &format!("fmt --check {OUTSIDE}"),

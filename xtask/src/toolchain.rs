@@ -75,7 +75,7 @@ impl Toolchain {
         Ok(Self {
             compiler,
             library: library.path().into(),
-            includes: nvrtc::toolkit_paths(library, "include"),
+            includes: nvrtc::include_paths(library),
             ptxas,
         })
     }

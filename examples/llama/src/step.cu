@@ -1,5 +1,5 @@
 // The GPU side of step.rs.
-// ptx: step sm_80
+// module: step sm_80
 
 extern "C" __global__ void begin_step(const unsigned* embeddings, const int* next, unsigned* row,
                                       int* cursor, int* tokens, int words) {

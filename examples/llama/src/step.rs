@@ -2,11 +2,11 @@
 
 use tokenspeed_kernel::{
     Device, Result, Tensor,
-    cuda::{Launch, Module},
+    cuda::{Launch, Module, embed_ptx},
     kernel,
 };
 
-static MODULE: Module = Module::new(include_str!("ptx/step.ptx"));
+static MODULE: Module = embed_ptx!("step", sm_80);
 
 /// Where a sequence stands, on its device.
 pub struct Progress {

@@ -7,13 +7,13 @@ pub use gate::Gate;
 pub use nvml::Nvml;
 use tokenspeed_kernel::{
     DType, Device, Tensor,
-    cuda::{Launch, Module},
+    cuda::{Launch, Module, embed_ptx},
 };
 
 use crate::Result;
 
-pub static PROBES: Module = Module::new(include_str!("ptx/probes.ptx"));
-pub static HOPPER_PROBES: Module = Module::new(include_str!("ptx/probes_hopper.ptx"));
+pub static PROBES: Module = embed_ptx!("probes", sm_80);
+pub static HOPPER_PROBES: Module = embed_ptx!("probes_hopper", sm_90a);
 /// Timers leave out kernels whose name starts with this.
 pub const PROBE_PREFIX: &str = "tokenspeed_bench_";
 

@@ -1,5 +1,5 @@
 // The bench's own device work: holding a stream, reading memory, and arithmetic at full rate.
-// ptx: probes sm_80
+// module: probes sm_80
 
 #include "../../../tokenspeed-kernel/src/cuda/include/sm80.cuh"
 

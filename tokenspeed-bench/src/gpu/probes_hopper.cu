@@ -1,5 +1,5 @@
 // Hopper's tensor cores at full rate, which only wgmma reaches.
-// ptx: probes_hopper sm_90a
+// module: probes_hopper sm_90a
 
 #include "../../../tokenspeed-kernel/src/cuda/include/sm90.cuh"
 

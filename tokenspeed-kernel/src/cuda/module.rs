@@ -1,77 +1,154 @@
-//! Modules of device code, loaded on first use, and launching their functions.
+//! Modules of device code, loaded on first use.
 
 use std::{
-    ffi::{CString, c_void},
+    borrow::Cow,
+    collections::BTreeMap,
+    fmt::Display,
+    fs,
+    path::{Path, PathBuf},
     ptr,
     sync::{Arc, Mutex},
 };
 
 use cudarc::driver::{CudaContext, CudaStream, sys};
-use smallvec::SmallVec;
 
-use super::{RelaxedCapture, check, source};
+use super::{
+    Function, RelaxedCapture, check,
+    embedded::{PtxBuild, best_ptx},
+    image::Image,
+    source::{self, Options},
+};
 use crate::{Error, Result, sync::lock};
 
-/// PTX or CUDA source that is compiled for a context when one of its functions is first needed there.
+/// Device code that is loaded into a context when one of its functions is first needed there.
 ///
-/// In PTX for an earlier target, an instruction behind the comment `// sm_90:` takes effect on sm_90 and later.
+/// It is CUDA source, PTX, a cubin or a fatbin. [`embed_ptx!`](super::embed_ptx) makes one too.
 ///
 /// ```no_run
 /// use tokenspeed_kernel::{DType, Device, Tensor, cuda::{Launch, Module}};
-/// static MODULE: Module = Module::from_source("fill.cu", r#"extern "C" __global__ void fill(int* x) { x[threadIdx.x] = 7; }"#);
+///
+/// static MODULE: Module = Module::from_source(
+///     "fill.cu",
+///     r#"extern "C" __global__ void fill(int* x) { x[threadIdx.x] = 7; }"#,
+/// );
 ///
 /// let device = Device::cuda(0)?;
-/// let (stream, x) = (device.stream()?, Tensor::zeros(&device, DType::I32, &[32])?);
+/// let stream = device.stream()?;
+/// let x = Tensor::zeros(&device, DType::I32, &[32])?;
+/// let fill = MODULE.function(stream, "fill")?;
 /// // SAFETY: the kernel takes one pointer, and writes the 32 elements that `x` has.
-/// unsafe { MODULE.function(stream, "fill")?.launch(stream, Launch::new(1, 32), &[&x.cuda_address(&device)?]) }?;
+/// unsafe { fill.launch(stream, Launch::new(1, 32), &[&x.cuda_address(&device)?]) }?;
 /// assert_eq!(x.to_vec::<i32>()?, [7; 32]);
 /// # Ok::<(), tokenspeed_kernel::Error>(())
 /// ```
 pub struct Module {
     code: Code,
+    options: Options,
     loaded: Mutex<Vec<Loaded>>,
 }
 
 enum Code {
     Ptx(&'static str),
-    /// A file's path, and its text unless that is to be read.
-    Source(&'static str, Option<&'static str>),
+    Builds {
+        name: &'static str,
+        builds: &'static [PtxBuild],
+    },
+    Binary(&'static [u8]),
+    Source {
+        path: &'static str,
+        text: &'static str,
+    },
+    File(&'static str),
+    OwnedFile(PathBuf),
 }
 
+/// The defines that one call of `function_with` adds, by name.
+type Variant = BTreeMap<String, String>;
+
+/// One variant in one context.
 struct Loaded {
     /// Held so that the handles below stay valid.
     context: Arc<CudaContext>,
-    module: usize,
+    variant: Variant,
+    handle: usize,
+    /// The compute capability that the code was compiled for.
+    arch: u32,
     functions: Vec<(String, Function)>,
 }
 
 impl Module {
     /// A module of this PTX text, usually a `static` with `include_str!`.
+    ///
+    /// In PTX for an earlier target, an instruction behind the comment `// sm_90:` takes effect on sm_90
+    /// and later.
     pub const fn new(ptx: &'static str) -> Self {
-        Self {
-            code: Code::Ptx(ptx),
-            loaded: Mutex::new(Vec::new()),
-        }
+        Self::of(Code::Ptx(ptx))
     }
 
-    /// A module of this `.cu` file, which is read at run time, so that an edit needs no new build.
+    /// A module of this file, which is read at run time, so that an edit needs no new build.
     ///
-    /// NVRTC compiles it for the card, and the result is kept in `TOKENSPEED_KERNEL_CACHE_DIR`, or else
-    /// in `~/.cache/tokenspeed`.
-    /// It may include headers beside it, the toolkit's, and `<tokenspeed/cycle_trace.cuh>`.
+    /// A `.ptx`, `.cubin` or `.fatbin` file is loaded as it is. Any other is CUDA source: NVRTC compiles
+    /// it for the card, and the result is kept in `TOKENSPEED_KERNEL_CACHE_DIR`, or else in
+    /// `~/.cache/tokenspeed`. It may include headers beside it, those in its
+    /// [include paths](Self::include_path), the toolkit's, and `<tokenspeed/…>`.
     pub const fn from_file(path: &'static str) -> Self {
-        Self {
-            code: Code::Source(path, None),
-            loaded: Mutex::new(Vec::new()),
-        }
+        Self::of(Code::File(path))
+    }
+
+    /// As [`from_file`](Self::from_file), for a path that is known only at run time.
+    pub fn from_path(path: impl Into<PathBuf>) -> Self {
+        Self::of(Code::OwnedFile(path.into()))
     }
 
     /// As [`from_file`](Self::from_file), for source that is part of the program. Errors cite it as `path`.
     pub const fn from_source(path: &'static str, text: &'static str) -> Self {
+        Self::of(Code::Source { path, text })
+    }
+
+    /// A module of this cubin or fatbin, usually a `static` with `include_bytes!`.
+    pub const fn from_cubin(bytes: &'static [u8]) -> Self {
+        Self::of(Code::Binary(bytes))
+    }
+
+    /// What `embed_ptx!` expands to.
+    #[doc(hidden)]
+    pub const fn from_builds(name: &'static str, builds: &'static [PtxBuild]) -> Self {
+        Self::of(Code::Builds { name, builds })
+    }
+
+    const fn of(code: Code) -> Self {
         Self {
-            code: Code::Source(path, Some(text)),
+            code,
+            options: Options::new(),
             loaded: Mutex::new(Vec::new()),
         }
+    }
+
+    /// Adds a folder in which CUDA source finds headers, as nvcc's `-I` does.
+    ///
+    /// ```
+    /// use std::sync::LazyLock;
+    /// use tokenspeed_kernel::cuda::Module;
+    ///
+    /// static MODULE: LazyLock<Module> = LazyLock::new(|| {
+    ///     Module::from_file("kernels/scan.cu")
+    ///         .include_path("third_party/include")
+    ///         .define("THREADS", 256)
+    /// });
+    /// ```
+    #[must_use]
+    pub fn include_path(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.options.include_paths.push(folder.into());
+        self.loaded = Mutex::default();
+        self
+    }
+
+    /// Defines a macro for CUDA source, as nvcc's `-D` does.
+    #[must_use]
+    pub fn define(mut self, name: &str, value: impl Display) -> Self {
+        self.options.defines.insert(name.into(), value.to_string());
+        self.loaded = Mutex::default();
+        self
     }
 
     /// The PTX that is loaded on sm_90 and later.
@@ -80,272 +157,235 @@ impl Module {
         if !ptx.contains("// sm_90:") {
             return ptx.into();
         }
-        let raise = |ptx: String, earlier| {
-            ptx.replacen(&format!(".target sm_{earlier}"), ".target sm_90", 1)
-        };
-        [80, 86, 89]
-            .into_iter()
-            .fold(ptx.replace("// sm_90:", ""), raise)
+        let mut raised = ptx.replace("// sm_90:", "");
+        for earlier in [".target sm_80", ".target sm_86", ".target sm_89"] {
+            raised = raised.replacen(earlier, ".target sm_90", 1);
+        }
+        raised
     }
 
     /// The `extern "C"` kernel `name`, in the context of `stream`.
     pub fn function(&self, stream: &CudaStream, name: &str) -> Result<Function> {
-        let context = stream.context();
-        let mut loaded = lock(&self.loaded);
-        let index = match loaded
+        self.function_of(stream.context(), name, Variant::new())
+    }
+
+    /// The kernel `name` of CUDA source that is compiled with these further defines.
+    ///
+    /// Each set of defines is compiled once, whatever their order. They replace those of the same name
+    /// from [`define`](Self::define).
+    ///
+    /// ```no_run
+    /// # use tokenspeed_kernel::{Device, cuda::Module};
+    /// static MODULE: Module = Module::from_file("kernels/gemm.cu");
+    ///
+    /// # let device = Device::cuda(0)?;
+    /// let gemm = MODULE.function_with(device.stream()?, "gemm", &[("BLOCK_M", 64), ("STAGES", 3)])?;
+    /// # Ok::<(), tokenspeed_kernel::Error>(())
+    /// ```
+    pub fn function_with(
+        &self,
+        stream: &CudaStream,
+        name: &str,
+        defines: &[(&str, impl Display)],
+    ) -> Result<Function> {
+        let variant = defines
             .iter()
-            .position(|entry| entry.context.cu_ctx() == context.cu_ctx())
-        {
+            .map(|(name, value)| (name.to_string(), value.to_string()))
+            .collect();
+        self.function_of(stream.context(), name, variant)
+    }
+
+    fn function_of(
+        &self,
+        context: &Arc<CudaContext>,
+        name: &str,
+        variant: Variant,
+    ) -> Result<Function> {
+        let mut all_loaded = lock(&self.loaded);
+        let known = all_loaded.iter().position(|loaded| {
+            loaded.context.cu_ctx() == context.cu_ctx() && loaded.variant == variant
+        });
+        let index = match known {
             Some(index) => index,
             None => {
-                loaded.push(Loaded {
-                    context: context.clone(),
-                    module: self.load(context)?,
-                    functions: Vec::new(),
-                });
-                loaded.len() - 1
+                all_loaded.push(self.load(context, variant)?);
+                all_loaded.len() - 1
             }
         };
-        let entry = &mut loaded[index];
-        if let Some((_, function)) = entry.functions.iter().find(|(known, _)| known == name) {
+
+        let loaded = &mut all_loaded[index];
+        if let Some((_, function)) = loaded.functions.iter().find(|(known, _)| known == name) {
             return Ok(*function);
         }
-        let function = Function::look_up(context, entry.module as sys::CUmodule, name)?;
-        entry.functions.push((name.to_owned(), function));
+        let function =
+            Function::look_up(context, loaded.handle as sys::CUmodule, name, loaded.arch)?;
+        loaded.functions.push((name.to_owned(), function));
         Ok(function)
     }
 
-    fn load(&self, context: &CudaContext) -> Result<usize> {
+    fn load(&self, context: &Arc<CudaContext>, variant: Variant) -> Result<Loaded> {
         context.bind_to_thread()?;
         let _relaxed = RelaxedCapture::enter();
         let (major, minor) = context.compute_capability()?;
-        let image = match self.code {
-            Code::Ptx(ptx) => {
-                let text = if major >= 9 {
-                    Self::for_sm_90(ptx)
-                } else {
-                    ptx.into()
-                };
-                CString::new(text)
-                    .map_err(|_| Error::invalid("PTX holds a NUL byte"))?
-                    .into_bytes_with_nul()
-            }
-            Code::Source(path, text) => {
-                let text =
-                    text.map_or_else(|| source::read(path.as_ref()), |text| Ok(text.into()))?;
-                source::compile_cached(path.as_ref(), &text, (10 * major + minor) as u32)?
-            }
-        };
-        let mut module = ptr::null_mut();
-        // SAFETY: the image is machine code or NUL-terminated text, and outlives the call.
-        check("cuModuleLoadData", unsafe {
-            sys::cuModuleLoadData(&mut module, image.as_ptr().cast())
-        })?;
-        Ok(module as usize)
-    }
-}
+        let image = self.image((10 * major + minor) as u32, &variant)?;
 
-/// The geometry of one launch.
-#[derive(Clone, Copy, Debug)]
-pub struct Launch {
-    grid: [usize; 3],
-    threads: u32,
-    shared_bytes: u32,
-    cluster: u32,
-    overlaps: bool,
-    is_cooperative: bool,
-}
-
-impl Launch {
-    /// `blocks` blocks of `threads` threads.
-    pub fn new(blocks: usize, threads: u32) -> Self {
-        Self::grid([blocks, 1, 1], threads)
-    }
-
-    /// A three-dimensional grid of blocks of `threads` threads.
-    pub fn grid(grid: [usize; 3], threads: u32) -> Self {
-        Self {
-            grid,
-            threads,
-            shared_bytes: 0,
-            cluster: 1,
-            overlaps: false,
-            is_cooperative: false,
-        }
-    }
-
-    /// Dynamic shared memory per block, up to the device's limit.
-    #[must_use]
-    pub fn shared_bytes(self, shared_bytes: u32) -> Self {
-        Self {
-            shared_bytes,
-            ..self
-        }
-    }
-
-    /// Blocks per cluster, along x (sm_90 and later).
-    #[must_use]
-    pub fn cluster(self, cluster: u32) -> Self {
-        Self { cluster, ..self }
-    }
-
-    /// If `overlaps`, the kernel may start before the previous one has ended (sm_90 and later). Each
-    /// thread must then run `griddepcontrol.wait` before it touches memory.
-    #[must_use]
-    pub fn overlapping(self, overlaps: bool) -> Self {
-        Self { overlaps, ..self }
-    }
-
-    /// All blocks run at once, so they may wait for each other. If they do not fit, launching returns
-    /// [`Error::Unsupported`].
-    #[must_use]
-    pub fn cooperative(self) -> Self {
-        Self {
-            is_cooperative: true,
-            ..self
-        }
-    }
-
-    fn attributes(&self) -> SmallVec<[sys::CUlaunchAttribute; 3]> {
-        use sys::CUlaunchAttributeID::*;
-        let mut attributes = SmallVec::new();
-        let mut add = |id, set: &dyn Fn(&mut sys::CUlaunchAttributeValue)| {
-            // SAFETY: an attribute is plain data, valid when zeroed.
-            let mut attribute = sys::CUlaunchAttribute {
-                id,
-                ..unsafe { std::mem::zeroed() }
-            };
-            set(&mut attribute.value);
-            attributes.push(attribute);
-        };
-        if self.cluster != 1 {
-            add(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &|value| {
-                (value.clusterDim.x, value.clusterDim.y, value.clusterDim.z) = (self.cluster, 1, 1)
-            });
-        }
-        if self.overlaps {
-            add(
-                CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-                &|value| value.programmaticStreamSerializationAllowed = 1,
-            );
-        }
-        if self.is_cooperative {
-            add(CU_LAUNCH_ATTRIBUTE_COOPERATIVE, &|value| {
-                value.cooperative = 1
-            });
-        }
-        attributes
-    }
-
-    fn with_config<T>(
-        &self,
-        stream: sys::CUstream,
-        use_it: impl FnOnce(&mut sys::CUlaunchConfig) -> Result<T>,
-    ) -> Result<T> {
-        let [x, y, z] = self.grid;
-        if x > i32::MAX as usize || y > 65535 || z > 65535 {
+        let mut handle = ptr::null_mut();
+        // SAFETY: an image is machine code of checked length or NUL-terminated text, and outlives the call.
+        let status = unsafe { sys::cuModuleLoadData(&mut handle, image.bytes.as_ptr().cast()) };
+        if status == sys::CUresult::CUDA_ERROR_NO_BINARY_FOR_GPU && self.is_binary() {
             return Err(Error::unsupported(format!(
-                "a grid of {x}×{y}×{z} blocks is too large"
+                "{} has no code for this card, which is sm_{major}{minor}",
+                self.name()
             )));
         }
-        let mut attributes = self.attributes();
-        use_it(&mut sys::CUlaunchConfig {
-            gridDimX: x as u32,
-            gridDimY: y as u32,
-            gridDimZ: z as u32,
-            blockDimX: self.threads,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: self.shared_bytes,
-            hStream: stream,
-            attrs: attributes.as_mut_ptr(),
-            numAttrs: attributes.len() as u32,
+        check("cuModuleLoadData", status)?;
+        Ok(Loaded {
+            context: context.clone(),
+            variant,
+            handle: handle as usize,
+            arch: image.arch,
+            functions: Vec::new(),
         })
+    }
+
+    /// What the driver loads on a card of compute capability `card_arch`.
+    fn image(&self, card_arch: u32, variant: &Variant) -> Result<Image> {
+        let name = self.name();
+        let mut options = self.options.clone();
+        options.defines.extend(variant.clone());
+        if !self.is_source() && options != Options::new() {
+            return Err(Error::invalid(format!(
+                "{name} is already compiled, so it takes no defines or include paths"
+            )));
+        }
+
+        match self.code {
+            Code::Ptx(ptx) if card_arch >= 90 => Image::from_ptx(&Self::for_sm_90(ptx)),
+            Code::Ptx(ptx) => Image::from_ptx(ptx),
+            Code::Builds { name, builds } => Image::from_ptx(&best_ptx(name, builds, card_arch)?),
+            Code::Binary(bytes) => Image::from_binary(&name, bytes.into(), card_arch),
+            _ if self.is_source() => Ok(Image {
+                bytes: source::compile_cached_with(
+                    self.path(),
+                    &self.source_text()?,
+                    card_arch,
+                    &options,
+                )?,
+                arch: card_arch,
+            }),
+            _ if self.is_binary() => {
+                let bytes = fs::read(self.path()).map_err(|error| Error::io(self.path(), error))?;
+                Image::from_binary(&name, bytes, card_arch)
+            }
+            _ => Image::from_ptx_file(&name, &source::read(self.path())?),
+        }
+    }
+
+    /// Compiles the module's CUDA source followed by `assertions`, for the errors alone. It needs no GPU.
+    pub(crate) fn check_source(&self, assertions: &str) -> Result<()> {
+        if !self.is_source() {
+            return Err(Error::invalid(format!(
+                "{} is not CUDA source",
+                self.name()
+            )));
+        }
+        let text = format!("{}\n{assertions}", self.source_text()?);
+        source::check(self.path(), &text, &self.options)
+    }
+
+    fn source_text(&self) -> Result<Cow<'static, str>> {
+        match self.code {
+            Code::Source { text, .. } => Ok(text.into()),
+            _ => Ok(source::read(self.path())?.into()),
+        }
+    }
+
+    /// Empty for code that has no path.
+    fn path(&self) -> &Path {
+        match &self.code {
+            Code::Source { path, .. } | Code::File(path) => Path::new(path),
+            Code::OwnedFile(path) => path,
+            Code::Ptx(_) | Code::Builds { .. } | Code::Binary(_) => Path::new(""),
+        }
+    }
+
+    /// What errors call it.
+    fn name(&self) -> String {
+        match self.code {
+            Code::Ptx(_) => "the embedded PTX".into(),
+            Code::Builds { name, .. } => format!("the module {name}"),
+            Code::Binary(_) => "the embedded binary".into(),
+            _ => self.path().display().to_string(),
+        }
+    }
+
+    fn is_source(&self) -> bool {
+        match self.code {
+            Code::Source { .. } => true,
+            Code::File(_) | Code::OwnedFile(_) => !self.has_extension("ptx") && !self.is_binary(),
+            Code::Ptx(_) | Code::Builds { .. } | Code::Binary(_) => false,
+        }
+    }
+
+    fn is_binary(&self) -> bool {
+        matches!(self.code, Code::Binary(_))
+            || self.has_extension("cubin")
+            || self.has_extension("fatbin")
+    }
+
+    fn has_extension(&self, extension: &str) -> bool {
+        self.path().extension().is_some_and(|own| own == extension)
     }
 }
 
-/// A value that is passed to a kernel by copying its bytes. Device pointers are `u64`.
-pub trait KernelArg {}
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cuda::embed_ptx;
 
-impl<T: Copy> KernelArg for T {}
+    fn arch_on(module: &Module, card_arch: u32) -> u32 {
+        module.image(card_arch, &Variant::new()).unwrap().arch
+    }
 
-/// A kernel of a loaded [`Module`].
-#[derive(Clone, Copy, Debug)]
-pub struct Function(usize);
+    fn error_of(module: Module) -> String {
+        module.image(90, &Variant::new()).err().unwrap().to_string()
+    }
 
-impl Function {
-    fn look_up(context: &CudaContext, module: sys::CUmodule, name: &str) -> Result<Self> {
-        use sys::CUfunction_attribute::*;
-        context.bind_to_thread()?;
-        let _relaxed = RelaxedCapture::enter();
-        let missing = || Error::invalid(format!("the module has no extern \"C\" kernel {name:?}"));
-        let c_name = CString::new(name).map_err(|_| missing())?;
-        let limit = context.attribute(
-            sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
-        )?;
-        let (mut function, mut static_bytes) = (ptr::null_mut(), 0);
-        // SAFETY: the module is loaded in this context, and the pointers are to live values.
-        unsafe {
-            match sys::cuModuleGetFunction(&mut function, module, c_name.as_ptr()) {
-                sys::CUresult::CUDA_ERROR_NOT_FOUND => return Err(missing()),
-                status => check("cuModuleGetFunction", status)?,
-            }
-            check(
-                "cuFuncGetAttribute",
-                sys::cuFuncGetAttribute(
-                    &mut static_bytes,
-                    CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
-                    function,
-                ),
-            )?;
-            let dynamic = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            check(
-                "cuFuncSetAttribute",
-                sys::cuFuncSetAttribute(function, dynamic, limit - static_bytes),
-            )?;
+    #[test]
+    fn code_knows_the_target_that_it_was_compiled_for() {
+        assert_eq!(arch_on(&embed_ptx!("rmsnorm", sm_80, sm_90), 89), 80);
+        assert_eq!(arch_on(&embed_ptx!("rmsnorm", sm_80, sm_90), 100), 90);
+        assert_eq!(arch_on(&embed_ptx!("rmsnorm", sm_80), 90), 80);
+
+        let patched = Module::new(".target sm_80\n// sm_90: griddepcontrol.wait;");
+        assert_eq!(arch_on(&patched, 89), 80);
+        assert_eq!(arch_on(&patched, 90), 90);
+    }
+
+    #[test]
+    fn a_compiled_file_is_checked_by_its_extension() {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, contents, expected) in [
+            ("k.ptx", "", "k.ptx is not PTX"),
+            ("k.cubin", "\x7fELF", "k.cubin is truncated"),
+            (
+                "k.fatbin",
+                "text",
+                "k.fatbin is neither a cubin nor a fatbin",
+            ),
+        ] {
+            let path = folder.path().join(name);
+            fs::write(&path, contents).unwrap();
+            let error = error_of(Module::from_path(path));
+            assert!(error.contains(expected), "{error}");
         }
-        Ok(Self(function as usize))
     }
 
-    /// Queues the kernel on `stream`.
-    ///
-    /// # Safety
-    /// `args` must match the kernel's parameters, `stream` must be of the function's context, and
-    /// the kernel must touch only memory that stays valid until it has run.
-    pub unsafe fn launch(
-        &self,
-        stream: &CudaStream,
-        launch: Launch,
-        args: &[&dyn KernelArg],
-    ) -> Result<()> {
-        stream.context().bind_to_thread()?;
-        let mut args: SmallVec<[*mut c_void; 16]> = args
-            .iter()
-            .map(|&arg| ptr::from_ref(arg).cast_mut().cast())
-            .collect();
-        launch.with_config(stream.cu_stream(), |config| {
-            // SAFETY: the caller vouches for the arguments, which the driver only reads.
-            match unsafe {
-                sys::cuLaunchKernelEx(config, self.0 as _, args.as_mut_ptr(), ptr::null_mut())
-            } {
-                sys::CUresult::CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE => Err(Error::unsupported(
-                    "the device cannot run all blocks of a cooperative launch at once",
-                )),
-                status => check("cuLaunchKernelEx", status),
-            }
-        })
-    }
-
-    /// How many clusters of this geometry the device runs at once. A cluster must have several blocks.
-    pub fn resident_clusters(&self, stream: &CudaStream, launch: Launch) -> Result<usize> {
-        stream.context().bind_to_thread()?;
-        launch.with_config(ptr::null_mut(), |config| {
-            let mut count = 0;
-            // SAFETY: the function is loaded and the pointers are to live values.
-            check("cuOccupancyMaxActiveClusters", unsafe {
-                sys::cuOccupancyMaxActiveClusters(&mut count, self.0 as _, config)
-            })?;
-            Ok(count as usize)
-        })
+    #[test]
+    fn compiled_code_takes_no_defines() {
+        assert_eq!(
+            error_of(Module::from_file("k.cubin").define("TILE", 64)),
+            "k.cubin is already compiled, so it takes no defines or include paths"
+        );
     }
 }

@@ -6,7 +6,7 @@ use std::{
     ptr,
 };
 
-use super::{Library, LibrarySpec, functions};
+use super::{HEADERS, Library, LibrarySpec, functions};
 use crate::{Error, Result};
 
 /// Where NVRTC is looked for.
@@ -19,12 +19,6 @@ pub const LIBRARY: LibrarySpec = LibrarySpec {
     remedy: "install the CUDA toolkit or the nvidia-cuda-nvrtc wheel",
 };
 
-/// Ours, which any source may include.
-pub(crate) const HEADERS: [(&str, &str); 1] = [(
-    "tokenspeed/cycle_trace.cuh",
-    include_str!("../../include/tokenspeed/cycle_trace.cuh"),
-)];
-
 /// The copies of `inside`, such as `include`, that belong with the library, in a toolkit's layout or pip's.
 pub fn toolkit_paths(library: &Library, inside: &str) -> Vec<PathBuf> {
     let Some(home) = library.path().parent().and_then(Path::parent) else {
@@ -34,6 +28,7 @@ pub fn toolkit_paths(library: &Library, inside: &str) -> Vec<PathBuf> {
         home.to_owned(),
         home.with_file_name("cuda_runtime"),
         home.with_file_name("cuda_nvcc"),
+        home.with_file_name("cuda_cccl"),
     ];
     homes
         .iter()
@@ -42,7 +37,17 @@ pub fn toolkit_paths(library: &Library, inside: &str) -> Vec<PathBuf> {
         .collect()
 }
 
+/// The folders of the toolkit's headers. CUDA 13 keeps CUB and libcu++ in one of their own.
+pub fn include_paths(library: &Library) -> Vec<PathBuf> {
+    ["include", "include/cccl"]
+        .iter()
+        .flat_map(|inside| toolkit_paths(library, inside))
+        .collect()
+}
+
 type Program = *mut c_void;
+
+const SUCCESS: i32 = 0;
 
 functions! {
     struct Api {
@@ -69,7 +74,8 @@ impl Compiler {
     /// Takes the compiler's functions from `library`.
     pub fn new(library: &Library) -> Result<Self> {
         let api = Api::load(library)?;
-        let (mut major, mut minor) = (0, 0);
+        let mut major = 0;
+        let mut minor = 0;
         // SAFETY: both pointers are to live integers.
         unsafe { (api.nvrtcVersion)(&mut major, &mut minor) };
         // NVRTC opens this by bare name, which the loader cannot find in a wheel's folder.
@@ -90,8 +96,10 @@ impl Compiler {
 
     /// Compiles `source` to PTX. An error holds the compiler's log, which cites `file_name` and lines.
     pub fn compile(&self, source: &str, file_name: &str, options: &[String]) -> Result<String> {
-        self.run(source, file_name, options, false)
-            .map(|ptx| text_of(&ptx))
+        let program = self.compile_program(source, file_name, options)?;
+        Ok(text_of(
+            &program.output(self.api.nvrtcGetPTXSize, self.api.nvrtcGetPTX),
+        ))
     }
 
     /// The same to machine code, which also loads on a driver that is older than the compiler.
@@ -101,62 +109,104 @@ impl Compiler {
         file_name: &str,
         options: &[String],
     ) -> Result<Vec<u8>> {
-        self.run(source, file_name, options, true)
+        let program = self.compile_program(source, file_name, options)?;
+        Ok(program.output(self.api.nvrtcGetCUBINSize, self.api.nvrtcGetCUBIN))
     }
 
-    fn run(
+    fn compile_program(
         &self,
         source: &str,
         file_name: &str,
         options: &[String],
-        to_cubin: bool,
-    ) -> Result<Vec<u8>> {
+    ) -> Result<OwnedProgram<'_>> {
         let c_text = |text: &str| {
             CString::new(text).map_err(|_| Error::invalid(format!("{file_name}: holds a NUL byte")))
         };
-        let (source, name) = (c_text(source)?, c_text(file_name)?);
+        let source = c_text(source)?;
+        let name = c_text(file_name)?;
         let options = options
             .iter()
             .map(|option| c_text(option))
             .collect::<Result<Vec<_>>>()?;
-        let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
-        let [(header_name, header)] = HEADERS;
-        let (api, header_name, header) = (&self.api, c_text(header_name)?, c_text(header)?);
-        let mut program = ptr::null_mut();
-        // SAFETY: every string outlives the program, and each buffer has the size NVRTC asked for.
-        unsafe {
-            let mut code = (api.nvrtcCreateProgram)(
-                &mut program,
+        let mut header_names = Vec::new();
+        let mut header_texts = Vec::new();
+        for (name, text) in HEADERS {
+            header_names.push(c_text(name)?);
+            header_texts.push(c_text(text)?);
+        }
+
+        let api = &self.api;
+        let mut program = OwnedProgram {
+            api,
+            raw: ptr::null_mut(),
+        };
+        // SAFETY: the strings outlive the call, which copies them, and both arrays have the length given.
+        let mut code = unsafe {
+            (api.nvrtcCreateProgram)(
+                &mut program.raw,
                 source.as_ptr(),
                 name.as_ptr(),
-                1,
-                &header.as_ptr(),
-                &header_name.as_ptr(),
-            );
-            if code == 0 {
-                code = (api.nvrtcCompileProgram)(program, options.len() as i32, options.as_ptr());
-            }
-            let (size_of, read) = match code {
-                0 if to_cubin => (api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN),
-                0 => (api.nvrtcGetPTXSize, api.nvrtcGetPTX),
-                _ => (api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog),
+                HEADERS.len() as i32,
+                pointers(&header_texts).as_ptr(),
+                pointers(&header_names).as_ptr(),
+            )
+        };
+        if code == SUCCESS {
+            // SAFETY: the program is live, and the array has the length given.
+            code = unsafe {
+                (api.nvrtcCompileProgram)(
+                    program.raw,
+                    options.len() as i32,
+                    pointers(&options).as_ptr(),
+                )
             };
-            let mut size = 0;
-            size_of(program, &mut size);
-            let mut bytes = vec![0u8; size + 1];
-            read(program, bytes.as_mut_ptr().cast());
-            (api.nvrtcDestroyProgram)(&mut program);
-            if code == 0 {
-                Ok(bytes)
-            } else {
-                Err(Error::Vendor {
-                    call: "NVRTC",
-                    code,
-                    message: text_of(&bytes),
-                })
-            }
         }
+        if code != SUCCESS {
+            let log = program.output(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog);
+            return Err(Error::Vendor {
+                call: "NVRTC",
+                code,
+                message: text_of(&log),
+            });
+        }
+        Ok(program)
     }
+}
+
+/// Destroyed when dropped. NVRTC answers a null program with an error.
+struct OwnedProgram<'a> {
+    api: &'a Api,
+    raw: Program,
+}
+
+impl OwnedProgram<'_> {
+    /// The log or the code, by NVRTC's pair of functions for it. Empty if there is none.
+    fn output(
+        &self,
+        size_of: unsafe extern "C" fn(Program, *mut usize) -> i32,
+        read: unsafe extern "C" fn(Program, *mut c_char) -> i32,
+    ) -> Vec<u8> {
+        let mut size = 0;
+        // SAFETY: the pointer is to a live value.
+        unsafe { size_of(self.raw, &mut size) };
+        let mut bytes = vec![0u8; size];
+        if size > 0 {
+            // SAFETY: the buffer has the size that NVRTC asked for.
+            unsafe { read(self.raw, bytes.as_mut_ptr().cast()) };
+        }
+        bytes
+    }
+}
+
+impl Drop for OwnedProgram<'_> {
+    fn drop(&mut self) {
+        // SAFETY: nothing uses the program afterwards.
+        unsafe { (self.api.nvrtcDestroyProgram)(&mut self.raw) };
+    }
+}
+
+fn pointers(texts: &[CString]) -> Vec<*const c_char> {
+    texts.iter().map(|text| text.as_ptr()).collect()
 }
 
 fn text_of(bytes: &[u8]) -> String {

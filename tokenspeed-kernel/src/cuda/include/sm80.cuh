@@ -6,17 +6,24 @@
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // A kernel that may overlap the previous one calls this before it touches memory, and may not use
-// __ldg, which can move across it. `Module` turns the comments into instructions on sm_90 and
-// later.
+// __ldg, which can move across it.
 INLINE void wait_for_previous_kernel() {
-    asm volatile("// sm_90: griddepcontrol.wait;" ::: "memory");
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
-INLINE void let_next_kernel_start() { asm volatile("// sm_90: griddepcontrol.launch_dependents;"); }
+INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 INLINE void follow_previous_kernel() { let_next_kernel_start(), wait_for_previous_kernel(); }
 
 // Only a hint, so it may come before the wait. Both numbers must be multiples of 16.
 INLINE void prefetch_to_l2(const void* from, u32 bytes) {
-    asm volatile("// sm_90: cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
 }
 
 // Whether this thread is the last of `count` to get here. It then sees, through __ldcg, what the

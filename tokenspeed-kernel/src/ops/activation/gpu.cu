@@ -1,5 +1,5 @@
 // activation.silu_and_mul: a pack per thread.
-// ptx: silu_and_mul sm_80
+// module: silu_and_mul sm_80 sm_90
 
 #include "../../cuda/include/rows.cuh"
 

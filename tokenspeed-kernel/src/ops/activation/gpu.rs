@@ -3,7 +3,7 @@
 use super::SiluAndMul;
 use crate::{
     Device, Result,
-    cuda::{Launch, Module},
+    cuda::{Launch, Module, embed_ptx},
     kernel,
     ops::{
         define::addresses,
@@ -11,7 +11,7 @@ use crate::{
     },
 };
 
-static MODULE: Module = Module::new(include_str!("ptx/silu_and_mul.ptx"));
+static MODULE: Module = embed_ptx!("silu_and_mul", sm_80, sm_90);
 
 /// `Params` of gpu.cu.
 #[repr(C)]

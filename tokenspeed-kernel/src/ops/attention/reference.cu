@@ -1,5 +1,5 @@
 // `attend` of reference.rs, for each head of each query: a warp each, in f64, one key at a time.
-// ptx: reference sm_80
+// module: attention_reference sm_80
 
 #include "../../cuda/include/elements.cuh"
 

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::Heads;
 use crate::{
     DType, Device, Expected, Result, Tensor,
-    cuda::{Launch, Module},
+    cuda::{Launch, Module, embed_ptx},
     ops::{
         define::{FP32_ROUNDING, addresses},
         doubles::Doubles,
@@ -106,7 +106,7 @@ fn on_gpu(
     rows: &[i32],
     spans: &[[i32; 2]],
 ) -> Result<Expected> {
-    static MODULE: Module = Module::new(include_str!("ptx/reference.ptx"));
+    static MODULE: Module = embed_ptx!("attention_reference", sm_80);
     let upload = |indices: &[i32]| Tensor::from_slice(device, indices, &[indices.len()]);
     let (rows, spans, stream) = (
         upload(rows)?,

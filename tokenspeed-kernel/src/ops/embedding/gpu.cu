@@ -1,6 +1,6 @@
 // embedding.rope. A thread takes two packs of one head of q, k or v, which hold each other's
 // partners.
-// ptx: rope sm_80
+// module: rope sm_80 sm_90
 
 #include "../../cuda/include/rows.cuh"
 

@@ -3,7 +3,7 @@
 use super::Rope;
 use crate::{
     Device, Error, Result,
-    cuda::{Launch, Module},
+    cuda::{Launch, Module, embed_ptx},
     kernel,
     ops::{
         define::MAX_SIZE,
@@ -12,7 +12,7 @@ use crate::{
     },
 };
 
-static MODULE: Module = Module::new(include_str!("ptx/rope.ptx"));
+static MODULE: Module = embed_ptx!("rope", sm_80, sm_90);
 
 const THREADS: usize = 128;
 

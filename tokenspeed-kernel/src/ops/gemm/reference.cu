@@ -1,5 +1,5 @@
 // The sums behind the reference of gemm.mm, in f64: plain tiles, no tensor cores.
-// ptx: reference sm_80
+// module: gemm_reference sm_80
 
 #include "../../cuda/include/elements.cuh"
 

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use super::{Scales, mm::generated_alpha};
 use crate::{
     DType, Device, Expected, Operands, Result, Tensor,
-    cuda::{Launch, Module},
+    cuda::{Launch, Module, embed_ptx},
     ops::{define::sizes, doubles::Doubles},
 };
 
@@ -141,7 +141,7 @@ fn sums_on_gpu(
     blocks: Option<[&Tensor; 2]>,
     [m, n, k]: [usize; 3],
 ) -> Result<Sums> {
-    static MODULE: Module = Module::new(include_str!("ptx/reference.ptx"));
+    static MODULE: Module = embed_ptx!("gemm_reference", sm_80);
     const TILE: usize = 64;
     let (rows, stream) = (a.len() / k, device.stream()?);
     let (products, magnitudes) = (

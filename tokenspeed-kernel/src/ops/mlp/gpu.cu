@@ -3,7 +3,7 @@
 // Weights depend on nothing, so one thread per block claims tasks and streams their weights into a
 // ring without ever waiting for a phase. While the other warps wait for one, memory stays busy
 // filling the ring.
-// ptx: mega_mlp sm_90
+// module: mega_mlp sm_90
 
 #include <tokenspeed/cycle_trace.cuh>
 

@@ -3,7 +3,7 @@
 use super::{Decode, tasks::traced_call};
 use crate::{
     Device, Error, Result,
-    cuda::{Launch, Module},
+    cuda::{Launch, Module, embed_ptx},
     kernel,
     megakernel::TraceBuffer,
     ops::{
@@ -12,7 +12,7 @@ use crate::{
     },
 };
 
-static MODULE: Module = Module::new(include_str!("ptx/mega_mlp.ptx"));
+static MODULE: Module = embed_ptx!("mega_mlp", sm_90);
 
 const STAGE_BYTES: usize = (16 << 10) + 128;
 /// More than `Shared` of gpu.cu takes.

@@ -1,5 +1,5 @@
 // norm.rmsnorm: a block per row, which it keeps in registers if it fits, and otherwise reads twice.
-// ptx: rmsnorm sm_80
+// module: rmsnorm sm_80 sm_90
 
 #include "../../cuda/include/rows.cuh"
 

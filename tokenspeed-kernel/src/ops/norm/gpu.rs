@@ -3,7 +3,7 @@
 use super::RmsNorm;
 use crate::{
     Device, Result,
-    cuda::Module,
+    cuda::{Module, embed_ptx},
     kernel,
     ops::{
         define::addresses,
@@ -11,7 +11,7 @@ use crate::{
     },
 };
 
-static MODULE: Module = Module::new(include_str!("ptx/rmsnorm.ptx"));
+static MODULE: Module = embed_ptx!("rmsnorm", sm_80, sm_90);
 
 /// `Params` of gpu.cu.
 #[repr(C)]

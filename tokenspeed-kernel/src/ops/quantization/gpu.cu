@@ -1,7 +1,6 @@
 // quantization.fp8_with_scale. Values stay in registers between finding a scale and dividing by it,
 // except for one scale per tensor, which takes a pass of its own where resident.cu cannot run.
-// ptx: quantize_sm80 sm_80
-// ptx: quantize_sm89 sm_89
+// module: quantize sm_80 sm_89 sm_90
 
 #include "scale.cuh"
 
@@ -98,13 +97,7 @@ INLINE void quantize_tensor(const Params& p) {
                      __frcp_rn(scale));
 }
 
-// Only conversions of whole packs gain from the instructions of sm_89.
-#if __CUDA_ARCH__ >= 890
-PACKED_ROW_KERNELS(quantize_spans, Params)
-PACKED_ROW_KERNELS(quantize_tensor, Params)
-#else
 ROW_KERNELS(quantize_spans, Params)
 ROW_KERNELS(measure_tensor, Params)
 ROW_KERNELS(quantize_tensor, Params)
-#endif
 PACKED_ROW_KERNELS(quantize_groups, Params)

@@ -3,7 +3,7 @@
 use super::{Fp8WithScale, Granularity, resident};
 use crate::{
     Device, Error, Result,
-    cuda::{Launch, Module},
+    cuda::{Launch, Module, embed_ptx},
     kernel,
     ops::{
         define::addresses,
@@ -11,8 +11,8 @@ use crate::{
     },
 };
 
-static PORTABLE: Module = Module::new(include_str!("ptx/quantize_sm80.ptx"));
-static WITH_FP8_HARDWARE: Module = Module::new(include_str!("ptx/quantize_sm89.ptx"));
+static PORTABLE: Module = embed_ptx!("quantize", sm_80);
+static MODULE: Module = embed_ptx!("quantize", sm_80, sm_89, sm_90);
 
 /// `Params` of gpu.cu.
 #[repr(C)]
@@ -60,11 +60,10 @@ fn cuda_fp8_with_scale(device: &Device, op: Fp8WithScale<'_>) -> Result<()> {
         device.cuda_scratch(1024 * size_of::<f32>())?,
         pack_width(k, &tensors[..2]),
     );
-    let has_fp8_hardware = device.info().arch >= 89 && device.config() != Some("portable");
-    let module = if has_fp8_hardware && width == 8 {
-        &WITH_FP8_HARDWARE
-    } else {
+    let module = if device.config() == Some("portable") {
         &PORTABLE
+    } else {
+        &MODULE
     };
     let params = Params {
         tensors,
@@ -91,8 +90,7 @@ fn cuda_fp8_with_scale(device: &Device, op: Fp8WithScale<'_>) -> Result<()> {
                     .min(1024),
                 1024,
             );
-            run(&PORTABLE, "measure_tensor", grid)
-                .and_then(|()| run(module, "quantize_tensor", grid))
+            run(module, "measure_tensor", grid).and_then(|()| run(module, "quantize_tensor", grid))
         }
         Granularity::TokenGroup if width == 8 && k.is_multiple_of(span) => run(
             module,

@@ -3,7 +3,7 @@
 // The input is needed twice, so what fits stays on the chip in between: its start in registers, its
 // end in the ring that it streamed through, and what came before that in L2. The second pass goes
 // backwards.
-// ptx: quantize_resident sm_90
+// module: quantize_resident sm_90
 
 #include "scale.cuh"
 

@@ -3,14 +3,14 @@
 use super::Fp8WithScale;
 use crate::{
     Device, Error, Result,
-    cuda::{Launch, Module},
+    cuda::{Launch, Module, embed_ptx},
     ops::{
         define::addresses,
         launch::{config_numbers, pack_width},
     },
 };
 
-static MODULE: Module = Module::new(include_str!("ptx/quantize_resident.ptx"));
+static MODULE: Module = embed_ptx!("quantize_resident", sm_90);
 
 /// `THREADS` of resident.cu.
 const THREADS: usize = 512;

@@ -1,6 +1,6 @@
 // sampling.argmax. A row is split among enough blocks to fill the device, and the last to finish
 // joins them.
-// ptx: argmax sm_80
+// module: argmax sm_80 sm_90
 
 #include "../../cuda/include/rows.cuh"
 

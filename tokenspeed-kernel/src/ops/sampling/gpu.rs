@@ -3,12 +3,12 @@
 use super::Argmax;
 use crate::{
     CudaScratch, Device, Result,
-    cuda::{Launch, Module},
+    cuda::{Launch, Module, embed_ptx},
     kernel,
     ops::{define::addresses, launch::launch},
 };
 
-static MODULE: Module = Module::new(include_str!("ptx/argmax.ptx"));
+static MODULE: Module = embed_ptx!("argmax", sm_80, sm_90);
 
 /// What a block loads at once.
 const BLOCK_BYTES: usize = 16 << 10;

@@ -43,4 +43,4 @@ pub use schedule::{Action, schedule};
 pub use trace::{Invocation, Record, Trace};
 
 /// The text of `<tokenspeed/cycle_trace.cuh>`, for a build script to give to nvcc.
-pub const HEADER: &str = crate::cuda::nvrtc::HEADERS[0].1;
+pub const HEADER: &str = include_str!("../../../include/tokenspeed/cycle_trace.cuh");

@@ -1,5 +1,5 @@
 // The GPU side of flawed.rs and known_time.rs.
-// ptx: fixtures sm_80
+// module: fixtures sm_80
 
 #include "../../../../tokenspeed-kernel/src/cuda/include/elements.cuh"
 

@@ -3,9 +3,9 @@
 mod flawed;
 mod known_time;
 
-use tokenspeed_kernel::cuda::Module;
+use tokenspeed_kernel::cuda::{Module, embed_ptx};
 
-static MODULE: Module = Module::new(include_str!("ptx/fixtures.ptx"));
+static MODULE: Module = embed_ptx!("fixtures", sm_80);
 
 fn main() -> std::process::ExitCode {
     tokenspeed_bench::main()

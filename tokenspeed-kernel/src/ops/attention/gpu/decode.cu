@@ -3,7 +3,7 @@
 // The query heads of a kv head are the rows of an MMA. Each warp streams its own chunks of 16 keys
 // through its own ring, so no barrier holds up the loads. Chunks are dealt in turn to the warps of
 // several blocks, which is even for any length; the last block to finish joins their sums.
-// ptx: decode sm_80
+// module: decode sm_80 sm_90
 
 #include "warp.cuh"
 

@@ -3,7 +3,7 @@
 use super::HeadParams;
 use crate::{
     CudaScratch, Device, Error, Result,
-    cuda::{Launch, Module},
+    cuda::{Launch, Module, embed_ptx},
     kernel,
     ops::{
         attention::Decode,
@@ -12,7 +12,7 @@ use crate::{
     },
 };
 
-static MODULE: Module = Module::new(include_str!("ptx/decode.ptx"));
+static MODULE: Module = embed_ptx!("decode", sm_80, sm_90);
 
 /// The keys of a chunk, and the query heads of a unit.
 const TILE: usize = 16;

@@ -3,7 +3,7 @@
 use super::HeadParams;
 use crate::{
     Device, Result,
-    cuda::{Launch, Module},
+    cuda::{Launch, Module, embed_ptx},
     kernel,
     ops::{
         attention::MhaPrefill,
@@ -11,8 +11,8 @@ use crate::{
     },
 };
 
-static PORTABLE: Module = Module::new(include_str!("ptx/prefill_mma.ptx"));
-static HOPPER: Module = Module::new(include_str!("ptx/prefill_wgmma.ptx"));
+static PORTABLE: Module = embed_ptx!("prefill_mma", sm_80, sm_90);
+static HOPPER: Module = embed_ptx!("prefill_wgmma", sm_90a);
 
 /// `Params` of prefill.cuh.
 #[repr(C)]

@@ -1,6 +1,6 @@
 // Causal prefill on sm_80 and later. Four warps share each tile of keys, while the next is on its
 // way.
-// ptx: prefill_mma sm_80
+// module: prefill_mma sm_80 sm_90
 
 #include "prefill.cuh"
 #include "warp.cuh"

@@ -4,7 +4,7 @@
 // The exponentials need half as long as the products, so they are hidden twice: a warpgroup weighs
 // one tile's scores while it multiplies the previous tile's values, and the two take turns at the
 // tensor cores.
-// ptx: prefill_wgmma sm_90a
+// module: prefill_wgmma sm_90a
 
 #include "../../../cuda/include/sm90.cuh"
 #include "prefill.cuh"

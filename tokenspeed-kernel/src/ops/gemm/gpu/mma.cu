@@ -1,7 +1,7 @@
 // GEMM on the tensor cores of sm_80 and later, for any size and alignment.
 //
 // cp.async keeps two slices of K on their way to shared memory while a third is multiplied.
-// ptx: mma sm_80
+// module: mma sm_80 sm_90
 
 #include "../../../cuda/include/sm80.cuh"
 #include "params.cuh"

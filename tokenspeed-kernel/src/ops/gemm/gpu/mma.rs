@@ -3,7 +3,7 @@
 use super::params::Params;
 use crate::{
     DType, Device, Result,
-    cuda::{Launch, Module},
+    cuda::{Launch, Module, embed_ptx},
     kernel,
     ops::{
         gemm::{Bmm, Mm},
@@ -11,7 +11,7 @@ use crate::{
     },
 };
 
-static MODULE: Module = Module::new(include_str!("ptx/mma.ptx"));
+static MODULE: Module = embed_ptx!("mma", sm_80, sm_90);
 
 #[kernel(
     family = "gemm",

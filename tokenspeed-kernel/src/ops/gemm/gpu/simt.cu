@@ -1,5 +1,5 @@
 // GEMM in true fp32, by fused multiply-adds: tensor cores would round the inputs to tf32.
-// ptx: simt sm_80
+// module: simt sm_80
 
 #include "params.cuh"
 

@@ -3,12 +3,12 @@
 use super::params::Params;
 use crate::{
     Device, Result,
-    cuda::{Launch, Module},
+    cuda::{Launch, Module, embed_ptx},
     kernel,
     ops::gemm::Mm,
 };
 
-static MODULE: Module = Module::new(include_str!("ptx/simt.ptx"));
+static MODULE: Module = embed_ptx!("simt", sm_80);
 
 #[kernel(
     family = "gemm",

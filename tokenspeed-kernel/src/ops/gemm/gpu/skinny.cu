@@ -3,8 +3,7 @@
 // A block owns up to 32 whole rows of B, so that even a small N keeps every SM loading, and no sums
 // cross blocks. Its warps take turns along K, and each streams its chunks through a ring of its
 // own, of 2, 3 or 4 stages.
-// ptx: skinny_sm80 sm_80
-// ptx: skinny_sm89 sm_89
+// module: skinny sm_80 sm_89 sm_90
 
 #include "../../../cuda/include/sm80.cuh"
 #include "params.cuh"
@@ -137,9 +136,8 @@ INLINE void skinny_mm(const Params& all, const Staging& staging) {
 KERNEL(fp8, Fp8, 16)
 #if __CUDA_ARCH__ >= 890
 KERNEL(fp8, Fp8, 8)
-#else
+#endif
 KERNEL(fp16, Fp16, 8)
 KERNEL(fp16, Fp16, 16)
 KERNEL(bf16, Bf16, 8)
 KERNEL(bf16, Bf16, 16)
-#endif

@@ -3,7 +3,7 @@
 use super::{params::Params, staging::Staging};
 use crate::{
     DType, Device, Error, Result,
-    cuda::{Launch, Module},
+    cuda::{Launch, Module, embed_ptx},
     kernel,
     ops::{
         gemm::{Bmm, Mm},
@@ -11,8 +11,8 @@ use crate::{
     },
 };
 
-static PORTABLE: Module = Module::new(include_str!("ptx/skinny_sm80.ptx"));
-static WITH_FP8_HARDWARE: Module = Module::new(include_str!("ptx/skinny_sm89.ptx"));
+static PORTABLE: Module = embed_ptx!("skinny", sm_80);
+static MODULE: Module = embed_ptx!("skinny", sm_80, sm_89, sm_90);
 
 /// `CHUNK_BYTES` of skinny.cu.
 const CHUNK_BYTES: usize = 256;
@@ -80,12 +80,13 @@ fn run(device: &Device, dtype: DType, params: Params) -> Result<()> {
         ));
     }
     let staging = Staging::new(device, rows, batch * n, stages);
-    let (module, most_m) = match dtype {
-        DType::F8E4M3 if info.arch >= 89 && device.config() != Some("portable") => {
-            (&WITH_FP8_HARDWARE, m.next_multiple_of(8))
-        }
-        DType::F8E4M3 => (&PORTABLE, 16),
-        _ => (&PORTABLE, m.next_multiple_of(8)),
+    let is_portable = device.config() == Some("portable");
+    let module = if is_portable { &PORTABLE } else { &MODULE };
+    let converts_by_hand = dtype == DType::F8E4M3 && (is_portable || info.arch < 89);
+    let most_m = if converts_by_hand {
+        16
+    } else {
+        m.next_multiple_of(8)
     };
     let grid = Launch::grid([n.div_ceil(rows), batch, 1], 32 * warps as u32)
         .shared_bytes(shared_bytes as u32);

@@ -3,7 +3,7 @@
 //
 // A block owns up to 64 whole rows of B. Two threads feed the copy engine, and one warpgroup
 // multiplies.
-// ptx: swapped sm_90a
+// module: swapped sm_90a
 
 #include "../../../cuda/include/sm90.cuh"
 #include "params.cuh"

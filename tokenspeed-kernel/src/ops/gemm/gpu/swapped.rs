@@ -3,7 +3,7 @@
 use super::{params::Params, staging::Staging, tiling::ROW_BYTES};
 use crate::{
     Device, Result,
-    cuda::{Launch, Module},
+    cuda::{Launch, Module, embed_ptx},
     kernel,
     ops::{
         gemm::Mm,
@@ -11,7 +11,7 @@ use crate::{
     },
 };
 
-static MODULE: Module = Module::new(include_str!("ptx/swapped.ptx"));
+static MODULE: Module = embed_ptx!("swapped", sm_90a);
 
 /// `SLICES`, `MAX_STAGES` and `MAX_M` of swapped.cu.
 const SLICES: usize = 4;

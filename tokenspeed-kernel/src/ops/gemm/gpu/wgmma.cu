@@ -4,9 +4,9 @@
 // A pair of blocks may take two tiles of the same columns, and load half of B each for both. Where
 // the tiles are too few for the device, K is split, and the last warp to finish its rows adds the
 // parts.
-// ptx: wgmma_fp16 sm_90a -DTYPE=Fp16
-// ptx: wgmma_bf16 sm_90a -DTYPE=Bf16
-// ptx: wgmma_fp8 sm_90a -DTYPE=Fp8 -DHAS_BLOCK_SCALES
+// module: wgmma_fp16 sm_90a -DTYPE=Fp16
+// module: wgmma_bf16 sm_90a -DTYPE=Bf16
+// module: wgmma_fp8 sm_90a -DTYPE=Fp8 -DHAS_BLOCK_SCALES
 
 #include "../../../cuda/include/sm90.cuh"
 #include "params.cuh"

@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     DType, Device, Error, Result,
-    cuda::{Launch, Module},
+    cuda::{Launch, Module, embed_ptx},
     kernel,
     ops::{
         gemm::{Bmm, Mm},
@@ -14,9 +14,9 @@ use crate::{
     },
 };
 
-static FP16: Module = Module::new(include_str!("ptx/wgmma_fp16.ptx"));
-static BF16: Module = Module::new(include_str!("ptx/wgmma_bf16.ptx"));
-static FP8: Module = Module::new(include_str!("ptx/wgmma_fp8.ptx"));
+static FP16: Module = embed_ptx!("wgmma_fp16", sm_90a);
+static BF16: Module = embed_ptx!("wgmma_bf16", sm_90a);
+static FP8: Module = embed_ptx!("wgmma_fp8", sm_90a);
 
 /// `Schedule` of wgmma.cu.
 #[repr(C)]
