@@ -30,6 +30,7 @@ mod dtype;
 mod error;
 mod fork;
 mod intern;
+pub mod launch;
 mod op;
 pub mod ops;
 pub mod output;
