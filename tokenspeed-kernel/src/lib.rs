@@ -48,7 +48,10 @@ pub use dtype::{DType, Element, F8E8M0};
 pub use error::{Error, Result};
 pub use float8::F8E4M3;
 pub use half::{bf16, f16};
-pub use op::{Bindings, Expected, Fill, Key, KeyKind, Op, OpTable, OperandSpec, Operands, Purpose};
+pub use op::{
+    Args, Bindings, Choice, Expected, Fill, Inputs, Key, KeyKind, Op, OpTable, OperandSpec,
+    Operands, Purpose, Scalar, ScalarValue,
+};
 pub use rank::Rank;
 pub use recording::{
     Scope, bootstrap_profiling_from_env,
@@ -65,7 +68,7 @@ pub use recording::{
     },
     scope, scope_with_metrics,
 };
-pub use registry::{Kernel, Registry, registry};
+pub use registry::{Kernel, KernelBuilder, Prepared, Registry, registry};
 pub use shape::{Shape, Value};
 pub use tensor::{Layout, Rows, RowsMut, ScratchTensor, Tensor, View, ViewMut};
-pub use tokenspeed_macros::{kernel, nvtx_range};
+pub use tokenspeed_macros::{Op, kernel, nvtx_range};

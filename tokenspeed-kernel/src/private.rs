@@ -1,20 +1,30 @@
 //! What the attributes expand to, and what the bench needs. Not for users: it changes with those crates.
 
-use std::marker::PhantomData;
+use std::{marker::PhantomData, sync::Arc};
 
 pub use inventory;
 
-pub use crate::registry::{
-    Registration,
-    entry::{Entry, Input, Outcome},
-    kernel::KernelSpec,
-    needs::{Constraint, Needs},
+use crate::{
+    Args, Device, Error, KeyKind, Op, OpTable, Problem, Result, Shape, call::CostFn,
+    op::prepared::PreparedValue,
 };
-use crate::{Device, Error, KeyKind, Op, OpTable, Result, Shape, call::CostFn};
 pub use crate::{
     call::{Call, Site},
+    op::schema::{
+        Dim, ODD_PITCH, OperandDType, OperandDecl, OperandDims, Presence, STRIDED, ScalarDecl,
+        ScalarKind, Schema, SizeDecl, Usage, Values,
+    },
     recording::{capture_file_from_env, enter, is_recording, unlikely},
+    registry::{
+        Registrar, Registration,
+        entry::{Input, Outcome},
+        kernel::{Body, KernelSpec},
+        needs::{Constraint, Needs},
+    },
 };
+
+/// The dims that a formula of a declaration gives.
+pub type Dims = crate::tensor::strides::Dims;
 
 /// A macro cannot see whether `T` is an op. Inherent items, which exist only when it is, take
 /// precedence over those of [`NotAnOp`].
@@ -23,24 +33,79 @@ pub struct Probe<T>(PhantomData<T>);
 impl<'a, O: Op<'a>> Probe<O> {
     pub const TABLE: Option<OpTable> = Some(OpTable::of::<O>());
 
+    pub fn take(input: Input<'a>) -> Result<O> {
+        input.into_op()
+    }
+
+    /// `local` borrows a variable of the caller, so `op` is passed at a shorter lifetime than it
+    /// came with. That compiles only if its type is covariant, and the kernel takes any lifetime.
     pub fn run<R: Outcome>(
+        local: &'a (),
         device: &'a Device,
-        input: Input<'a>,
+        op: O,
         kernel: impl FnOnce(&'a Device, O) -> R,
     ) -> Result<()> {
-        kernel(device, input.into_op()?).into_result()
+        let () = local;
+        kernel(device, op).into_result()
     }
 }
 
-pub trait NotAnOp {
+pub trait NotAnOp<T> {
     const TABLE: Option<OpTable> = None;
 
-    fn run<F>(_: &Device, _: Input<'_>, _: F) -> Result<()> {
+    fn take(_: Input<'_>) -> Result<T> {
+        Err(Error::unsupported("the function takes no op"))
+    }
+
+    fn run<F>(_: &(), _: &Device, _: T, _: F) -> Result<()> {
         Err(Error::unsupported("the function takes no op"))
     }
 }
 
-impl<T> NotAnOp for Probe<T> {}
+impl<T> NotAnOp<T> for Probe<T> {}
+
+/// Whether `Open`, which is `fn(T)` as the kernel writes `T`, differs from that type with every
+/// lifetime fixed.
+pub fn has_open_lifetime<Open, T>() -> bool {
+    typeid::of::<Open>() != typeid::of::<fn(T)>()
+}
+
+pub fn erase_prepared<T: Send + Sync + 'static>(
+    device: &Device,
+    weights: Args<'_>,
+    prepare: impl Fn(&Device, Args<'_>) -> Result<T>,
+) -> Result<Arc<PreparedValue>> {
+    Ok(Arc::new(prepare(device, weights)?))
+}
+
+/// Runs a kernel that selection has found to take the call.
+#[inline]
+pub fn run_selected<'a, O: Op<'a>>(kernel: &crate::Kernel, device: &Device, op: O) -> Result<()> {
+    kernel.run_checked(device, &mut Some(op))
+}
+
+/// The erased form of a call whose problem is known.
+pub fn with_problem(args: Args<'_>, problem: Problem) -> Args<'_> {
+    args.with_problem(problem)
+}
+
+/// The error of a condition of a declaration that does not hold.
+#[cold]
+pub fn unmet(condition: &str, values: &[(&str, &dyn std::fmt::Debug)]) -> Error {
+    let values = values
+        .iter()
+        .map(|(name, value)| format!("{name}={value:?}"));
+    let values = Vec::from_iter(values).join(", ");
+    Error::invalid(format!("needs {condition}, but has {values}"))
+}
+
+/// Names the operand whose leading dimensions cannot be folded.
+#[cold]
+pub fn unfoldable(role: &str, cause: Error) -> Error {
+    Error::invalid(format!(
+        "the batch dims of {role} do not fold into one: {cause}"
+    ))
+}
 
 /// What an option may claim about the op.
 pub enum Claim {
@@ -49,6 +114,7 @@ pub enum Claim {
     Size,
     Option,
     Role,
+    Weights,
 }
 
 /// Whether the op agrees with a claim about `name`. Without an op, nothing contradicts it.
@@ -58,6 +124,7 @@ pub const fn holds(op: Option<OpTable>, claim: Claim, name: &str) -> bool {
     match claim {
         Claim::Family => same(op.family, name),
         Claim::Mode => same(op.mode, name),
+        Claim::Weights => op.has_weights(),
         Claim::Size | Claim::Option => {
             while index < op.keys.len() && !same(op.keys[index].name, name) {
                 index += 1;

@@ -141,6 +141,12 @@ impl Shape {
         }
     }
 
+    /// Adds a key that the shape does not have yet.
+    #[inline(always)]
+    pub(crate) fn push(&mut self, key: &'static str, value: impl Into<Value>) {
+        self.0.push((key, value.into()));
+    }
+
     /// The value of `key`.
     pub fn get(&self, key: &str) -> Option<Value> {
         self.iter()

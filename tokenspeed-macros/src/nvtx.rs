@@ -8,7 +8,7 @@ use syn::{
     parse_quote,
 };
 
-use crate::options::{assigned, refuse_repeats};
+use crate::parse::{assigned, refuse_repeats};
 
 pub struct Options {
     name: Option<LitStr>,

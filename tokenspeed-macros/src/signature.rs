@@ -33,7 +33,7 @@ pub fn parse_function(attribute: &str, item: &TokenStream) -> Result<ItemFn> {
 /// The type that may be an op, with its lifetimes left to inference.
 ///
 /// The body of such a function moves into a nested one, which rules out `Self` and generics.
-pub fn op_candidate(function: &ItemFn) -> Option<Type> {
+pub fn op_candidate(function: &ItemFn, has_prepare: bool) -> Option<Type> {
     let signature = &function.sig;
     let only_lifetimes = signature
         .generics
@@ -51,10 +51,13 @@ pub fn op_candidate(function: &ItemFn) -> Option<Type> {
     {
         return None;
     }
-    let [FnArg::Typed(device), FnArg::Typed(op)] = signature.inputs.iter().collect::<Vec<_>>()[..]
-    else {
+    let inputs = Vec::from_iter(&signature.inputs);
+    let [FnArg::Typed(device), FnArg::Typed(op), rest @ ..] = &inputs[..] else {
         return None;
     };
+    if rest.len() != usize::from(has_prepare) {
+        return None;
+    }
     let Type::Reference(device) = ungrouped(&device.ty) else {
         return None;
     };
@@ -80,9 +83,20 @@ pub fn op_candidate(function: &ItemFn) -> Option<Type> {
     if !could_be_op || !takes_device || mentions_self(function.to_token_stream()) {
         return None;
     }
-    let mut op = Type::Path(op_path.clone());
-    InferLifetimes.visit_type_mut(&mut op);
-    Some(op)
+    Some(with_open_lifetimes(&Type::Path(op_path.clone())))
+}
+
+/// The type with `'_` for each of its lifetimes.
+pub fn with_open_lifetimes(ty: &Type) -> Type {
+    let mut ty = ty.clone();
+    OpenLifetimes::default().visit_type_mut(&mut ty);
+    ty
+}
+
+pub fn count_lifetimes(ty: &Type) -> usize {
+    let mut visitor = OpenLifetimes::default();
+    visitor.visit_type_mut(&mut ty.clone());
+    visitor.count
 }
 
 /// A type passed through `macro_rules!` arrives in an invisible group.
@@ -118,10 +132,14 @@ fn mentions_self(tokens: TokenStream) -> bool {
     })
 }
 
-struct InferLifetimes;
+#[derive(Default)]
+struct OpenLifetimes {
+    count: usize,
+}
 
-impl VisitMut for InferLifetimes {
+impl VisitMut for OpenLifetimes {
     fn visit_lifetime_mut(&mut self, lifetime: &mut Lifetime) {
+        self.count += 1;
         *lifetime = Lifetime::new("'_", lifetime.span());
     }
 }

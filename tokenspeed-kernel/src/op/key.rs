@@ -110,6 +110,13 @@ impl Key {
         Self { bounds, ..self }
     }
 
+    /// The key under another name.
+    #[doc(hidden)]
+    #[must_use]
+    pub const fn named(self, name: &'static str) -> Self {
+        Self { name, ..self }
+    }
+
     /// Whether a kernel must opt in to this key.
     pub const fn is_option(&self) -> bool {
         self.is_option

@@ -1,14 +1,23 @@
 //! Ops: what a family of kernels computes, and how to judge one.
 
+mod args;
 mod key;
 mod operands;
+pub(crate) mod prepared;
+mod scalar;
+pub(crate) mod schema;
+mod spec;
 mod table;
 
+pub use args::Args;
 pub use key::{Key, KeyKind};
-pub use operands::{Bindings, Fill, OperandSpec, Operands};
+pub use operands::{Bindings, Operands};
+pub use scalar::{Choice, Scalar, ScalarValue};
+pub use schema::Inputs;
+pub use spec::{Fill, OperandSpec};
 pub use table::OpTable;
 
-use crate::{Cost, DType, Device, DeviceInfo, Problem, Result, Shape};
+use crate::{Cost, DType, Device, DeviceInfo, Error, Problem, Result, Shape};
 
 /// What a list of default shapes is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +66,9 @@ impl Expected {
 ///
 /// A function that takes `(&Device, ThisType<'_>)` and carries `#[kernel]` is a kernel of the op.
 /// The op itself needs no registration.
+///
+/// [Derive it](macro@crate::Op), which also checks every call. Written by hand, it looks like this.
+/// Either way the type has at most one lifetime, and is covariant in it.
 ///
 /// ```
 /// use tokenspeed_kernel::*;
@@ -113,6 +125,10 @@ pub trait Op<'a>: Sized {
     /// The roles of its operands. If given, a kernel that names another fails to compile.
     const ROLES: &'static [&'static str] = &[];
 
+    /// The declaration of a derived op.
+    #[doc(hidden)]
+    const SCHEMA: Option<&'static schema::Schema> = None;
+
     /// The dtype and shape of this call. Options at their defaults are left out.
     fn describe(&self) -> Problem;
 
@@ -139,4 +155,32 @@ pub trait Op<'a>: Sized {
 
     /// The shapes to run when the user gives none.
     fn shapes(purpose: Purpose, dtype: DType, device: &DeviceInfo) -> Vec<Shape>;
+
+    /// As [`describe`](Self::describe), or what is wrong with the call. Every call that goes
+    /// through the registry starts here.
+    #[inline]
+    fn checked_problem(&self) -> Result<Problem> {
+        Ok(self.describe())
+    }
+
+    /// The call with its type erased. [`Error::Unsupported`] unless the op is derived.
+    fn into_args(self) -> Result<Args<'a>> {
+        Err(not_derived(Self::FAMILY, Self::MODE))
+    }
+
+    /// The reverse, which checks the arguments.
+    fn from_args(_: Args<'a>) -> Result<Self> {
+        Err(not_derived(Self::FAMILY, Self::MODE))
+    }
+
+    /// The operands that are marked as weights, for a kernel's `prepare`.
+    fn weight_args(&self) -> Args<'a> {
+        Args::new()
+    }
+}
+
+fn not_derived(family: &str, mode: &str) -> Error {
+    Error::unsupported(format!(
+        "a call of {family}.{mode} has no erased form: that takes `#[derive(Op)]`"
+    ))
 }

@@ -1,89 +1,28 @@
 //! The tensors of one problem, by role.
 
-use crate::{DType, Error, Problem, Result, Tensor, View, ViewMut, tensor::byte_len};
-
-/// What an operand holds before a call.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub enum Fill {
-    /// Draws from the standard normal distribution.
-    Normal,
-    /// Draws that are uniform from the first value up to the second. Integers are rounded down.
-    Uniform(f64, f64),
-    /// Poison, which the kernel must overwrite.
-    Poison,
-    /// What this function makes of normal draws, such as a page table.
-    Custom(fn(&Problem, &mut [f64]) -> Result<()>),
-}
-
-impl Fill {
-    /// Whether this is [`Fill::Poison`].
-    pub fn is_poison(&self) -> bool {
-        matches!(self, Self::Poison)
-    }
-}
-
-/// One tensor that a problem needs.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct OperandSpec {
-    /// Its name within the op, such as `a`.
-    pub role: &'static str,
-    /// How it is stored.
-    pub dtype: DType,
-    /// Its dimensions.
-    pub dims: Vec<usize>,
-    /// Its values before a call.
-    pub fill: Fill,
-    /// Whether the kernel writes it.
-    pub is_output: bool,
-}
-
-impl OperandSpec {
-    /// A tensor that the kernel reads, of normal draws.
-    pub fn input(role: &'static str, dtype: DType, dims: &[usize]) -> Self {
-        Self {
-            role,
-            dtype,
-            dims: dims.into(),
-            fill: Fill::Normal,
-            is_output: false,
-        }
-    }
-
-    /// A tensor that the kernel must write in full.
-    pub fn output(role: &'static str, dtype: DType, dims: &[usize]) -> Self {
-        Self {
-            fill: Fill::Poison,
-            is_output: true,
-            ..Self::input(role, dtype, dims)
-        }
-    }
-
-    /// The same tensor with other values. An output with values is updated in place.
-    #[must_use]
-    pub fn filled(self, fill: Fill) -> Self {
-        Self { fill, ..self }
-    }
-
-    /// Its size, or an error that names it if that overflows.
-    pub fn byte_len(&self) -> Result<usize> {
-        byte_len(self.dtype, &self.dims)
-            .map_err(|error| Error::invalid(format!("{}: {error}", self.role)))
-    }
-}
+use super::{Args, Scalar, ScalarValue, args::missing, prepared::PreparedWeights};
+use crate::{Device, Problem, Result, Tensor, View, ViewMut};
 
 /// The tensors of one problem.
 #[derive(Debug)]
 pub struct Operands {
     problem: Problem,
     tensors: Vec<(&'static str, Tensor)>,
+    /// Values that take the place of those which the op generates.
+    pub(super) scalars: Vec<(&'static str, Scalar)>,
+    /// What kernels have made of these weights, so that a timed call does not make it again.
+    pub(crate) prepared: Vec<PreparedWeights>,
 }
 
 impl Operands {
     /// Gathers tensors under their roles.
     pub fn new(problem: Problem, tensors: Vec<(&'static str, Tensor)>) -> Self {
-        Self { problem, tensors }
+        Self {
+            problem,
+            tensors,
+            scalars: Vec::new(),
+            prepared: Vec::new(),
+        }
     }
 
     /// The problem that they are for.
@@ -93,32 +32,64 @@ impl Operands {
 
     /// The tensor of `role`.
     pub fn get(&self, role: &str) -> Result<&Tensor> {
-        self.tensors
-            .iter()
-            .find(|(known, _)| *known == role)
-            .map(|(_, tensor)| tensor)
-            .ok_or_else(|| missing(role))
+        let entry = self.tensors.iter().find(|(known, _)| *known == role);
+        entry.map(|(_, tensor)| tensor).ok_or_else(|| missing(role))
     }
 
-    /// The tensor of `role`, to change.
+    /// The tensor of `role`, to change. Weights that were prepared from it are prepared again.
     pub fn get_mut(&mut self, role: &str) -> Result<&mut Tensor> {
-        self.tensors
-            .iter_mut()
-            .find(|(known, _)| *known == role)
-            .map(|(_, tensor)| tensor)
-            .ok_or_else(|| missing(role))
+        self.prepared.retain(|prepared| !prepared.has_role(role));
+        self.get_to_restore(role)
+    }
+
+    /// The tensor of `role`, to write the values into that it had before. Prepared weights stay.
+    pub fn get_to_restore(&mut self, role: &str) -> Result<&mut Tensor> {
+        let entry = self.tensors.iter_mut().find(|(known, _)| *known == role);
+        entry.map(|(_, tensor)| tensor).ok_or_else(|| missing(role))
+    }
+
+    /// Makes every kernel prepare its weights again.
+    pub fn forget_prepared(&mut self) {
+        self.prepared.clear();
+    }
+
+    /// Gives a derived op's scalar another value than the one that the op generates. Calls and the
+    /// reference both see it.
+    pub fn set_scalar(&mut self, name: &'static str, value: impl ScalarValue) {
+        self.scalars.retain(|(known, _)| *known != name);
+        self.scalars
+            .extend(value.to_scalar().map(|value| (name, value)));
     }
 
     /// Views of all tensors, for [`Op::bind`](crate::Op::bind).
     pub fn bindings(&mut self) -> Bindings<'_> {
-        Bindings {
-            problem: &self.problem,
-            unbound: self
-                .tensors
-                .iter_mut()
-                .map(|(role, tensor)| (*role, tensor))
-                .collect(),
+        let mut args = Args::new();
+        for (role, tensor) in &mut self.tensors {
+            args = args.with_output(role, tensor.view_mut());
         }
+        for &(name, value) in &self.scalars {
+            args.set_scalar(name, Some(value));
+        }
+        Bindings::new(&self.problem, args)
+    }
+
+    /// A copy in which every tensor is contiguous; `None` if they already are.
+    pub(super) fn compacted(&self, device: &Device) -> Result<Option<Self>> {
+        if self
+            .tensors
+            .iter()
+            .all(|(_, tensor)| tensor.is_contiguous())
+        {
+            return Ok(None);
+        }
+        let mut copy = Self::new(self.problem.clone(), Vec::new());
+        copy.scalars.clone_from(&self.scalars);
+        for (role, tensor) in &self.tensors {
+            let bytes = tensor.to_bytes()?;
+            let compact = Tensor::from_bytes(device, tensor.dtype(), &bytes, tensor.dims())?;
+            copy.tensors.push((role, compact));
+        }
+        Ok(Some(copy))
     }
 }
 
@@ -126,10 +97,14 @@ impl Operands {
 #[derive(Debug)]
 pub struct Bindings<'a> {
     problem: &'a Problem,
-    unbound: smallvec::SmallVec<[(&'static str, &'a mut Tensor); 8]>,
+    pub(super) unbound: Args<'a>,
 }
 
 impl<'a> Bindings<'a> {
+    pub(crate) fn new(problem: &'a Problem, unbound: Args<'a>) -> Self {
+        Self { problem, unbound }
+    }
+
     /// The problem that the tensors are for.
     pub fn problem(&self) -> &'a Problem {
         self.problem
@@ -142,15 +117,6 @@ impl<'a> Bindings<'a> {
 
     /// Takes the tensor of `role` for writing.
     pub fn output(&mut self, role: &str) -> Result<ViewMut<'a>> {
-        let index = self
-            .unbound
-            .iter()
-            .position(|(known, _)| *known == role)
-            .ok_or_else(|| missing(role))?;
-        Ok(self.unbound.swap_remove(index).1.view_mut())
+        self.unbound.output(role)
     }
-}
-
-fn missing(role: &str) -> Error {
-    Error::invalid(format!("there is no operand {role:?}"))
 }

@@ -2,7 +2,10 @@
 
 use std::any::TypeId;
 
-use super::{Expected, Key, Op, OperandSpec, Operands, Purpose};
+use super::{
+    Args, Bindings, Expected, Key, Op, OperandSpec, Operands, Purpose, not_derived,
+    schema::{ODD_PITCH, OperandDType, STRIDED, Schema},
+};
 use crate::{Cost, DType, Device, DeviceInfo, Error, Problem, Result, Shape};
 
 /// The constants and functions of one [`Op`], as its kernels carry them.
@@ -13,6 +16,8 @@ pub struct OpTable {
     pub(crate) keys: &'static [Key],
     pub(crate) roles: &'static [&'static str],
     pub(crate) type_id: fn() -> TypeId,
+    pub(crate) type_name: fn() -> &'static str,
+    pub(crate) schema: Option<&'static Schema>,
     pub(crate) cost: fn(&Problem) -> Result<Cost>,
     aliases: &'static [&'static str],
     dtypes: &'static [DType],
@@ -30,6 +35,8 @@ impl OpTable {
             keys: O::KEYS,
             roles: O::ROLES,
             type_id: typeid::of::<O>,
+            type_name: std::any::type_name::<O>,
+            schema: O::SCHEMA,
             cost: O::cost,
             aliases: O::ALIASES,
             dtypes: O::DTYPES,
@@ -98,9 +105,9 @@ impl OpTable {
                 problem.shape.set(key.name, value);
             }
         }
-        self.operands(&problem)?
-            .iter()
-            .try_for_each(|spec| spec.byte_len().map(drop))?;
+        for spec in self.operands(&problem)? {
+            spec.span_bytes()?;
+        }
         Ok(problem)
     }
 
@@ -109,9 +116,10 @@ impl OpTable {
         (self.operands)(problem)
     }
 
-    /// [`Op::reference`].
+    /// [`Op::reference`], on contiguous copies of any operands that are strided.
     pub fn reference(&self, device: &Device, operands: &Operands) -> Result<Vec<Expected>> {
-        (self.reference)(device, operands)
+        let compacted = operands.compacted(device)?;
+        (self.reference)(device, compacted.as_ref().unwrap_or(operands))
     }
 
     /// [`Op::cost`].
@@ -122,5 +130,98 @@ impl OpTable {
     /// [`Op::shapes`].
     pub fn shapes(&self, purpose: Purpose, dtype: DType, device: &DeviceInfo) -> Vec<Shape> {
         (self.shapes)(purpose, dtype, device)
+    }
+
+    /// The options that change only how operands are stored: each layout and each other dtype that
+    /// the declaration allows, as a shape of options. None unless the op is derived.
+    pub fn storage_options(&self) -> Vec<Shape> {
+        let operands = self.schema.map_or(&[][..], |schema| schema.operands);
+        let mut layouts = vec![Shape::new()];
+        if operands.iter().any(|operand| operand.may_be_strided) {
+            let strided = Shape::new().with(STRIDED.name, true);
+            layouts.extend([strided.clone(), strided.with(ODD_PITCH.name, true)]);
+        }
+        let mut options = layouts[1..].to_vec();
+        for operand in operands {
+            if let Some(key) = operand.transposed_key {
+                options.extend(layouts.iter().map(|layout| layout.clone().with(key, true)));
+            }
+            if let OperandDType::OneOf(key, [_, others @ ..]) = operand.dtype {
+                options.extend(
+                    others
+                        .iter()
+                        .map(|dtype| Shape::new().with(key, dtype.name())),
+                );
+            }
+        }
+        options
+    }
+
+    /// Checks a call against the op's declaration. The result has its problem, and defaults for the
+    /// options that were left out. [`Error::Unsupported`] unless the op is derived.
+    pub fn check_args<'a>(&self, args: Args<'a>) -> Result<Args<'a>> {
+        let schema = self
+            .schema
+            .ok_or_else(|| not_derived(self.family, self.mode))?;
+        (schema.check_args)(args)
+    }
+
+    /// The erased call that `bindings` stand for.
+    pub(crate) fn args_of<'a>(&self, bindings: Bindings<'a>) -> Result<Args<'a>> {
+        if let Some(schema) = self.schema {
+            return self.check_args(schema.args_of(bindings)?);
+        }
+        let problem = bindings.problem();
+        let specs = self.operands(problem)?;
+        let mut args = bindings.unbound;
+        args.demote(|role| {
+            specs
+                .iter()
+                .any(|spec| spec.role == role && !spec.is_output)
+        });
+        Ok(args.with_problem(problem.clone()))
+    }
+
+    /// The dtype of the operand `role`, if `problem` has it.
+    pub(crate) fn dtype_of(&self, role: &str, problem: &Problem) -> Result<Option<DType>> {
+        // No operands can be made for an empty call.
+        if self.does_nothing(problem) {
+            return Ok(None);
+        }
+        let specs = self.operands(problem)?;
+        Ok(specs
+            .iter()
+            .find(|spec| spec.role == role)
+            .map(|spec| spec.dtype))
+    }
+
+    /// Whether it marks any operand as a weight.
+    pub(crate) const fn has_weights(&self) -> bool {
+        let Some(schema) = self.schema else {
+            return false;
+        };
+        let mut index = 0;
+        while index < schema.operands.len() && !schema.operands[index].is_weight {
+            index += 1;
+        }
+        index < schema.operands.len()
+    }
+
+    /// The weights among `args`.
+    pub(crate) fn weights_of<'a>(&self, args: &Args<'a>) -> Args<'a> {
+        let operands = self.schema.map_or(&[][..], |schema| schema.operands);
+        let mut weights = Args::new();
+        for operand in operands.iter().filter(|operand| operand.is_weight) {
+            if let Ok(view) = args.input(operand.role) {
+                weights = weights.with_input(operand.role, view);
+            }
+        }
+        weights
+    }
+
+    /// Whether a call of `problem` has no rows, and so goes to no kernel.
+    #[inline]
+    pub(crate) fn does_nothing(&self, problem: &Problem) -> bool {
+        self.schema.is_some() && Schema::does_nothing(problem)
     }
 }

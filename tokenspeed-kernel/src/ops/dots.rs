@@ -9,12 +9,16 @@ pub const ROWS: usize = 4;
 const STEP: usize = 32;
 const PREFETCH_BYTES: usize = 8 << 10;
 
-/// `x` times each of the matrix's rows from `first` on. Past the end, the last row repeats.
+/// `x` times each of the rows that `row_at` gives for 0, 1, …
 #[inline(always)]
-pub fn dots<S: Simd, T: Element>(simd: S, x: &[f32], matrix: &[T], first: usize) -> [f32; ROWS] {
-    let (k, (steps, rest)) = (x.len(), x.as_chunks::<STEP>());
-    let rows: [&[T]; ROWS] =
-        std::array::from_fn(|row| &matrix[((first + row) * k).min(matrix.len() - k)..][..k]);
+pub fn dots<'a, S: Simd, T: Element>(
+    simd: S,
+    x: &[f32],
+    row_at: impl Fn(usize) -> &'a [T],
+) -> [f32; ROWS] {
+    let k = x.len();
+    let (steps, rest) = x.as_chunks::<STEP>();
+    let rows: [&[T]; ROWS] = std::array::from_fn(|row| &row_at(row)[..k]);
     // Short rows side by side defeat the CPU's own prefetcher, so later ones are fetched in address order.
     let upcoming = rows[0]
         .as_ptr()

@@ -12,6 +12,8 @@ mod doubles;
 pub mod embedding;
 pub mod gemm;
 #[cfg(feature = "builtin")]
+mod host;
+#[cfg(feature = "builtin")]
 mod launch;
 pub mod mlp;
 pub mod norm;

@@ -214,11 +214,6 @@ macro_rules! with_element {
 }
 pub(crate) use with_element;
 
-/// The fewest rows of `len` elements that are worth waking a thread for.
-pub fn rows_per_task(len: usize) -> usize {
-    (1usize << 16).div_ceil(len)
-}
-
 /// Folds `values` in independent lanes, which the compiler can vectorise, and then joins the lanes.
 #[inline(always)]
 pub fn reduce<T: Element>(

@@ -1,17 +1,24 @@
 //! Calling a kernel whose op type has been erased.
 
-use std::{any::TypeId, marker::PhantomData};
+use std::{any::TypeId, marker::PhantomData, sync::Arc};
 
-use crate::{Device, Error, Op, Operands, Result};
+use crate::{Args, Bindings, Device, Error, Op, Result, op::prepared::PreparedValue};
 
-/// The signature that every kernel of every op is called through.
+/// The signature that every annotated kernel of every op is called through.
 pub type Entry = for<'a> fn(&'a Device, Input<'a>) -> Result<()>;
 
-/// The operands of a call, either still to bind or as an op value of some type.
-pub struct Input<'a>(Source<'a>);
+/// A kernel's `prepare`, with the type of its result erased.
+pub type Prepare = fn(&Device, Args<'_>) -> Result<Arc<PreparedValue>>;
+
+/// What an [`Entry`] is given.
+pub struct Input<'a> {
+    source: Source<'a>,
+    prepared: Option<&'a PreparedValue>,
+}
 
 enum Source<'a> {
-    Operands(&'a mut Operands),
+    Unbound(Bindings<'a>),
+    /// The address of an `Option` that holds an op of this type.
     Bound {
         type_id: TypeId,
         slot: *mut (),
@@ -20,32 +27,41 @@ enum Source<'a> {
 }
 
 impl<'a> Input<'a> {
-    pub(super) fn from_operands(operands: &'a mut Operands) -> Self {
-        Self(Source::Operands(operands))
+    pub(super) fn unbound(bindings: Bindings<'a>, prepared: Option<&'a PreparedValue>) -> Self {
+        Self {
+            source: Source::Unbound(bindings),
+            prepared,
+        }
     }
 
-    /// Calls `entry` with the op in `slot`. The input cannot outlive the call, since `entry` takes any lifetime.
-    pub(super) fn pass<O: Op<'a>>(
-        slot: &mut Option<O>,
-        device: &Device,
-        entry: Entry,
-    ) -> Result<()> {
-        entry(
-            device,
-            Input(Source::Bound {
-                type_id: typeid::of::<O>(),
-                slot: std::ptr::from_mut(slot).cast(),
-                borrow: PhantomData,
-            }),
-        )
+    /// The kernel takes the op out of `slot`, since ops are too large to hand down by value.
+    pub(super) fn bound<O>(slot: &'a mut Option<O>, prepared: Option<&'a PreparedValue>) -> Self {
+        let source = Source::Bound {
+            type_id: typeid::of::<O>(),
+            slot: std::ptr::from_mut(slot).cast(),
+            borrow: PhantomData,
+        };
+        Self { source, prepared }
+    }
+
+    /// The result of the kernel's `prepare`, which is given only to name its type.
+    pub fn prepared<T: 'static>(
+        &self,
+        _: impl Fn(&Device, Args<'_>) -> Result<T>,
+    ) -> Result<&'a T> {
+        downcast(self.prepared)
     }
 
     /// The op, if this input is of its type.
+    ///
+    /// A type id ignores lifetimes, so the op's own lifetime is lost here. `#[kernel]` checks that
+    /// the kernel takes an op of any lifetime, and the registry that the type hides no second one.
     #[inline(always)]
-    pub fn into_op<O: Op<'a>>(self) -> Result<O> {
-        let op = match self.0 {
-            Source::Operands(operands) => return O::bind(operands.bindings()),
-            // SAFETY: `pass` made the slot, of this type up to a lifetime that outlives the call.
+    pub(crate) fn into_op<O: Op<'a>>(self) -> Result<O> {
+        let op = match self.source {
+            Source::Unbound(bindings) => return O::bind(bindings),
+            // SAFETY: `bound` made the slot, of this type up to a lifetime that outlives the call
+            // and that the kernel assumes nothing about.
             Source::Bound { type_id, slot, .. } if type_id == typeid::of::<O>() => unsafe {
                 (*slot.cast::<Option<O>>()).take()
             },
@@ -59,6 +75,11 @@ impl<'a> Input<'a> {
             ))
         })
     }
+}
+
+pub(super) fn downcast<T: 'static>(prepared: Option<&PreparedValue>) -> Result<&T> {
+    let value = prepared.and_then(|value| value.downcast_ref());
+    value.ok_or_else(|| Error::invalid("the kernel's weights were not prepared for it"))
 }
 
 /// What a kernel of an op may return.

@@ -1,13 +1,11 @@
-//! The record of one annotated function.
+//! The record of one kernel.
 
 use super::{
-    entry::{Entry, Input},
+    builder::Closures,
+    entry::{Entry, Prepare},
     needs::Needs,
 };
-use crate::{
-    Device, DeviceId, DeviceInfo, Error, Op, OpTable, Operands, Problem, Result, call::Site, fork,
-    recording::unless_declined,
-};
+use crate::{DeviceId, DeviceInfo, Error, OpTable, Problem, Result, call::Site};
 
 /// What `#[kernel]` writes down. Only the macro's own version knows these fields.
 #[doc(hidden)]
@@ -22,10 +20,23 @@ pub struct KernelSpec {
     pub module_path: &'static str,
     pub location: &'static str,
     pub op: Option<OpTable>,
-    pub entry: Option<Entry>,
+    pub body: Option<Body>,
 }
 
-/// A function that carries `#[kernel]`.
+/// The code of a kernel that takes an op.
+#[doc(hidden)]
+#[derive(Debug)]
+pub enum Body {
+    Function {
+        entry: Entry,
+        prepare: Option<Prepare>,
+        /// Whether the signature leaves a lifetime of the op's type open.
+        has_open_lifetime: fn() -> bool,
+    },
+    Closures(&'static Closures),
+}
+
+/// A function that carries `#[kernel]`, or a closure that was [registered](Self::builder).
 #[derive(Debug)]
 pub struct Kernel(#[doc(hidden)] pub KernelSpec);
 
@@ -70,7 +81,7 @@ impl Kernel {
         self.0.module_path.split("::").next().unwrap_or_default()
     }
 
-    /// `file:line` of its attribute.
+    /// `file:line` of its attribute or its builder.
     pub fn location(&self) -> &'static str {
         self.0.location
     }
@@ -102,61 +113,28 @@ impl Kernel {
     /// [`Error::Unsupported`] with the reason, if it cannot run `problem` on `device`.
     pub fn check(&self, device: &DeviceInfo, problem: &Problem) -> Result<()> {
         self.check_device(device)?;
-        self.check_dtypes(problem)?;
-        self.0.needs.check_shape(self.runnable()?.0, &problem.shape)
-    }
-
-    /// Checks that the kernel takes `op` on `device`, and runs it.
-    pub fn run<'a, O: Op<'a>>(&self, device: &Device, op: O) -> Result<()> {
-        self.run_described(device, &op.describe(), &mut Some(op))
-    }
-
-    /// As [`run`](Self::run), for a caller that has the op's problem. The kernel takes the op out of `slot`,
-    /// since ops are too large to hand down by value.
-    pub(crate) fn run_described<'a, O: Op<'a>>(
-        &self,
-        device: &Device,
-        problem: &Problem,
-        slot: &mut Option<O>,
-    ) -> Result<()> {
-        let (table, entry) = self.runnable()?;
-        if (table.type_id)() != typeid::of::<O>() {
-            return Err(Error::invalid(format!(
-                "{} takes {}, not {}.{}",
-                self.name(),
-                table.name(),
-                O::FAMILY,
-                O::MODE
-            )));
+        let (op, _) = self.runnable()?;
+        self.0.needs.check_dtypes(op, problem)?;
+        self.0.needs.check_options(op, &problem.shape)?;
+        if op.does_nothing(problem) {
+            return Ok(());
         }
-        self.prepare_call(device, problem)?;
-        unless_declined(|| Input::pass(slot, device, entry))
+        self.0.needs.check_constraints(&problem.shape)
     }
 
-    /// Checks that the kernel takes these operands' problem on `device`, binds them and runs it.
-    pub fn run_on(&self, device: &Device, operands: &mut Operands) -> Result<()> {
-        self.prepare_call(device, operands.problem())?;
-        unless_declined(|| self.runnable()?.1(device, Input::from_operands(operands)))
-    }
-
-    fn prepare_call(&self, device: &Device, problem: &Problem) -> Result<()> {
-        fork::keep_rayon_working();
-        if let Some(config) = device
-            .config()
-            .filter(|config| !self.configs().contains(config))
-        {
-            return Err(Error::invalid(format!(
-                "{} has no configuration {config:?}; it has {:?}",
-                self.name(),
-                self.configs()
-            )));
+    /// Whether it has a `prepare` step for its weights.
+    pub fn has_prepare(&self) -> bool {
+        match self.0.body {
+            Some(Body::Function { prepare, .. }) => prepare.is_some(),
+            Some(Body::Closures(closures)) => closures.prepare.is_some(),
+            None => false,
         }
-        self.check(device.info(), problem)
     }
 
-    fn runnable(&self) -> Result<(&OpTable, Entry)> {
-        self.op()
-            .zip(self.0.entry)
-            .ok_or_else(|| Error::unsupported("profile-only: it does not take `(&Device, an op)`"))
+    #[inline]
+    pub(super) fn runnable(&self) -> Result<(&OpTable, &Body)> {
+        let profile_only =
+            || Error::unsupported("profile-only: it does not take `(&Device, an op)`");
+        self.op().zip(self.0.body.as_ref()).ok_or_else(profile_only)
     }
 }

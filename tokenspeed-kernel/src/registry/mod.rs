@@ -1,38 +1,27 @@
-//! Every kernel that is linked into the program.
+//! Every kernel of the program: those that are linked in, and those registered at run time.
 
+pub(crate) mod builder;
 pub(crate) mod entry;
 pub(crate) mod kernel;
 pub(crate) mod needs;
+mod run;
+mod snapshots;
 
-use std::sync::OnceLock;
+use std::collections::HashMap;
 
+pub use builder::KernelBuilder;
+use kernel::Body;
 pub use kernel::Kernel;
+pub use run::Prepared;
+pub(crate) use snapshots::generation;
+pub use snapshots::{Registrar, Registration, registry};
 
 use crate::{Error, OpTable, Result};
 
-/// What `#[kernel]` submits at link time.
-#[doc(hidden)]
-pub struct Registration(pub &'static Kernel);
-
-inventory::collect!(Registration);
-
-/// The program's kernels, sorted by op, solution and name.
+/// The program's kernels at one time, sorted by op, solution and name.
 #[derive(Debug)]
 pub struct Registry {
     kernels: Vec<&'static Kernel>,
-}
-
-/// The program's kernels. An error if two kernels or two ops share a name.
-pub fn registry() -> Result<&'static Registry> {
-    static REGISTRY: OnceLock<Result<Registry, String>> = OnceLock::new();
-    let registry = REGISTRY.get_or_init(|| {
-        Registry::new(
-            inventory::iter::<Registration>()
-                .map(|entry| entry.0)
-                .collect(),
-        )
-    });
-    registry.as_ref().map_err(Error::invalid)
 }
 
 impl Registry {
@@ -47,30 +36,27 @@ impl Registry {
                 kernel.location(),
             )
         });
-        let runnable: Vec<_> = kernels
-            .iter()
-            .filter_map(|kernel| Some((kernel, kernel.op()?)))
-            .collect();
-        for (index, (kernel, op)) in runnable.iter().enumerate() {
-            for (earlier, earlier_op) in &runnable[..index] {
-                let places = || format!("{} and {}", earlier.location(), kernel.location());
-                if earlier.name() == kernel.name() {
-                    return Err(format!(
-                        "two kernels are named {:?}, at {}; give one `name = \"…\"`",
-                        kernel.name(),
-                        places()
-                    ));
-                }
-                if (op.family, op.mode) == (earlier_op.family, earlier_op.mode)
-                    && (op.type_id)() != (earlier_op.type_id)()
-                {
-                    return Err(format!(
-                        "two different op types are named {}, used at {}",
-                        op.name(),
-                        places()
-                    ));
-                }
+        let mut by_name = HashMap::new();
+        let mut by_op = HashMap::new();
+        for kernel in &kernels {
+            let Some(op) = kernel.op() else { continue };
+            let here = kernel.location();
+            if let Some(there) = by_name.insert(kernel.name(), here) {
+                return Err(format!(
+                    "two kernels are named {:?}, at {there} and {here}; give one `name = \"…\"`",
+                    kernel.name()
+                ));
             }
+            let type_id = (op.type_id)();
+            let (first_type_id, there) =
+                *by_op.entry((op.family, op.mode)).or_insert((type_id, here));
+            if first_type_id != type_id {
+                return Err(format!(
+                    "two different op types are named {}, used at {there} and {here}",
+                    op.name()
+                ));
+            }
+            check_lifetimes(kernel, op)?;
         }
         Ok(Self { kernels })
     }
@@ -127,6 +113,28 @@ impl Registry {
             .min_by_key(|op| op.name() != name)
             .ok_or_else(|| unknown("op", name, ops.iter().map(|op| op.name())))
     }
+}
+
+/// Refuses an op type with a lifetime that `#[kernel]` could not see, because an alias fixes it.
+/// The kernel would take a short borrow for one of that lifetime.
+fn check_lifetimes(kernel: &Kernel, op: &OpTable) -> Result<(), String> {
+    let Some(Body::Function {
+        has_open_lifetime, ..
+    }) = kernel.0.body
+    else {
+        return Ok(());
+    };
+    // Only its name shows a type's lifetimes, each as one of these.
+    let type_name = (op.type_name)();
+    let marks = ["'_", "&", "dyn "].map(|mark| type_name.matches(mark).count());
+    if marks.iter().sum::<usize>() <= usize::from(has_open_lifetime()) {
+        return Ok(());
+    }
+    Err(format!(
+        "{} at {} takes {type_name}: an op's type may have one lifetime, which a kernel must leave open",
+        kernel.name(),
+        kernel.location()
+    ))
 }
 
 fn unknown(what: &str, name: &str, known: impl Iterator<Item = String>) -> Error {

@@ -49,39 +49,36 @@ impl Needs {
         for &(role, allowed) in self.dtypes {
             let actual = match role {
                 "" => Some(problem.dtype),
-                _ => op
-                    .operands(problem)?
-                    .iter()
-                    .find(|spec| spec.role == role)
-                    .map(|spec| spec.dtype),
+                _ => op.dtype_of(role, problem)?,
             };
             if let Some(actual) = actual.filter(|actual| !allowed.contains(actual)) {
-                let allowed: Vec<_> = allowed.iter().map(|dtype| dtype.name()).collect();
+                let allowed = DType::alternatives(allowed);
                 let subject = if role.is_empty() {
                     String::new()
                 } else {
                     format!(" for {role}")
                 };
                 return Err(Error::unsupported(format!(
-                    "needs {}{subject}, not {actual}",
-                    allowed.join(" or ")
+                    "needs {allowed}{subject}, not {actual}"
                 )));
             }
         }
         Ok(())
     }
 
-    pub(super) fn check_shape(&self, op: &OpTable, shape: &Shape) -> Result<()> {
-        let mut options = op
-            .keys
-            .iter()
-            .filter(|key| key.is_option() && !self.supports.contains(&key.name));
-        if let Some((name, value)) = options.find_map(|key| Some((key.name, shape.get(key.name)?)))
-        {
-            return Err(Error::unsupported(format!(
-                "does not support {name}={value}"
-            )));
+    pub(super) fn check_options(&self, op: &OpTable, shape: &Shape) -> Result<()> {
+        for key in op.keys.iter().filter(|key| key.is_option()) {
+            let name = key.name;
+            if let Some(value) = shape.get(name).filter(|_| !self.supports.contains(&name)) {
+                return Err(Error::unsupported(format!(
+                    "does not support {name}={value}"
+                )));
+            }
         }
+        Ok(())
+    }
+
+    pub(super) fn check_constraints(&self, shape: &Shape) -> Result<()> {
         match self
             .constraints
             .iter()

@@ -26,7 +26,10 @@ pub use ranking::{Candidate, Explanation, Oracle, set_oracle};
 use rustc_hash::{FxHashMap, FxHasher};
 pub use tuning::{Tuned, TuningTable, set_tuning};
 
-use crate::{Device, DeviceId, DeviceInfo, Error, Kernel, OpTable, Problem, Result, Value};
+use crate::{
+    Args, Device, DeviceId, DeviceInfo, Error, Kernel, Op, OpTable, Prepared, Problem, Result,
+    Value,
+};
 
 /// A thread forgets its choices when it has this many.
 const MAX_CHOICES: usize = 4096;
@@ -63,92 +66,127 @@ pub fn dispatch(
     op: &OpTable,
     device: &Device,
     problem: &Problem,
-    mut run: impl FnMut(&'static Kernel, &Device) -> Result<()>,
+    run: impl FnMut(&'static Kernel, &Device) -> Result<()>,
 ) -> Result<()> {
-    let (choice, mut refused) = (choose(op, device.info(), problem)?, Vec::new());
-    for candidate in &choice.ranking.candidates {
+    if op.does_nothing(problem) {
+        return Ok(());
+    }
+    try_in_order(op, device, problem, run)
+}
+
+/// Checks an erased call against `op`, and runs it as the op's function would.
+pub fn run_args(op: &OpTable, device: &Device, args: Args<'_>) -> Result<()> {
+    let mut args = op.check_args(args)?;
+    let problem = args.problem()?.clone();
+    dispatch(op, device, &problem, |kernel, device| {
+        kernel.run_checked_args(device, &problem, args.reborrow())
+    })
+}
+
+/// Chooses the kernel for calls like `op`, and [prepares](Kernel::prepare) its weights.
+pub fn prepare<'a, O: Op<'a>>(device: &Device, op: &O) -> Result<Prepared> {
+    let problem = op.checked_problem()?;
+    try_in_order(&OpTable::of::<O>(), device, &problem, |kernel, device| {
+        kernel.prepare(device, op)
+    })
+}
+
+#[inline]
+fn try_in_order<T>(
+    op: &OpTable,
+    device: &Device,
+    problem: &Problem,
+    mut attempt: impl FnMut(&'static Kernel, &Device) -> Result<T>,
+) -> Result<T> {
+    let ranking = &choose(op, device.info(), problem)?.ranking;
+    let mut refused = Vec::new();
+    for candidate in &ranking.candidates {
         let configured = candidate
             .config
             .map(|config| device.with_config(Some(config)));
-        match run(candidate.kernel, configured.as_ref().unwrap_or(device)) {
+        match attempt(candidate.kernel, configured.as_ref().unwrap_or(device)) {
             Err(Error::Unsupported(reason)) => refused.push((candidate.kernel, reason)),
             outcome => return outcome,
         }
     }
+    let forced = ranking.overridden_by.as_deref();
     Err(ranking::refusal(
         op,
         device.info(),
         problem,
-        choice.ranking.overridden_by.as_deref(),
+        forced,
         &refused,
     ))
 }
 
+/// The thread's cached ranking for this call, or a new one.
 fn choose(op: &OpTable, device: &DeviceInfo, problem: &Problem) -> Result<Rc<Choice>> {
-    let (preferences, generation, mut hasher) = (
-        preferences::current(op),
-        ranking::generation(),
-        FxHasher::default(),
-    );
-    // Only a shortcut to the one entry that is then compared in full.
-    hasher.write_usize(
-        op.mode().as_ptr() as usize
-            ^ problem.dtype as usize
-            ^ preferences.0.map_or(0, str::len) << 8,
-    );
-    hasher.write_usize(if let DeviceId::Cuda(ordinal) = device.id {
-        ordinal + 1
-    } else {
-        0
-    });
-    problem.shape.entries().iter().for_each(|(key, value)| {
-        hasher.write_u64(if let Value::Size(size) = value {
-            *size
-        } else {
-            key.len() as u64
-        })
-    });
-    let is_same = |known: &&Rc<Choice>| {
-        (known.generation, known.device, known.problem.dtype)
-            == (generation, device.id, problem.dtype)
-            && is_same_text(known.op.0, op.family())
-            && is_same_text(known.op.1, op.mode())
+    let preferences = preferences::current(op);
+    let generation = ranking::generation();
+    let hash = quick_hash(op, device.id, problem, preferences.0);
+    let is_current = |known: &&Rc<Choice>| {
+        known.generation == generation
             && known.preferences == preferences
-            && known.problem.shape.entries().len() == problem.shape.entries().len()
-            && known
-                .problem
-                .shape
-                .entries()
-                .iter()
-                .zip(problem.shape.entries())
-                .all(|(a, b)| is_same_text(a.0, b.0) && a.1 == b.1)
+            && known.is_for(op, device.id, problem)
     };
-    if let Ok(Some(known)) = CHOICES.try_with(|choices| {
-        choices
-            .borrow()
-            .get(&hasher.finish())
-            .filter(is_same)
-            .cloned()
-    }) {
+    let cached =
+        CHOICES.try_with(|choices| choices.borrow().get(&hash).filter(is_current).cloned());
+    if let Ok(Some(known)) = cached {
         return Ok(known);
     }
-    let ranking = explain(op, device, problem)?;
+
     let choice = Rc::new(Choice {
         op: (op.family(), op.mode()),
         device: device.id,
         problem: problem.clone(),
         preferences,
         generation,
-        ranking,
+        ranking: explain(op, device, problem)?,
     });
     let _ = CHOICES.try_with(|choices| {
         let mut choices = choices.borrow_mut();
         if choices.len() == MAX_CHOICES {
             choices.clear();
         }
-        choices.insert(hasher.finish(), choice.clone());
+        choices.insert(hash, choice.clone());
     });
     Ok(choice)
+}
+
+/// Only a shortcut to the one entry that is then compared in full.
+#[inline]
+fn quick_hash(op: &OpTable, device: DeviceId, problem: &Problem, tag: Option<&str>) -> u64 {
+    let mut hasher = FxHasher::default();
+    hasher.write_usize(op.mode().as_ptr() as usize ^ problem.dtype as usize);
+    hasher.write_usize(tag.map_or(0, str::len));
+    hasher.write_usize(match device {
+        DeviceId::Cuda(ordinal) => ordinal + 1,
+        DeviceId::Cpu => 0,
+    });
+    for (key, value) in problem.shape.entries() {
+        hasher.write_u64(match value {
+            Value::Size(size) => *size,
+            _ => key.len() as u64,
+        });
+    }
+    hasher.finish()
+}
+
+impl Choice {
+    #[inline]
+    fn is_for(&self, op: &OpTable, device: DeviceId, problem: &Problem) -> bool {
+        let own = self.problem.shape.entries();
+        let theirs = problem.shape.entries();
+        self.device == device
+            && self.problem.dtype == problem.dtype
+            && is_same_text(self.op.0, op.family())
+            && is_same_text(self.op.1, op.mode())
+            && own.len() == theirs.len()
+            && own
+                .iter()
+                .zip(theirs)
+                .all(|(a, b)| is_same_text(a.0, b.0) && a.1 == b.1)
+    }
 }
 
 #[inline(always)]

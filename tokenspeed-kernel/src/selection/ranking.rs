@@ -29,9 +29,10 @@ pub(super) fn outdate_choices() {
     GENERATION.fetch_add(1, Ordering::Release);
 }
 
+/// Grows whenever a ranking may have changed.
 #[inline]
 pub(super) fn generation() -> u64 {
-    GENERATION.load(Ordering::Acquire)
+    GENERATION.load(Ordering::Acquire) + registry::generation()
 }
 
 /// A kernel that takes the problem, and what ranks it.

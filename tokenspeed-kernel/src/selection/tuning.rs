@@ -193,13 +193,38 @@ impl Extend<Tuned> for TuningTable {
     }
 }
 
-static ACTIVE: Mutex<Option<HashMap<Key, Choice>>> = Mutex::new(None);
+/// The table that selection follows.
+struct Active {
+    /// Those for this machine's devices.
+    entries: Vec<Tuned>,
+    choices: HashMap<Key, Choice>,
+    /// The state of the registry that `choices` reflect.
+    generation: u64,
+}
+
+impl Active {
+    /// Finds each entry's kernel. Returns why any has none.
+    fn resolve(&mut self) -> Vec<Error> {
+        self.generation = registry::generation();
+        let mut causes = Vec::new();
+        for entry in &self.entries {
+            match entry.resolve() {
+                Ok((key, choice)) => drop(self.choices.insert(key, choice)),
+                Err(cause) => causes.push(cause),
+            }
+        }
+        causes
+    }
+}
+
+static ACTIVE: Mutex<Option<Active>> = Mutex::new(None);
 static FROM_VARIABLE: Once = Once::new();
 
 /// Makes selection follow `table` on every thread, or none, in place of `TOKENSPEED_KERNEL_TUNING`.
 ///
 /// A table for devices that this machine lacks is ignored with a warning, and so are entries whose
-/// kernel or configuration this program lacks, or whose shape their op refuses.
+/// kernel or configuration this program lacks, or whose shape their op refuses. An entry
+/// takes effect if its kernel is registered later.
 ///
 /// ```no_run
 /// use tokenspeed_kernel::selection::{TuningTable, set_tuning};
@@ -212,7 +237,7 @@ pub fn set_tuning(table: Option<&TuningTable>) {
     super::ranking::outdate_choices();
 }
 
-fn usable(TuningTable(entries): &TuningTable, name: &str) -> HashMap<Key, Choice> {
+fn usable(TuningTable(entries): &TuningTable, name: &str) -> Active {
     let ids = (0..cuda::device_count().unwrap_or(0))
         .map(DeviceId::Cuda)
         .chain([DeviceId::Cpu]);
@@ -222,6 +247,7 @@ fn usable(TuningTable(entries): &TuningTable, name: &str) -> HashMap<Key, Choice
     let own: Vec<_> = entries
         .iter()
         .filter(|entry| present.contains(&entry.device))
+        .cloned()
         .collect();
     if let (Some(first), []) = (entries.first(), &own[..]) {
         warn(format_args!(
@@ -229,18 +255,19 @@ fn usable(TuningTable(entries): &TuningTable, name: &str) -> HashMap<Key, Choice
             first.device
         ));
     }
-    let mut causes = Vec::new();
-    let choices = own
-        .into_iter()
-        .filter_map(|entry| entry.resolve().map_err(|cause| causes.push(cause)).ok())
-        .collect();
+    let mut active = Active {
+        entries: own,
+        choices: HashMap::new(),
+        generation: 0,
+    };
+    let causes = active.resolve();
     if let Some(first) = causes.first() {
         warn(format_args!(
             "{name} has entries that are ignored ({} in all): {first}",
             causes.len()
         ));
     }
-    choices
+    active
 }
 
 pub(super) fn lookup(op: &OpTable, device: &DeviceInfo, problem: &Problem) -> Option<Choice> {
@@ -254,8 +281,12 @@ pub(super) fn lookup(op: &OpTable, device: &DeviceInfo, problem: &Problem) -> Op
             None => {}
         }
     });
-    lock(&ACTIVE)
-        .as_ref()?
-        .get(&(device.name.clone(), op.name(), problem.clone()))
-        .copied()
+    let mut active = lock(&ACTIVE);
+    let active = active.as_mut()?;
+    if active.generation != registry::generation() {
+        // What is still unresolved has been warned of.
+        active.resolve();
+    }
+    let key = (device.name.clone(), op.name(), problem.clone());
+    active.choices.get(&key).copied()
 }

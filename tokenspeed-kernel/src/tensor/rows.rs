@@ -4,7 +4,7 @@
 
 use std::{
     marker::PhantomData,
-    ops::{Index, IndexMut},
+    ops::{Index, IndexMut, Range},
     slice,
 };
 
@@ -17,6 +17,8 @@ use crate::{Element, Error, Result};
 pub struct Rows<'a, T> {
     first: *mut T,
     offsets: RowOffsets,
+    /// Which of the view's rows these are.
+    range: Range<usize>,
     width: usize,
     borrow: PhantomData<&'a [T]>,
 }
@@ -38,9 +40,11 @@ impl<'a, T: Element> Rows<'a, T> {
                 layout.strides()
             )));
         }
+        let offsets = RowOffsets::new(layout.dims(), layout.strides());
         Ok(Self {
             first,
-            offsets: RowOffsets::new(layout.dims(), layout.strides()),
+            range: 0..offsets.count,
+            offsets,
             width: layout.dims().last().copied().unwrap_or(1),
             borrow: PhantomData,
         })
@@ -48,7 +52,7 @@ impl<'a, T: Element> Rows<'a, T> {
 
     /// The number of rows.
     pub fn len(&self) -> usize {
-        self.offsets.count
+        self.range.len()
     }
 
     /// Whether there are no rows.
@@ -75,7 +79,8 @@ impl<'a, T: Element> Rows<'a, T> {
     #[inline(always)]
     fn start_of(&self, row: usize) -> *mut T {
         assert!(row < self.len(), "row {row} of {}", self.len());
-        self.first.wrapping_add(self.offsets.of(row))
+        self.first
+            .wrapping_add(self.offsets.of(self.range.start + row))
     }
 }
 
@@ -115,7 +120,16 @@ impl<'a, T: Element> RowsMut<'a, T> {
         self.0.width
     }
 
-    /// Each row in turn. Collect them to share them out among threads.
+    /// Takes the first `count` rows off, or all if there are fewer, to give to another thread.
+    #[must_use]
+    pub fn take_front(&mut self, count: usize) -> Self {
+        let mut front = self.0.clone();
+        front.range.end = front.range.start + count.min(self.len());
+        self.0.range.start = front.range.end;
+        Self(front)
+    }
+
+    /// Each row in turn.
     pub fn into_slices(self) -> impl ExactSizeIterator<Item = &'a mut [T]> {
         (0..self.len()).map(move |row| {
             // SAFETY: rows are disjoint, and each is given out once.

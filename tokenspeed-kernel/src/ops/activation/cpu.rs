@@ -5,7 +5,10 @@ use rayon::prelude::*;
 use super::SiluAndMul;
 use crate::{
     Device, Element, Result, kernel,
-    ops::simd::{InstructionSet, exp, rows_per_task, with_element},
+    ops::{
+        host::{par_row_runs, rows_per_task},
+        simd::{InstructionSet, exp, with_element},
+    },
 };
 
 #[kernel(
@@ -14,6 +17,7 @@ use crate::{
     solution = "cpu",
     tags = ["portability", "determinism"],
     device = "cpu",
+    supports = ["strided"],
     configs = ["avx512", "avx2", "portable"],
 )]
 fn cpu_silu_and_mul(device: &Device, op: SiluAndMul<'_>) -> Result<()> {
@@ -21,21 +25,25 @@ fn cpu_silu_and_mul(device: &Device, op: SiluAndMul<'_>) -> Result<()> {
 }
 
 fn activate<T: Element>(simd: InstructionSet, op: SiluAndMul<'_>) -> Result<()> {
-    let (x, n) = (op.x().as_slice::<T>()?, op.out().dims()[1]);
-    let rows = op
-        .into_out()
-        .into_slice::<T>()?
-        .par_chunks_mut(n)
-        .zip(x.par_chunks(2 * n));
-    rows.with_min_len(rows_per_task(n)).for_each(|(out, x)| {
-        simd.vectorize(
-            #[inline(always)]
-            || {
-                for ((out, gate), up) in out.iter_mut().zip(&x[..n]).zip(&x[n..]) {
-                    *out = T::narrow(gate.widen() / (1.0 + exp(-gate.widen())) * up.widen());
-                }
-            },
-        );
+    let x = op.x().as_rows::<T>()?;
+    let out = op.into_out().into_rows::<T>()?;
+    let n = out.width();
+    par_row_runs(out, rows_per_task(n)).for_each(|(first, out)| {
+        for (row, out) in (first..).zip(out.into_slices()) {
+            let (gates, ups) = x[row].split_at(n);
+            simd.vectorize(
+                #[inline(always)]
+                || activate_row(gates, ups, out),
+            );
+        }
     });
     Ok(())
+}
+
+#[inline(always)]
+fn activate_row<T: Element>(gates: &[T], ups: &[T], out: &mut [T]) {
+    for ((out, gate), up) in out.iter_mut().zip(gates).zip(ups) {
+        let gate = gate.widen();
+        *out = T::narrow(gate / (1.0 + exp(-gate)) * up.widen());
+    }
 }

@@ -6,8 +6,11 @@ use rayon::prelude::*;
 
 use super::{Decode, Heads, MhaPrefill};
 use crate::{
-    Device, Element, Error, Result, kernel,
-    ops::simd::{InstructionSet, exp, larger, reduce, widen_into, with_element},
+    Device, Element, Error, Result, Rows, RowsMut, kernel,
+    ops::{
+        host::read_indices,
+        simd::{InstructionSet, exp, larger, reduce, widen_into, with_element},
+    },
 };
 
 /// Keys per block, and elements of a head that are summed in registers.
@@ -22,7 +25,7 @@ const THREADED_WORK: usize = 1 << 18;
     solution = "cpu",
     tags = ["portability", "determinism"],
     device = "cpu",
-    supports = ["window", "scale"],
+    supports = ["window", "scale", "strided", "page_table_dtype", "seq_lens_dtype"],
     configs = ["avx512", "avx2", "portable"],
 )]
 fn cpu_decode(device: &Device, op: Decode<'_>) -> Result<()> {
@@ -35,50 +38,60 @@ fn cpu_decode(device: &Device, op: Decode<'_>) -> Result<()> {
     solution = "cpu",
     tags = ["portability", "determinism"],
     device = "cpu",
-    supports = ["window", "scale"],
+    supports = ["window", "scale", "strided", "cu_seqlens_dtype"],
     configs = ["avx512", "avx2", "portable"],
 )]
 fn cpu_prefill(device: &Device, op: MhaPrefill<'_>) -> Result<()> {
     with_element!(op.q().dtype(), prefill(device, op))
 }
 
+/// The inputs of a call, with a row per head.
+struct Tensors<'a, T> {
+    heads: Heads,
+    q: Rows<'a, T>,
+    k: Rows<'a, T>,
+    v: Rows<'a, T>,
+}
+
 /// Neighbouring tokens of one sequence, under some of the kv heads.
 struct Task<'a, T> {
-    /// `[tokens, kv heads, group, dim]`.
-    q: &'a [T],
-    out: &'a mut [T],
+    /// The row of `q` that goes with the first of `out`.
+    first_query: usize,
+    /// `[tokens, kv heads, group]` rows.
+    out: RowsMut<'a, T>,
     kv_heads: Range<usize>,
     /// The keys of the sequence up to the first token's own.
     keys: usize,
     /// The sequence's keys lie in these pages of `page_size` tokens. A packed one has one page.
-    pages: &'a [i32],
+    pages: &'a [i64],
     page_size: usize,
     /// The tokens between the starts of pages 0 and 1.
     page_pitch: usize,
 }
 
 fn decode<T: Element>(device: &Device, op: Decode<'_>) -> Result<()> {
-    let (q, k, v) = (
-        op.q().as_slice::<T>()?,
-        op.k_cache().as_slice()?,
-        op.v_cache().as_slice()?,
-    );
-    let (table, lens, heads) = (
-        op.page_table().as_slice::<i32>()?,
-        op.seq_lens().as_slice::<i32>()?,
-        op.heads(),
-    );
-    let (page_count, page_size, group_len) = (
-        op.k_cache().dims()[0],
-        op.page_size(),
-        heads.group() * heads.dim,
-    );
-    let mut groups = q
-        .chunks(group_len)
-        .zip(op.into_out().into_slice()?.chunks_mut(group_len));
+    let heads = op.heads();
+    let tensors = Tensors::<T> {
+        heads,
+        q: op.q().as_rows()?,
+        k: op.k_cache().as_rows()?,
+        v: op.v_cache().as_rows()?,
+    };
+    let table = read_indices(op.page_table())?;
+    let lens = read_indices(op.seq_lens())?;
+    let page_count = op.k_cache().dims()[0];
+    let page_size = op.page_size();
+
+    let mut out = op.into_out().into_rows()?;
     let mut tasks = Vec::with_capacity(lens.len() * heads.kv);
-    for (sequence, (pages, &len)) in table.chunks(table.len() / lens.len()).zip(lens).enumerate() {
-        let (keys, room) = (len as usize, pages.len() * page_size);
+    for (sequence, (pages, &len)) in table
+        .chunks(table.len() / lens.len())
+        .zip(&lens)
+        .enumerate()
+    {
+        // A negative length or page becomes too large.
+        let keys = len as usize;
+        let room = pages.len() * page_size;
         if keys > room {
             return Err(Error::invalid(format!(
                 "seq_lens[{sequence}] is {len}, but page_table has room for {room}"
@@ -91,94 +104,80 @@ fn decode<T: Element>(device: &Device, op: Decode<'_>) -> Result<()> {
                 "page_table[{sequence}, {at}] is {page}, but there are {page_count} pages"
             )));
         }
-        let task = |(head, (q, out))| Task {
-            q,
-            out,
+        tasks.extend((0..heads.kv).map(|head| Task {
+            first_query: sequence * heads.q + head * heads.group(),
+            out: out.take_front(heads.group()),
             kv_heads: head..head + 1,
             keys,
             pages,
             page_size,
             page_pitch: page_size,
-        };
-        tasks.extend((0..heads.kv).zip(groups.by_ref()).map(task));
+        }));
     }
-    run(device, heads, k, v, tasks)
+    run(device, &tensors, tasks)
 }
 
 fn prefill<T: Element>(device: &Device, op: MhaPrefill<'_>) -> Result<()> {
-    let (q, k, v) = (
-        op.q().as_slice::<T>()?,
-        op.k().as_slice()?,
-        op.v().as_slice()?,
-    );
-    let (offsets, heads, tokens) = (
-        op.cu_seqlens().as_slice::<i32>()?,
-        op.heads(),
-        op.q().dims()[0],
-    );
-    if (offsets[0], offsets[offsets.len() - 1] as usize) != (0, tokens) || !offsets.is_sorted() {
+    let heads = op.heads();
+    let tensors = Tensors::<T> {
+        heads,
+        q: op.q().as_rows()?,
+        k: op.k().as_rows()?,
+        v: op.v().as_rows()?,
+    };
+    let offsets = read_indices(op.cu_seqlens())?;
+    let tokens = op.q().dims()[0];
+    if offsets.first() != Some(&0)
+        || offsets.last() != Some(&(tokens as i64))
+        || !offsets.is_sorted()
+    {
         return Err(Error::invalid(format!(
             "cu_seqlens must rise from 0 to the {tokens} tokens"
         )));
     }
-    let (mut rest, mut tasks, token_len) =
-        (op.into_out().into_slice()?, Vec::new(), heads.q * heads.dim);
+
+    let mut out = op.into_out().into_rows()?;
+    let mut tasks = Vec::new();
     for pages @ &[start, end] in offsets.array_windows() {
-        let (own, later) = rest.split_at_mut((end - start) as usize * token_len);
-        let (q, task_len) = (
-            &q[start as usize * token_len..][..own.len()],
-            TOKENS_PER_TASK * token_len,
-        );
-        let task = |(keys, (q, out))| Task {
-            q,
-            out,
+        let len = (end - start) as usize;
+        tasks.extend((0..len).step_by(TOKENS_PER_TASK).map(|token| Task {
+            first_query: (start as usize + token) * heads.q,
+            out: out.take_front(TOKENS_PER_TASK.min(len - token) * heads.q),
             kv_heads: 0..heads.kv,
-            keys,
+            keys: token + 1,
             pages,
             page_size: tokens,
             page_pitch: 1,
-        };
-        tasks.extend(
-            (1..)
-                .step_by(TOKENS_PER_TASK)
-                .zip(q.chunks(task_len).zip(own.chunks_mut(task_len)))
-                .map(task),
-        );
-        rest = later;
+        }));
     }
-    run(device, heads, k, v, tasks)
+    run(device, &tensors, tasks)
 }
 
 fn run<T: Element>(
     device: &Device,
-    heads: Heads,
-    k: &[T],
-    v: &[T],
+    tensors: &Tensors<'_, T>,
     tasks: Vec<Task<'_, T>>,
 ) -> Result<()> {
-    let (simd, work) = (
-        InstructionSet::of(device)?,
-        tasks
-            .iter()
-            .map(|task| task.q.len() * task.keys.max(8))
-            .sum::<usize>(),
-    );
-    let (min_len, pitch) = (
-        (THREADED_WORK * tasks.len()).div_ceil(work),
-        heads.dim.next_multiple_of(BLOCK),
-    );
+    let simd = InstructionSet::of(device)?;
+    let dim = tensors.heads.dim;
+    let work: usize = tasks
+        .iter()
+        .map(|task| task.out.len() * dim * task.keys.max(8))
+        .sum();
+    let min_len = (THREADED_WORK * tasks.len()).div_ceil(work);
+    let pitch = dim.next_multiple_of(BLOCK);
     tasks
         .into_par_iter()
         .with_min_len(min_len)
         .try_for_each(|mut task| {
-            let queries = task.q.len() / heads.dim / task.kv_heads.len();
+            let queries = task.out.len() / task.kv_heads.len();
             let mut scratch =
                 device.host_scratch::<f32>(2 * BLOCK * pitch + queries * (2 * pitch + 2))?;
             for kv_head in task.kv_heads.clone() {
                 scratch.fill(0.0);
                 simd.vectorize(
                     #[inline(always)]
-                    || attend(heads, [k, v], &mut task, kv_head, &mut scratch),
+                    || attend(tensors, &mut task, kv_head, &mut scratch),
                 );
             }
             Ok(())
@@ -188,28 +187,23 @@ fn run<T: Element>(
 /// `scratch` is zeros: a block of keys (transposed) and of values, then each query's state.
 #[inline(always)]
 fn attend<T: Element>(
-    heads: Heads,
-    [k, v]: [&[T]; 2],
+    tensors: &Tensors<'_, T>,
     task: &mut Task<'_, T>,
     kv_head: usize,
     scratch: &mut [f32],
 ) {
-    let (dim, group, pitch) = (heads.dim, heads.group(), heads.dim.next_multiple_of(BLOCK));
+    let Tensors { heads, q, k, v } = tensors;
+    let group = heads.group();
+    let pitch = heads.dim.next_multiple_of(BLOCK);
+    let state_len = 2 * pitch + 2;
     let (block, states) = scratch.split_at_mut(2 * BLOCK * pitch);
     let (keys, values) = block.as_chunks_mut::<BLOCK>().0.split_at_mut(pitch);
-    let (
-        state_len,
-        Range {
-            start: first_head,
-            end: end_head,
-        },
-    ) = (2 * pitch + 2, task.kv_heads.clone());
-    let start_of = |query: usize| {
-        ((query / group * (end_head - first_head) + kv_head - first_head) * group + query % group)
-            * dim
-    };
+
+    let rows_per_token = task.kv_heads.len() * group;
+    let first_row = (kv_head - task.kv_heads.start) * group;
+    let row_of = |query: usize| query / group * rows_per_token + first_row + query % group;
     for (query, state) in states.chunks_exact_mut(state_len).enumerate() {
-        widen_into(&task.q[start_of(query)..][..dim], state);
+        widen_into(&q[task.first_query + row_of(query)], state);
         state[2 * pitch] = f32::MIN;
     }
 
@@ -218,21 +212,18 @@ fn attend<T: Element>(
         for (column, key) in (first..end).take(BLOCK).enumerate() {
             let token =
                 task.pages[key / task.page_size] as usize * task.page_pitch + key % task.page_size;
-            let start = (token * heads.kv + kv_head) * dim;
-            keys.iter_mut()
-                .zip(&k[start..][..dim])
-                .for_each(|(row, element)| row[column] = element.widen());
-            widen_into(
-                &v[start..][..dim],
-                &mut values.as_flattened_mut()[column * pitch..],
-            );
+            let row = token * heads.kv + kv_head;
+            for (transposed, element) in keys.iter_mut().zip(&k[row]) {
+                transposed[column] = element.widen();
+            }
+            widen_into(&v[row], &mut values.as_flattened_mut()[column * pitch..]);
         }
         for (query, state) in states.chunks_exact_mut(state_len).enumerate() {
             let visible = heads.visible(task.keys + query / group);
             let columns =
                 visible.start.saturating_sub(first)..visible.end.saturating_sub(first).min(BLOCK);
             if !columns.is_empty() {
-                absorb(&keys[..dim], values, columns, heads.scale, state);
+                absorb(&keys[..heads.dim], values, columns, heads.scale, state);
             }
         }
     }
@@ -240,10 +231,9 @@ fn attend<T: Element>(
     for (query, state) in states.chunks_exact(state_len).enumerate() {
         let total = state[2 * pitch + 1];
         let share = if total == 0.0 { 0.0 } else { total.recip() };
-        task.out[start_of(query)..][..dim]
-            .iter_mut()
-            .zip(&state[pitch..])
-            .for_each(|(out, sum)| *out = T::narrow(sum * share));
+        for (out, sum) in task.out[row_of(query)].iter_mut().zip(&state[pitch..]) {
+            *out = T::narrow(sum * share);
+        }
     }
 }
 

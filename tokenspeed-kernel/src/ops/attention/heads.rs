@@ -1,10 +1,9 @@
 //! What decode and prefill have in common.
 
-use crate::{Error, Key, Result, Shape, ops::define::sizes};
+use crate::{Error, Inputs, Result, Shape, ops::define::sizes};
 
-pub(super) const Q_HEADS: Key = Key::size("num_q_heads").aliases(&["heads", "num_heads"]);
-pub(super) const KV_HEADS: Key =
-    Key::size("num_kv_heads").default_to(|shape| shape.size("num_q_heads").ok());
+/// A generated scale is this multiple of the usual one, so that a kernel which ignores it cannot pass.
+const GENERATED_SCALE_FACTOR: f32 = 2.7;
 
 /// The heads of an attention call, and how they weigh the keys.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,70 +22,30 @@ pub struct Heads {
 }
 
 impl Heads {
-    pub(super) fn new(q: usize, kv: usize, dim: usize) -> Result<Self> {
-        if !q.is_multiple_of(kv) {
-            return Err(Error::invalid(format!(
-                "num_q_heads={q} must be a multiple of num_kv_heads={kv}"
-            )));
-        }
-        Ok(Self {
+    pub(super) fn new([q, kv, dim]: [usize; 3], scale: Option<f32>, window: Option<usize>) -> Self {
+        Self {
             q,
             kv,
             dim,
-            scale: usual_scale(dim),
-            window: None,
-        })
-    }
-
-    /// Those of a generated problem.
-    pub(super) fn of(shape: &Shape) -> Result<Self> {
-        let [q, kv, dim] = sizes(shape, ["num_q_heads", "num_kv_heads", "head_dim"])?;
-        let scale = usual_scale(dim) * if shape.flag("scale") { 2.7 } else { 1.0 };
-        Ok(Self {
-            scale,
-            window: shape.size("window").ok(),
-            ..Self::new(q, kv, dim)?
-        })
-    }
-
-    pub(super) fn with_options_of(self, shape: &Shape) -> Result<Self> {
-        Self::of(shape).map(|Self { scale, window, .. }| Self {
-            scale,
+            scale: scale.unwrap_or(usual_scale(dim)),
             window,
-            ..self
-        })
-    }
-
-    pub(super) fn with_scale(self, scale: f32) -> Result<Self> {
-        match scale > 0.0 && scale.is_finite() {
-            true => Ok(Self { scale, ..self }),
-            false => Err(Error::invalid(format!(
-                "scale must be positive and finite, not {scale}"
-            ))),
         }
     }
 
-    pub(super) fn with_window(self, keys: usize) -> Result<Self> {
-        match keys {
-            0 => Err(Error::invalid("window must be a positive integer, not 0")),
-            _ => Ok(Self {
-                window: Some(keys),
-                ..self
-            }),
-        }
+    /// Those that a problem's cost depends on: the scale is the usual one.
+    pub(super) fn of_shape(shape: &Shape) -> Result<Self> {
+        let sizes = sizes(shape, ["num_q_heads", "num_kv_heads", "head_dim"])?;
+        Ok(Self::new(sizes, None, shape.size("window").ok()))
     }
 
-    pub(super) fn describe(&self, shape: Shape) -> Shape {
-        let mut shape = shape
-            .with("num_q_heads", self.q)
-            .with("num_kv_heads", self.kv)
-            .with("head_dim", self.dim);
-        if self.scale != usual_scale(self.dim) {
-            shape.set("scale", true);
-        }
-        self.window
-            .into_iter()
-            .fold(shape, |shape, keys| shape.with("window", keys))
+    pub(super) fn of_inputs(inputs: &Inputs<'_>) -> Result<Self> {
+        let heads = Self::of_shape(&inputs.problem().shape)?;
+        let sizes = [heads.q, heads.kv, heads.dim];
+        Ok(Self::new(
+            sizes,
+            inputs.scalar("scale")?,
+            inputs.scalar("window")?,
+        ))
     }
 
     /// The query heads that share a kv head.
@@ -102,4 +61,27 @@ impl Heads {
 
 fn usual_scale(dim: usize) -> f32 {
     (dim as f64).sqrt().recip() as f32
+}
+
+pub(super) fn generated_scale(dim: usize) -> Option<f32> {
+    Some(usual_scale(dim) * GENERATED_SCALE_FACTOR)
+}
+
+/// The option `scale`, which is off for the usual value.
+pub(super) fn scale_option(scale: f32, dim: usize) -> Option<f32> {
+    (scale != usual_scale(dim)).then_some(scale)
+}
+
+pub(super) fn check_heads(q: usize, kv: usize, scale: Option<f32>) -> Result<()> {
+    if !q.is_multiple_of(kv) {
+        return Err(Error::invalid(format!(
+            "num_q_heads={q} must be a multiple of num_kv_heads={kv}"
+        )));
+    }
+    match scale {
+        Some(scale) if scale <= 0.0 || !scale.is_finite() => Err(Error::invalid(format!(
+            "scale must be positive and finite, not {scale}"
+        ))),
+        _ => Ok(()),
+    }
 }

@@ -10,10 +10,8 @@ use super::Heads;
 use crate::{
     DType, Device, Expected, Result, Tensor,
     cuda::{Launch, Module, embed_ptx},
-    ops::{
-        define::{FP32_ROUNDING, addresses},
-        doubles::Doubles,
-    },
+    launch::addresses,
+    ops::{define::FP32_ROUNDING, doubles::Doubles},
 };
 
 /// `MAX_DIM` of reference.cu.

@@ -1,11 +1,16 @@
 //! `embedding.rope` on the CPU.
 
+use std::ops::Range;
+
 use rayon::prelude::*;
 
 use super::Rope;
 use crate::{
-    Device, Element, Error, Result, kernel,
-    ops::simd::{InstructionSet, rows_per_task, with_element},
+    Device, Element, Error, Result, View, ViewMut, kernel,
+    ops::{
+        host::{par_row_runs, read_indices, rows_per_task},
+        simd::{InstructionSet, with_element},
+    },
 };
 
 #[kernel(
@@ -14,75 +19,72 @@ use crate::{
     solution = "cpu",
     tags = ["portability", "determinism"],
     device = "cpu",
-    supports = ["interleaved", "cache_write"],
+    supports = ["interleaved", "cache_write", "strided", "positions_dtype", "slots_dtype"],
     configs = ["avx512", "avx2", "portable"],
 )]
 fn cpu_rope(device: &Device, op: Rope<'_>) -> Result<()> {
     with_element!(op.q().dtype(), rotate(InstructionSet::of(device)?, op))
 }
 
-fn check_indices(role: &str, indices: &[i32], allowed: std::ops::Range<i64>) -> Result<()> {
-    indices
-        .iter()
-        .position(|&index| !allowed.contains(&index.into()))
-        .map_or(Ok(()), |at| {
-            Err(Error::invalid(format!(
-                "{role}[{at}] is {}, but there are {} {role}",
-                indices[at], allowed.end
-            )))
-        })
+/// The indices of `role`, or an error that names one outside `allowed`.
+fn checked_indices(role: &str, view: &View<'_>, allowed: Range<i64>) -> Result<Vec<i64>> {
+    let indices = read_indices(view)?;
+    match indices.iter().position(|index| !allowed.contains(index)) {
+        Some(at) => Err(Error::invalid(format!(
+            "{role}[{at}] is {}, but there are {} {role}",
+            indices[at], allowed.end
+        ))),
+        None => Ok(indices),
+    }
 }
 
 fn rotate<T: Element>(simd: InstructionSet, op: Rope<'_>) -> Result<()> {
-    let (positions, table) = (
-        op.positions().as_slice::<i32>()?,
-        op.cos_sin().as_slice::<f32>()?,
-    );
-    let (head_size, rotary_dim, is_interleaved) = (
-        op.q().dims()[2],
-        op.cos_sin().dims()[1],
-        op.is_interleaved(),
-    );
-    check_indices("positions", positions, 0..(table.len() / rotary_dim) as i64)?;
-    if let Some(write) = op.cache_write() {
-        check_indices(
-            "slots",
-            write.slots.as_slice()?,
-            i64::MIN..write.capacity() as i64,
-        )?;
-    }
-    let (q, k, write) = op.into_outputs();
-    let (q, k) = (q.into_slice::<T>()?, k.into_slice::<T>()?);
-    for heads in [q, &mut *k] {
-        let width = heads.len() / positions.len();
-        heads
-            .par_chunks_mut(width)
-            .zip(positions)
-            .with_min_len(rows_per_task(width))
-            .for_each(|(heads, &position)| {
-                let angles = &table[position as usize * rotary_dim..][..rotary_dim];
+    let table = op.cos_sin().as_rows::<f32>()?;
+    let is_interleaved = op.is_interleaved();
+    // Both are checked before anything is written.
+    let positions = checked_indices("positions", op.positions(), 0..table.len() as i64)?;
+    let slots = match op.cache_write() {
+        Some(write) => checked_indices("slots", &write.slots, i64::MIN..write.capacity() as i64)?,
+        None => Vec::new(),
+    };
+
+    let (q, mut k, write) = op.into_outputs();
+    for heads in [q, k.reborrow()] {
+        let heads = heads.into_rows::<T>()?;
+        let per_token = heads.len() / positions.len();
+        let tokens_per_task = rows_per_task(per_token * heads.width());
+        par_row_runs(heads, tokens_per_task * per_token).for_each(|(first, mut heads)| {
+            let positions = &positions[first / per_token..][..heads.len() / per_token];
+            for (token, &position) in positions.iter().enumerate() {
+                let angles = &table[position as usize];
                 simd.vectorize(
                     #[inline(always)]
                     || {
-                        for head in heads.chunks_exact_mut(head_size) {
-                            rotate_head(&mut head[..rotary_dim], angles, is_interleaved);
+                        for head in token * per_token..(token + 1) * per_token {
+                            rotate_head(&mut heads[head][..angles.len()], angles, is_interleaved);
                         }
                     },
                 );
-            });
+            }
+        });
     }
-    let Some(write) = write else { return Ok(()) };
-    let (slots, width) = (write.slots.as_slice::<i32>()?, k.len() / positions.len());
-    for (tokens, cache) in [
-        (&*k, write.k_cache.into_slice::<T>()?),
-        (write.v.as_slice()?, write.v_cache.into_slice()?),
-    ] {
-        for (token, &slot) in tokens
-            .chunks_exact(width)
-            .zip(slots)
-            .filter(|(_, slot)| **slot >= 0)
-        {
-            cache[slot as usize * width..][..width].copy_from_slice(token);
+    if let Some(write) = write {
+        store::<T>(&k.as_view(), &slots, write.k_cache)?;
+        store::<T>(&write.v, &slots, write.v_cache)?;
+    }
+    Ok(())
+}
+
+fn store<T: Element>(heads: &View<'_>, slots: &[i64], cache: ViewMut<'_>) -> Result<()> {
+    let heads = heads.as_rows::<T>()?;
+    let mut cache = cache.into_rows::<T>()?;
+    let per_token = heads.len() / slots.len();
+    for (token, &slot) in slots.iter().enumerate() {
+        let Ok(slot) = usize::try_from(slot) else {
+            continue;
+        };
+        for head in 0..per_token {
+            cache[slot * per_token + head].copy_from_slice(&heads[token * per_token + head]);
         }
     }
     Ok(())

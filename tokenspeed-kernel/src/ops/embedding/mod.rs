@@ -4,6 +4,7 @@
 mod cpu;
 #[cfg(feature = "builtin")]
 mod gpu;
+mod reference;
 mod rope;
 
 pub use rope::{CacheWrite, Rope, rope};

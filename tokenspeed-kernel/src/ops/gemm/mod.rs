@@ -3,6 +3,7 @@
 mod bmm;
 mod mm;
 mod reference;
+mod scales;
 
 #[cfg(feature = "builtin")]
 mod cpu;
@@ -12,4 +13,5 @@ mod cublas;
 mod gpu;
 
 pub use bmm::{Bmm, bmm};
-pub use mm::{Mm, Scales, mm};
+pub use mm::{Mm, mm};
+pub use scales::Scales;

@@ -2,9 +2,9 @@
 
 use rayon::prelude::*;
 
-use super::{Scales, mm::generated_alpha};
+use super::Scales;
 use crate::{
-    DType, Device, Expected, Operands, Result, Tensor,
+    DType, Device, Expected, Inputs, Result, Tensor,
     cuda::{Launch, Module, embed_ptx},
     ops::{define::sizes, doubles::Doubles},
 };
@@ -35,42 +35,41 @@ fn relative_error(k: usize, dtype: DType, device: &Device) -> f64 {
         }
 }
 
-pub(super) fn expected(device: &Device, operands: &Operands) -> Result<Expected> {
-    let (a, b, problem) = (operands.get("a")?, operands.get("b")?, operands.problem());
-    let (mnk @ [_, n, k], by_block) = (
-        sizes(&problem.shape, ["M", "N", "K"])?,
-        problem.shape.flag("block_scales"),
-    );
-    let blocks = if by_block {
-        Some([operands.get("a_scales")?, operands.get("b_scales")?])
-    } else {
-        None
+pub(super) fn expected(inputs: &Inputs<'_>, alpha: f64) -> Result<Expected> {
+    let device = inputs.device();
+    let problem = inputs.problem();
+    let mnk @ [_, n, k] = sizes(&problem.shape, ["M", "N", "K"])?;
+    let a = inputs.get("a")?;
+    let b = inputs.get("b")?;
+    let by_block = problem.shape.flag("block_scales");
+    let block_scales = match by_block {
+        true => Some([inputs.get("a_scales")?, inputs.get("b_scales")?]),
+        false => None,
     };
     let mut sums = match device.id().is_cuda() {
-        true => sums_on_gpu(device, a, b, blocks, mnk)?,
-        false => sums_on_host(a, b, blocks, mnk)?,
+        true => sums_on_gpu(device, a, b, block_scales, mnk)?,
+        false => sums_on_host(a, b, block_scales, mnk)?,
     };
 
-    let or = |role: &str, default| match operands.get(role) {
-        Ok(tensor) if !by_block || role == "bias" => tensor.to_f32(),
-        _ => Ok(vec![default]),
+    // Each has a value per row or column, or one for all.
+    let row_scales = |role| match inputs.get(role) {
+        Ok(scales) if !by_block => scales.to_f64(),
+        _ => Ok(vec![1.0]),
     };
-    let (a_scales, b_scales, bias) = (or("a_scales", 1.0)?, or("b_scales", 1.0)?, or("bias", 0.0)?);
-    let at = |values: &[f32], index: usize| f64::from(values[index.min(values.len() - 1)]);
-    let (alpha, share) = (
-        f64::from(generated_alpha(&problem.shape)),
-        relative_error(k, problem.dtype, device),
-    );
+    let a_scales = row_scales("a_scales")?;
+    let b_scales = row_scales("b_scales")?;
+    let biases = inputs.get("bias").map_or(Ok(vec![0.0]), Tensor::to_f64)?;
+    let at = |values: &[f64], index: usize| values[index.min(values.len() - 1)];
+
+    let share = relative_error(k, problem.dtype, device);
     let rows = sums
         .products
         .par_chunks_mut(n)
         .zip(sums.magnitudes.par_chunks_mut(n));
     rows.enumerate().for_each(|(row, (values, errors))| {
         for (column, (value, error)) in values.iter_mut().zip(errors).enumerate() {
-            let (scale, bias) = (
-                alpha * at(&a_scales, row) * at(&b_scales, column),
-                at(&bias, column),
-            );
+            let scale = alpha * at(&a_scales, row) * at(&b_scales, column);
+            let bias = at(&biases, column);
             *value = scale * *value + bias;
             *error = (share * (scale.abs() * f64::from(*error) + bias.abs())) as f32;
         }

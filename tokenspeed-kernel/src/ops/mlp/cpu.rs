@@ -158,15 +158,17 @@ impl Stack<'_> {
         } else {
             (self.gate_up, 2 * block)
         };
-        let matrix =
-            |index: usize| &matrices[(first_matrix + index) * rows * columns..][..rows * columns];
+        // Past the end, the last row repeats.
+        let row_of = |matrix: usize, row: usize| {
+            &matrices[((first_matrix + matrix) * rows + row.min(rows - 1)) * columns..]
+        };
         for row in (first..rows.min(first + ROWS_PER_TASK)).step_by(ROWS) {
             for (token, x) in input.chunks_exact(columns).enumerate() {
-                let sums = dots(simd, x, matrix(0), row);
+                let sums = dots(simd, x, |next| row_of(0, row + next));
                 let ups = if is_down {
                     [0.0; ROWS]
                 } else {
-                    dots(simd, x, matrix(1), row)
+                    dots(simd, x, |next| row_of(1, row + next))
                 };
                 for (at, (sum, up)) in
                     (token * rows + row..(token + 1) * rows).zip(sums.into_iter().zip(ups))

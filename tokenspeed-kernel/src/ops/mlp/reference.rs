@@ -6,8 +6,7 @@
 
 use rayon::prelude::*;
 
-use super::decode::geometry;
-use crate::{DType, Element, Expected, Operands, Result, Tensor, bf16, ops::define::GENERATED_EPS};
+use crate::{DType, Element, Expected, Inputs, Result, Tensor, bf16};
 
 #[derive(Clone, Copy)]
 struct Noisy {
@@ -45,10 +44,8 @@ fn product(matrix: &[bf16], x: &[Noisy]) -> Vec<Noisy> {
     matrix.par_chunks(x.len()).map(dot).collect()
 }
 
-fn add_block(x: &mut [Noisy], [norm, gate_up, down]: &[Vec<bf16>; 3]) {
-    let root = (x.iter().map(|x| x.value * x.value).sum::<f64>() / x.len() as f64
-        + f64::from(GENERATED_EPS))
-    .sqrt();
+fn add_block(x: &mut [Noisy], [norm, gate_up, down]: &[Vec<bf16>; 3], eps: f64) {
+    let root = (x.iter().map(|x| x.value * x.value).sum::<f64>() / x.len() as f64 + eps).sqrt();
     let factors = norm.iter().map(|weight| f64::from(weight.widen()) / root);
     let normed: Vec<_> = x
         .iter()
@@ -77,9 +74,10 @@ fn add_block(x: &mut [Noisy], [norm, gate_up, down]: &[Vec<bf16>; 3]) {
     }
 }
 
-pub(super) fn expected(operands: &Operands) -> Result<Expected> {
-    let [_, hidden, _, blocks] = geometry(&operands.problem().shape)?;
-    let mut xs: Vec<_> = operands
+pub(super) fn reference(inputs: &Inputs<'_>) -> Result<Vec<Expected>> {
+    let hidden = inputs.size("hidden")?;
+    let eps = inputs.scalar("eps")?;
+    let mut xs: Vec<_> = inputs
         .get("x")?
         .to_f64()?
         .into_iter()
@@ -89,18 +87,19 @@ pub(super) fn expected(operands: &Operands) -> Result<Expected> {
         })
         .collect();
     let mut weights = [Vec::new(), Vec::new(), Vec::new()];
-    for block in 0..blocks {
+    for block in 0..inputs.size("blocks")? {
         for (role, weights) in ["norm_weights", "gate_up", "down"]
             .into_iter()
             .zip(&mut weights)
         {
-            of_block(operands.get(role)?, block, weights)?;
+            of_block(inputs.get(role)?, block, weights)?;
         }
-        xs.chunks_mut(hidden).for_each(|x| add_block(x, &weights));
+        xs.chunks_mut(hidden)
+            .for_each(|x| add_block(x, &weights, eps));
     }
     let (values, errors) = xs
         .iter()
         .map(|x| (x.value, 6.0 * x.variance.sqrt() as f32))
         .unzip();
-    Ok(Expected::new("out", values, errors))
+    Ok(vec![Expected::new("out", values, errors)])
 }

@@ -4,8 +4,11 @@ use rayon::prelude::*;
 
 use super::RmsNorm;
 use crate::{
-    Device, Element, Result, ViewMut, kernel,
-    ops::simd::{InstructionSet, reduce, rows_per_task, widen_into, with_element},
+    Device, Element, Result, RowsMut, kernel,
+    ops::{
+        host::{par_row_runs, rows_per_task},
+        simd::{InstructionSet, reduce, widen_into, with_element},
+    },
 };
 
 #[kernel(
@@ -14,7 +17,7 @@ use crate::{
     solution = "cpu",
     tags = ["portability", "determinism"],
     device = "cpu",
-    supports = ["residual"],
+    supports = ["residual", "strided"],
     configs = ["avx512", "avx2", "portable"],
 )]
 fn cpu_rmsnorm(device: &Device, op: RmsNorm<'_>) -> Result<()> {
@@ -22,44 +25,30 @@ fn cpu_rmsnorm(device: &Device, op: RmsNorm<'_>) -> Result<()> {
 }
 
 fn normalize<T: Element>(device: &Device, op: RmsNorm<'_>) -> Result<()> {
-    let (simd, x, weight, eps) = (
-        InstructionSet::of(device)?,
-        op.x().as_slice::<T>()?,
-        op.weight().as_slice()?,
-        op.eps(),
-    );
+    let simd = InstructionSet::of(device)?;
+    let x = op.x().as_rows::<T>()?;
+    let weight = op.weight().as_slice()?;
+    let eps = op.eps();
     let (out, residual) = op.into_outputs();
-    let (out, residual) = (
-        out.into_slice::<T>()?,
-        residual.map(ViewMut::into_slice).transpose()?,
-    );
-    let (n, task_len) = (weight.len(), rows_per_task(weight.len()) * weight.len());
-    let task = |x: &[T], out: &mut [T], residual: &mut [T]| {
-        let (mut wide, mut residual) =
-            (device.host_scratch::<f32>(n)?, residual.chunks_exact_mut(n));
-        for (x, out) in x.chunks_exact(n).zip(out.chunks_exact_mut(n)) {
+
+    let run_task = |first: usize, out: RowsMut<'_, T>, mut residual: Option<RowsMut<'_, T>>| {
+        let mut wide = device.host_scratch::<f32>(weight.len())?;
+        for (row, out) in out.into_slices().enumerate() {
+            let residual = residual.as_mut().map_or(&mut [][..], |rows| &mut rows[row]);
             simd.vectorize(
                 #[inline(always)]
-                || {
-                    normalize_row(
-                        x,
-                        weight,
-                        eps,
-                        residual.next().unwrap_or_default(),
-                        &mut wide,
-                        out,
-                    )
-                },
+                || normalize_row(&x[first + row], weight, eps, residual, &mut wide, out),
             );
         }
         Ok(())
     };
-    let tasks = x.par_chunks(task_len).zip(out.par_chunks_mut(task_len));
+    let rows = rows_per_task(weight.len());
+    let tasks = par_row_runs(out.into_rows()?, rows);
     match residual {
         Some(residual) => tasks
-            .zip(residual.par_chunks_mut(task_len))
-            .try_for_each(|((x, out), rest)| task(x, out, rest)),
-        None => tasks.try_for_each(|(x, out)| task(x, out, &mut [])),
+            .zip(par_row_runs(residual.into_rows()?, rows))
+            .try_for_each(|((first, out), (_, residual))| run_task(first, out, Some(residual))),
+        None => tasks.try_for_each(|(first, out)| run_task(first, out, None)),
     }
 }
 
@@ -78,9 +67,8 @@ fn normalize_row<T: Element>(
         *wide += residual.widen();
         *residual = T::narrow(*wide);
     }
-    let factor = (reduce(wide, 0.0, |value| value * value, |a, b| a + b) / x.len() as f32 + eps)
-        .sqrt()
-        .recip();
+    let squares = reduce(wide, 0.0, |value| value * value, |a, b| a + b);
+    let factor = (squares / x.len() as f32 + eps).sqrt().recip();
     for ((out, wide), weight) in out.iter_mut().zip(wide).zip(weight) {
         *out = T::narrow(*wide * factor * weight.widen());
     }

@@ -8,7 +8,10 @@ use super::{
 };
 use crate::{
     Device, Element, F8E4M3, Result, kernel,
-    ops::simd::{InstructionSet, larger, reduce, rows_per_task, with_element},
+    ops::{
+        host::{par_row_runs, rows_per_task},
+        simd::{InstructionSet, larger, reduce, with_element},
+    },
 };
 
 #[kernel(
@@ -17,7 +20,7 @@ use crate::{
     solution = "cpu",
     tags = ["portability", "determinism"],
     device = "cpu",
-    supports = ["granularity"],
+    supports = ["granularity", "strided"],
     configs = ["avx512", "avx2", "portable"],
 )]
 fn cpu_fp8_with_scale(device: &Device, op: Fp8WithScale<'_>) -> Result<()> {
@@ -25,50 +28,64 @@ fn cpu_fp8_with_scale(device: &Device, op: Fp8WithScale<'_>) -> Result<()> {
 }
 
 fn quantize<T: Element>(simd: InstructionSet, op: Fp8WithScale<'_>) -> Result<()> {
-    let (x, k, granularity) = (op.x().as_slice::<T>()?, op.x().dims()[1], op.granularity());
+    let x = op.x().as_rows::<T>()?;
+    let granularity = op.granularity();
     let (out, scales) = op.into_outputs();
-    let (out, scales) = (out.into_slice::<F8E4M3>()?, scales.into_slice::<f32>()?);
-    let scale_of = |x: &[T]| {
-        let largest = simd.vectorize(
-            #[inline(always)]
-            || reduce(x, 0.0, f32::abs, larger),
-        );
-        (largest / LARGEST_FP8).max(SMALLEST_SCALE)
-    };
-    let divide = |x: &[T], scale: f32, out: &mut [F8E4M3]| {
-        simd.vectorize(
-            #[inline(always)]
-            || {
-                out.iter_mut()
-                    .zip(x)
-                    .for_each(|(out, x)| *out = F8E4M3::narrow(x.widen() * scale.recip()))
-            },
-        );
-    };
-    let rows = x
-        .par_chunks(k)
-        .zip(out.par_chunks_mut(k))
-        .with_min_len(rows_per_task(k));
+    let rows = rows_per_task(x.width());
+    let tasks = par_row_runs(out.into_rows::<F8E4M3>()?, rows);
+
     if granularity == Granularity::Tensor {
-        scales[0] = x
-            .par_chunks(k)
-            .with_min_len(rows_per_task(k))
-            .map(scale_of)
+        let each_row = (0..x.len()).into_par_iter().with_min_len(rows);
+        let scale = each_row
+            .map(|row| scale_of(simd, &x[row]))
             .reduce(|| 0.0, f32::max);
-        rows.for_each(|(x, out)| divide(x, scales[0], out));
+        scales.into_slice()?[0] = scale;
+        tasks.for_each(|(first, out)| {
+            for (row, out) in (first..).zip(out.into_slices()) {
+                divide(simd, &x[row], scale, out);
+            }
+        });
         return Ok(());
     }
+
     let group = if granularity == Granularity::Token {
-        k
+        x.width()
     } else {
         Granularity::GROUP
     };
-    rows.zip(scales.par_chunks_mut(k.div_ceil(group)))
-        .for_each(|((x, out), scales)| {
-            for ((x, out), scale) in x.chunks(group).zip(out.chunks_mut(group)).zip(scales) {
-                *scale = scale_of(x);
-                divide(x, *scale, out);
+    let scales = scales
+        .reshape(&[x.len(), x.width().div_ceil(group)])?
+        .into_rows::<f32>()?;
+    tasks
+        .zip(par_row_runs(scales, rows))
+        .for_each(|((first, out), (_, mut scales))| {
+            for (row, out) in out.into_slices().enumerate() {
+                let groups = x[first + row].chunks(group).zip(out.chunks_mut(group));
+                for ((x, out), scale) in groups.zip(&mut scales[row]) {
+                    *scale = scale_of(simd, x);
+                    divide(simd, x, *scale, out);
+                }
             }
         });
     Ok(())
+}
+
+fn scale_of<T: Element>(simd: InstructionSet, x: &[T]) -> f32 {
+    let largest = simd.vectorize(
+        #[inline(always)]
+        || reduce(x, 0.0, f32::abs, larger),
+    );
+    (largest / LARGEST_FP8).max(SMALLEST_SCALE)
+}
+
+fn divide<T: Element>(simd: InstructionSet, x: &[T], scale: f32, out: &mut [F8E4M3]) {
+    let factor = scale.recip();
+    simd.vectorize(
+        #[inline(always)]
+        move || {
+            for (out, x) in out.iter_mut().zip(x) {
+                *out = F8E4M3::narrow(x.widen() * factor);
+            }
+        },
+    );
 }

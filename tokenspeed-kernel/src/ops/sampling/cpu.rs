@@ -4,8 +4,11 @@ use rayon::prelude::*;
 
 use super::Argmax;
 use crate::{
-    Device, Element, Result, kernel,
-    ops::simd::{InstructionSet, larger, reduce, rows_per_task, with_element},
+    DType, Device, Element, Result, ViewMut, kernel,
+    ops::{
+        host::rows_per_task,
+        simd::{InstructionSet, larger, reduce, with_element},
+    },
 };
 
 /// Only the first block that holds the maximum is searched element by element.
@@ -17,6 +20,7 @@ const BLOCK: usize = 1024;
     solution = "cpu",
     tags = ["portability", "determinism"],
     device = "cpu",
+    supports = ["strided", "out_dtype"],
     configs = ["avx512", "avx2", "portable"],
 )]
 fn cpu_argmax(device: &Device, op: Argmax<'_>) -> Result<()> {
@@ -24,27 +28,42 @@ fn cpu_argmax(device: &Device, op: Argmax<'_>) -> Result<()> {
 }
 
 fn search<T: Element>(simd: InstructionSet, op: Argmax<'_>) -> Result<()> {
-    let (logits, n) = (op.logits().as_slice::<T>()?, op.logits().dims()[1]);
-    let rows = op
-        .into_out()
-        .into_slice::<i32>()?
-        .par_iter_mut()
-        .zip(logits.par_chunks(n));
-    rows.with_min_len(rows_per_task(n)).for_each(|(out, row)| {
-        let (mut best, mut first) = (f32::NEG_INFINITY, 0);
-        for (index, block) in row.chunks(BLOCK).enumerate() {
-            let largest = simd.vectorize(
-                #[inline(always)]
-                || reduce(block, f32::NEG_INFINITY, |logit| logit, larger),
-            );
-            if largest > best {
-                (best, first) = (largest, index * BLOCK);
-            }
-        }
-        *out = row[first..]
-            .iter()
-            .position(|logit| logit.widen() == best)
-            .map_or(-1, |at| (first + at) as i32);
-    });
+    let logits = op.logits().as_rows::<T>()?;
+    let rows = (0..logits.len())
+        .into_par_iter()
+        .with_min_len(rows_per_task(logits.width()));
+    let winners = rows.map(|row| winner(simd, &logits[row]));
+    let out = op.into_out();
+    match out.dtype() {
+        DType::I64 => store(out, winners.map(i64::from)),
+        DType::U32 => store(out, winners.map(i32::cast_unsigned)),
+        _ => store(out, winners),
+    }
+}
+
+fn store<I: Element>(
+    out: ViewMut<'_>,
+    indices: impl IndexedParallelIterator<Item = I>,
+) -> Result<()> {
+    let pairs = indices.zip(out.into_slice()?);
+    pairs.for_each(|(index, out)| *out = index);
     Ok(())
+}
+
+/// −1 if all are NaN.
+fn winner<T: Element>(simd: InstructionSet, row: &[T]) -> i32 {
+    let mut best = f32::NEG_INFINITY;
+    let mut first = 0;
+    for (index, block) in row.chunks(BLOCK).enumerate() {
+        let largest = simd.vectorize(
+            #[inline(always)]
+            || reduce(block, f32::NEG_INFINITY, |logit| logit, larger),
+        );
+        if largest > best {
+            best = largest;
+            first = index * BLOCK;
+        }
+    }
+    let found = row[first..].iter().position(|logit| logit.widen() == best);
+    found.map_or(-1, |at| (first + at) as i32)
 }

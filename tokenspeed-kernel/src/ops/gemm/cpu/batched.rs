@@ -3,12 +3,15 @@
 use rayon::prelude::*;
 
 use crate::{
-    Device, Element, Result, View, ViewMut, kernel,
+    Device, Result, View, kernel,
     ops::{
         gemm::{Bmm, Mm},
-        simd::{rows_per_task, with_element},
+        host::rows_per_task,
     },
 };
+
+/// With more rows, packing `A` pays.
+const MAX_ROWS_FOR_DOTS: usize = 4;
 
 #[kernel(
     family = "gemm",
@@ -16,33 +19,33 @@ use crate::{
     solution = "cpu",
     tags = ["portability", "determinism"],
     device = "cpu",
+    supports = ["strided"],
     configs = ["avx512", "avx2", "portable"],
 )]
 fn cpu_bmm(device: &Device, op: Bmm<'_>) -> Result<()> {
-    with_element!(op.a().dtype(), multiply(device, op))
-}
-
-fn multiply<T: Element>(device: &Device, op: Bmm<'_>) -> Result<()> {
-    let ([_, m, n, k], a, b) = (op.sizes(), op.a().as_slice::<T>()?, op.b().as_slice::<T>()?);
-    let run = if m <= 4 {
+    let [batch, m, n, k] = op.sizes();
+    let a = op.a().clone();
+    let b = op.b().clone();
+    let mut products = Vec::with_capacity(batch);
+    let mut rest = op.into_out();
+    for index in 0..batch {
+        let (out, later) = rest.split_at(1)?;
+        products.push(Mm::new(
+            matrix(&a, index)?,
+            matrix(&b, index)?,
+            out.reshape(&[m, n])?,
+        )?);
+        rest = later;
+    }
+    let run = if m <= MAX_ROWS_FOR_DOTS {
         super::dot::run
     } else {
         super::packed::run
     };
-    let matrices = a
-        .par_chunks(m * k)
-        .zip(b.par_chunks(n * k))
-        .zip(op.into_out().into_slice::<T>()?.par_chunks_mut(m * n));
-    matrices
-        .with_min_len(rows_per_task(n * k))
-        .try_for_each(|((a, b), out)| {
-            run(
-                device,
-                Mm::new(
-                    View::from_slice(a, &[m, k])?,
-                    View::from_slice(b, &[n, k])?,
-                    ViewMut::from_slice(out, &[m, n])?,
-                )?,
-            )
-        })
+    let tasks = products.into_par_iter().with_min_len(rows_per_task(n * k));
+    tasks.try_for_each(|product| run(device, product))
+}
+
+fn matrix<'a>(batch: &View<'a>, index: usize) -> Result<View<'a>> {
+    batch.rows(index..index + 1)?.reshape(&batch.dims()[1..])
 }

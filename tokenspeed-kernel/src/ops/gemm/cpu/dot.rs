@@ -20,7 +20,7 @@ const COLUMNS_PER_TASK: usize = 32;
     tags = ["latency", "portability", "determinism"],
     device = "cpu",
     constraints(M <= 16),
-    supports = ["bias", "alpha", "scales"],
+    supports = ["bias", "alpha", "scales", "strided"],
     configs = ["avx512", "avx2", "portable"],
 )]
 fn cpu_dot_mm(device: &Device, op: Mm<'_>) -> Result<()> {
@@ -32,8 +32,10 @@ pub(super) fn run(device: &Device, op: Mm<'_>) -> Result<()> {
 }
 
 fn multiply<I: Element, O: Element>(device: &Device, mm: &Slices<'_, I, O>) -> Result<()> {
-    let mut a = device.host_scratch::<f32>(mm.a.len())?;
-    widen_into(mm.a, &mut a);
+    let mut a = device.host_scratch::<f32>(mm.m * mm.k)?;
+    for (row, wide) in mm.a.iter().zip(a.chunks_exact_mut(mm.k)) {
+        widen_into(row, wide);
+    }
     let a = &*a;
     with_simd!(device, |simd| run_tasks(
         mm.n.div_ceil(COLUMNS_PER_TASK),
@@ -58,14 +60,10 @@ fn multiply_columns<S: Simd, I: Element, O: Element>(
     let end = mm.n.min(first + COLUMNS_PER_TASK);
     for column in (first..end).step_by(ROWS) {
         for (row, a) in a.chunks_exact(mm.k).enumerate() {
+            // Past the end, the last row of `B` repeats.
+            let sums = dots(simd, a, |next| &mm.b[(column + next).min(mm.n - 1)]);
             // SAFETY: the columns are below `end`, and belong to this task alone.
-            unsafe {
-                mm.store_row(
-                    row,
-                    column,
-                    dots(simd, a, mm.b, column).into_iter().take(end - column),
-                )
-            };
+            unsafe { mm.store_row(row, column, sums.into_iter().take(end - column)) };
         }
     }
 }

@@ -4,48 +4,50 @@ mod batched;
 mod dot;
 mod packed;
 
-use std::marker::PhantomData;
-
 use crate::{
-    Element, Result,
+    Element, Result, Rows, RowsMut,
     ops::gemm::{Mm, Scales},
 };
 
-/// A call as slices, with inputs `I` and output `O`.
+/// A call as rows on the host, with inputs `I` and output `O`.
 struct Slices<'a, I, O> {
-    a: &'a [I],
-    b: &'a [I],
+    a: Rows<'a, I>,
+    /// N rows, or K if it is transposed.
+    b: Rows<'a, I>,
+    is_b_transposed: bool,
     m: usize,
     n: usize,
     k: usize,
     alpha: f32,
     scales: Option<(&'a [f32], &'a [f32])>,
-    block_scales: Option<(&'a [f32], &'a [f32])>,
+    block_scales: Option<(Rows<'a, f32>, Rows<'a, f32>)>,
     bias: Option<&'a [O]>,
-    /// Tasks write blocks of it, which are not contiguous and so cannot be split off as slices.
-    out: *mut O,
-    borrow: PhantomData<&'a mut [O]>,
+    /// Tasks write blocks of it, which are not whole rows and so cannot be split off.
+    out: RowsMut<'a, O>,
 }
-
-// SAFETY: `out` is written only by `store_row`, whose callers keep their elements apart.
-unsafe impl<I: Sync, O: Send + Sync> Sync for Slices<'_, I, O> {}
 
 impl<'a, I: Element, O: Element> Slices<'a, I, O> {
     fn new(op: Mm<'a>) -> Result<Self> {
         let slices =
             |scales: &Scales<'a>| -> Result<_> { Ok((scales.a.as_slice()?, scales.b.as_slice()?)) };
+        let rows =
+            |scales: &Scales<'a>| -> Result<_> { Ok((scales.a.as_rows()?, scales.b.as_rows()?)) };
+        let b = match op.is_b_transposed() {
+            true => op.b().transpose(0, 1)?.as_rows()?,
+            false => op.b().as_rows()?,
+        };
         Ok(Self {
-            a: op.a().as_slice()?,
-            b: op.b().as_slice()?,
+            a: op.a().as_rows()?,
+            b,
+            is_b_transposed: op.is_b_transposed(),
             m: op.m(),
             n: op.n(),
             k: op.k(),
             alpha: op.alpha(),
             scales: op.scales().map(slices).transpose()?,
-            block_scales: op.block_scales().map(slices).transpose()?,
+            block_scales: op.block_scales().map(rows).transpose()?,
             bias: op.bias().map(|bias| bias.as_slice()).transpose()?,
-            out: op.into_out().into_slice()?.as_mut_ptr(),
-            borrow: PhantomData,
+            out: op.into_out().into_rows()?,
         })
     }
 
@@ -67,7 +69,7 @@ impl<'a, I: Element, O: Element> Slices<'a, I, O> {
     ) {
         // SAFETY: the caller vouches for the range.
         let out = unsafe {
-            std::slice::from_raw_parts_mut(self.out.add(row * self.n + first_column), sums.len())
+            std::slice::from_raw_parts_mut(self.out.start_of(row).add(first_column), sums.len())
         };
         if self.scales.is_none() && self.bias.is_none() {
             return out

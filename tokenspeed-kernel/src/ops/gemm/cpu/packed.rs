@@ -3,6 +3,8 @@
 //! Vectors run along M, and elements of `B` are broadcast. So only `A`, the smaller matrix in
 //! inference, has to be transposed; `B` is just converted, a few rows at a time.
 
+use std::ops::Range;
+
 use rayon::prelude::*;
 
 use super::{Slices, with_slices};
@@ -29,7 +31,7 @@ const BLOCK_COLUMNS: usize = 192;
     priority = 8,
     tags = ["throughput", "portability", "determinism"],
     device = "cpu",
-    supports = ["bias", "alpha", "scales", "block_scales"],
+    supports = ["bias", "alpha", "scales", "block_scales", "strided", "b_transposed"],
     configs = ["avx512", "avx2", "portable"],
 )]
 fn cpu_packed_mm(device: &Device, op: Mm<'_>) -> Result<()> {
@@ -65,73 +67,49 @@ fn multiply_tiled<S: Simd, I: Element, O: Element, const VECTORS: usize, const C
     device: &Device,
     mm: &Slices<'_, I, O>,
 ) -> Result<()> {
-    let (tile_rows, threaded) = (VECTORS * S::LANES, mm.is_worth_threads());
+    let tile_rows = VECTORS * S::LANES;
+    let threaded = mm.is_worth_threads();
     let panel_len = tile_rows * mm.k;
     let mut panels = device.host_scratch::<f32>(mm.m.div_ceil(tile_rows) * panel_len)?;
-    let pack = |(panel, rows): (&mut [f32], &[I])| transpose(rows, mm.k, panel, tile_rows);
+    let pack =
+        |(index, panel): (usize, &mut [f32])| pack_a(mm, index * tile_rows, panel, tile_rows);
     if threaded {
-        panels
-            .par_chunks_mut(panel_len)
-            .zip(mm.a.par_chunks(panel_len))
-            .for_each(pack);
+        panels.par_chunks_mut(panel_len).enumerate().for_each(pack);
     } else {
-        panels
-            .chunks_mut(panel_len)
-            .zip(mm.a.chunks(panel_len))
-            .for_each(pack);
+        panels.chunks_mut(panel_len).enumerate().for_each(pack);
     }
 
-    if let Some((a_scales, _)) = mm.block_scales {
-        for (row, scales) in a_scales.chunks(mm.k.div_ceil(Scales::BLOCK)).enumerate() {
-            let elements = panels[row / tile_rows * panel_len + row % tile_rows..]
-                .iter_mut()
-                .step_by(tile_rows);
-            elements
-                .zip(0..mm.k)
-                .for_each(|(element, k)| *element *= scales[k / Scales::BLOCK]);
-        }
-    }
-
-    let (panels, column_blocks) = (&*panels, mm.n.div_ceil(BLOCK_COLUMNS));
+    let panels = &*panels;
+    let column_blocks = mm.n.div_ceil(BLOCK_COLUMNS);
     run_tasks(
         mm.m.div_ceil(BLOCK_ROWS) * column_blocks,
         threaded,
         &|task| {
-            let (first_row, first_column) = (
-                task / column_blocks * BLOCK_ROWS,
-                task % column_blocks * BLOCK_COLUMNS,
-            );
-            let (rows, columns) = (
-                BLOCK_ROWS.min(mm.m - first_row),
-                BLOCK_COLUMNS.min(mm.n - first_column),
-            );
+            let first_row = task / column_blocks * BLOCK_ROWS;
+            let rows = BLOCK_ROWS.min(mm.m - first_row);
+            let first_column = task % column_blocks * BLOCK_COLUMNS;
+            let columns = first_column..mm.n.min(first_column + BLOCK_COLUMNS);
             let panels = &panels[first_row * mm.k..][..rows.div_ceil(tile_rows) * panel_len];
-            let b = &mm.b[first_column * mm.k..][..columns * mm.k];
             let mut scratch =
                 device.host_scratch::<f32>(COLUMNS * B_PITCH + BLOCK_ROWS * BLOCK_COLUMNS)?;
             let (wide, sums) = scratch.split_at_mut(COLUMNS * B_PITCH);
-            let b_scales = |column: usize| {
-                mm.block_scales.map(|(_, b)| {
-                    &b[(first_column + column) / Scales::BLOCK * mm.k.div_ceil(Scales::BLOCK)..]
-                })
-            };
             simd.vectorize(
                 #[inline(always)]
                 || {
-                    multiply_block::<S, I, VECTORS, COLUMNS>(
-                        simd, panels, b, b_scales, mm.k, wide, sums,
+                    multiply_block::<S, I, O, VECTORS, COLUMNS>(
+                        simd,
+                        mm,
+                        panels,
+                        columns.clone(),
+                        wide,
+                        sums,
                     );
                     for row in 0..rows {
-                        let first =
+                        let own =
                             &sums[row / tile_rows * tile_rows * BLOCK_COLUMNS + row % tile_rows..];
+                        let own = (0..columns.len()).map(|column| own[column * tile_rows]);
                         // SAFETY: the block lies inside the output, and belongs to this task alone.
-                        unsafe {
-                            mm.store_row(
-                                first_row + row,
-                                first_column,
-                                (0..columns).map(|column| first[column * tile_rows]),
-                            )
-                        };
+                        unsafe { mm.store_row(first_row + row, first_column, own) };
                     }
                 },
             );
@@ -140,77 +118,114 @@ fn multiply_tiled<S: Simd, I: Element, O: Element, const VECTORS: usize, const C
     )
 }
 
-/// Writes `rows` as `panel[k][tile_rows]`, padded with zeros.
+/// Writes the rows of `A` from `first_row` on as `panel[k][tile_rows]`, times their block scales,
+/// and padded with zeros.
 #[inline(always)]
-fn transpose<I: Element>(rows: &[I], k: usize, panel: &mut [f32], tile_rows: usize) {
+fn pack_a<I: Element, O: Element>(
+    mm: &Slices<'_, I, O>,
+    first_row: usize,
+    panel: &mut [f32],
+    tile_rows: usize,
+) {
+    /// Columns at a time, so that the part of the panel being written stays in L1.
     const STRIP: usize = 64;
-    if rows.len() < panel.len() {
+    const { assert!(Scales::BLOCK.is_multiple_of(STRIP)) };
+    let rows = tile_rows.min(mm.m - first_row);
+    if rows < tile_rows {
         panel.fill(0.0);
     }
-    for (strip, panel) in panel.chunks_mut(STRIP * tile_rows).enumerate() {
-        for (row, values) in rows.chunks_exact(k).enumerate() {
-            panel
+    for (first, strip) in (0..)
+        .step_by(STRIP)
+        .zip(panel.chunks_mut(STRIP * tile_rows))
+    {
+        for row in 0..rows {
+            let scale = match &mm.block_scales {
+                Some((scales, _)) => scales[first_row + row][first / Scales::BLOCK],
+                None => 1.0,
+            };
+            for (to, from) in strip
                 .chunks_exact_mut(tile_rows)
-                .zip(&values[strip * STRIP..])
-                .for_each(|(to, from)| to[row] = from.widen());
+                .zip(&mm.a[first_row + row][first..])
+            {
+                to[row] = from.widen() * scale;
+            }
+        }
+    }
+}
+
+/// Writes a part of `B` as `wide[column][B_PITCH]`, times its block scales, and padded with zeros.
+#[inline(always)]
+fn pack_b<I: Element, O: Element>(
+    mm: &Slices<'_, I, O>,
+    columns: Range<usize>,
+    depths: Range<usize>,
+    wide: &mut [f32],
+) {
+    wide[columns.len() * B_PITCH..].fill(0.0);
+    if mm.is_b_transposed {
+        for (depth, k) in depths.clone().enumerate() {
+            for (wide, element) in wide
+                .chunks_exact_mut(B_PITCH)
+                .zip(&mm.b[k][columns.clone()])
+            {
+                wide[depth] = element.widen();
+            }
+        }
+    } else {
+        for (column, wide) in columns.clone().zip(wide.chunks_exact_mut(B_PITCH)) {
+            widen_into(&mm.b[column][depths.clone()], wide);
+        }
+    }
+
+    let Some((_, scales)) = &mm.block_scales else {
+        return;
+    };
+    for (column, wide) in columns.zip(wide.chunks_exact_mut(B_PITCH)) {
+        let scales = &scales[column / Scales::BLOCK][depths.start / Scales::BLOCK..];
+        for (block, scale) in wide[..depths.len()].chunks_mut(Scales::BLOCK).zip(scales) {
+            for element in block {
+                *element *= scale;
+            }
         }
     }
 }
 
 /// Leaves `sums[panel][BLOCK_COLUMNS][tile rows]`.
 #[inline(always)]
-fn multiply_block<'a, S: Simd, I: Element, const VECTORS: usize, const COLUMNS: usize>(
+fn multiply_block<S: Simd, I: Element, O: Element, const VECTORS: usize, const COLUMNS: usize>(
     simd: S,
+    mm: &Slices<'_, I, O>,
     panels: &[f32],
-    b: &[I],
-    b_scales: impl Fn(usize) -> Option<&'a [f32]>,
-    k: usize,
+    columns: Range<usize>,
     wide: &mut [f32],
     sums: &mut [f32],
 ) {
     let tile_rows = VECTORS * S::LANES;
-    let rows_per_panel = COLUMNS.div_ceil(panels.len() / (tile_rows * k));
-    for first in (0..k).step_by(DEPTH) {
-        let depth = DEPTH.min(k - first);
-        for (tile, rows) in b.chunks(COLUMNS * k).enumerate() {
+    let panel_len = tile_rows * mm.k;
+    let prefetches_per_panel = COLUMNS.div_ceil(panels.len() / panel_len);
+    let tile_from = |column: usize| column..columns.end.min(column + COLUMNS);
+    let depths_from = |k: usize| k..mm.k.min(k + DEPTH);
+
+    for depths in (0..mm.k).step_by(DEPTH).map(depths_from) {
+        for tile in columns.clone().step_by(COLUMNS).map(tile_from) {
+            pack_b(mm, tile.clone(), depths.clone(), wide);
+
             // The next tile's rows are fetched a few per panel, while the multiplier is busy.
-            let (next, next_first) = match b
-                .get((tile + 1) * COLUMNS * k..)
-                .filter(|rest| !rest.is_empty())
-            {
-                Some(rest) => (rest, first),
-                None => (b, first + depth),
+            let (next_tile, next_depths) = match tile.end < columns.end {
+                true => (tile_from(tile.end), depths.clone()),
+                false => (tile_from(columns.start), depths_from(depths.end)),
             };
-            let mut upcoming = next
-                .chunks_exact(k)
-                .take(COLUMNS)
-                .map(|row| &row[next_first..k.min(next_first + DEPTH)]);
-            wide[rows.len() / k * B_PITCH..].fill(0.0);
-            for (index, (row, wide)) in rows
-                .chunks_exact(k)
-                .zip(wide.chunks_exact_mut(B_PITCH))
-                .enumerate()
-            {
-                widen_into(&row[first..][..depth], wide);
-                if let Some(scales) = b_scales(tile * COLUMNS + index) {
-                    for (block, scale) in wide[..depth]
-                        .chunks_mut(Scales::BLOCK)
-                        .zip(&scales[first / Scales::BLOCK..])
-                    {
-                        block.iter_mut().for_each(|element| *element *= scale);
-                    }
+            let mut upcoming = next_tile.filter(|_| !mm.is_b_transposed);
+            let each_panel = panels
+                .chunks_exact(panel_len)
+                .zip(sums.chunks_exact_mut(tile_rows * BLOCK_COLUMNS));
+            for (panel, sums) in each_panel {
+                for column in upcoming.by_ref().take(prefetches_per_panel) {
+                    prefetch(&mm.b[column][next_depths.clone()]);
                 }
-            }
-            for (panel, sums) in panels
-                .chunks_exact(tile_rows * k)
-                .zip(sums.chunks_exact_mut(tile_rows * BLOCK_COLUMNS))
-            {
-                let (a, sums) = (
-                    &panel[first * tile_rows..][..depth * tile_rows],
-                    &mut sums[tile * COLUMNS * tile_rows..],
-                );
-                upcoming.by_ref().take(rows_per_panel).for_each(prefetch);
-                multiply_tile::<S, VECTORS, COLUMNS>(simd, a, wide, sums, first > 0);
+                let a = &panel[depths.start * tile_rows..depths.end * tile_rows];
+                let sums = &mut sums[(tile.start - columns.start) * tile_rows..];
+                multiply_tile::<S, VECTORS, COLUMNS>(simd, a, wide, sums, depths.start > 0);
             }
         }
     }

@@ -1,16 +1,17 @@
 //! The options of `#[kernel]`.
 
 use proc_macro2::Span;
+use quote::ToTokens;
 use syn::{
-    Error, Expr, Ident, LitInt, LitStr, Result, Token, bracketed,
+    Error, Expr, Ident, Lit, LitInt, LitStr, Result, Token,
     ext::IdentExt,
-    parenthesized,
     parse::{Parse, ParseStream},
-    punctuated::Punctuated,
 };
 
+use crate::parse::{array, assigned, choose, dtype, list, refuse_repeats, strings, word};
+
 const OPTIONS: &str = "family, mode, name, solution, priority, tags, dtypes, device, min_arch, max_arch, requires, \
-                       available, constraints, supports, configs, dtype, shape, profile_only";
+                       available, constraints, supports, configs, prepare, dtype, shape, profile_only";
 
 /// Each hardware feature and the first compute capability that has it.
 const FEATURES: &[(&str, u32)] = &[
@@ -21,14 +22,6 @@ const FEATURES: &[(&str, u32)] = &[
     ("memory:tma", 90),
     ("compute:cluster", 90),
     ("tensor_core:f4", 100),
-];
-
-const DTYPES: &[(&str, &str)] = &[
-    ("fp32", "F32"),
-    ("fp16", "F16"),
-    ("bf16", "BF16"),
-    ("fp8", "F8E4M3"),
-    ("int32", "I32"),
 ];
 
 pub struct Options {
@@ -52,6 +45,7 @@ pub struct Optional {
     pub constraints: Vec<Expr>,
     pub supports: Vec<LitStr>,
     pub configs: Vec<LitStr>,
+    pub prepare: Option<Expr>,
     pub dtype: Option<Expr>,
     pub shape: Option<Vec<(Ident, Expr)>>,
     pub profile_only: bool,
@@ -76,7 +70,9 @@ impl Optional {
             }
             "tags" => self.tags = strings(input)?,
             "supports" => self.supports = strings(input)?,
+            "configs" if input.peek(syn::token::Paren) => self.configs = grid(option, input)?,
             "configs" => self.configs = strings(input)?,
+            "prepare" => self.prepare = Some(assigned(input)?),
             "available" => self.available = Some(assigned(input)?),
             "dtype" => self.dtype = Some(assigned(input)?),
             "profile_only" => self.profile_only = true,
@@ -171,39 +167,27 @@ impl Parse for Options {
     }
 }
 
-pub fn assigned<T: Parse>(input: ParseStream) -> Result<T> {
-    input.parse::<Token![=]>()?;
-    input.parse()
-}
-
-pub fn refuse_repeats<'a>(names: impl IntoIterator<Item = &'a Ident>, what: &str) -> Result<()> {
-    let mut seen = Vec::new();
-    for name in names {
-        if seen.contains(&name) {
-            return Err(Error::new(
-                name.span(),
-                format!("the {what} `{name}` is given twice"),
-            ));
-        }
-        seen.push(name);
+fn dtypes(option: &Ident, input: ParseStream) -> Result<Vec<(Option<Ident>, Vec<Ident>)>> {
+    let entries = list(input, |input| match input.peek2(Token![=]) {
+        true => Ok((Some(Ident::parse_any(input)?), array(input, dtype)?)),
+        false => Ok((None, vec![dtype(input)?])),
+    })?;
+    if entries.is_empty() || entries.iter().any(|(_, dtypes)| dtypes.is_empty()) {
+        return Err(Error::new(
+            option.span(),
+            "an empty list of dtypes allows no call",
+        ));
     }
-    Ok(())
-}
-
-/// A name that stays readable inside `family.mode[name]` and on a command line.
-fn word(input: ParseStream, also_forbidden: &str) -> Result<LitStr> {
-    let literal: LitStr = assigned(input)?;
-    let text = literal.value();
-    match text.chars().find(|&c| {
-        c.is_whitespace() || c.is_control() || "[]".contains(c) || also_forbidden.contains(c)
-    }) {
-        Some(c) => Err(Error::new(
-            literal.span(),
-            format!("this name cannot contain {c:?}"),
-        )),
-        None if text.is_empty() => Err(Error::new(literal.span(), "this name cannot be empty")),
-        None => Ok(literal),
+    let (mut by_role, bare): (Vec<_>, Vec<_>) =
+        entries.into_iter().partition(|(role, _)| role.is_some());
+    refuse_repeats(by_role.iter().filter_map(|(role, _)| role.as_ref()), "role")?;
+    if !bare.is_empty() {
+        by_role.push((
+            None,
+            bare.into_iter().flat_map(|(_, dtypes)| dtypes).collect(),
+        ));
     }
+    Ok(by_role)
 }
 
 fn integer(
@@ -226,76 +210,46 @@ fn arch(input: ParseStream) -> Result<u32> {
     integer(input, 30..=999, "a compute capability such as 90 for sm_90")
 }
 
-fn strings(input: ParseStream) -> Result<Vec<LitStr>> {
-    array(input, <LitStr as Parse>::parse)
-}
-
-/// `= [a, b]`
-fn array<T>(input: ParseStream, item: fn(ParseStream) -> Result<T>) -> Result<Vec<T>> {
-    input.parse::<Token![=]>()?;
-    let inside;
-    bracketed!(inside in input);
-    Ok(
-        Punctuated::<T, Token![,]>::parse_terminated_with(&inside, item)?
-            .into_iter()
-            .collect(),
-    )
-}
-
-/// `(a, b)`
-fn list<T>(input: ParseStream, item: fn(ParseStream) -> Result<T>) -> Result<Vec<T>> {
-    let inside;
-    parenthesized!(inside in input);
-    Ok(
-        Punctuated::<T, Token![,]>::parse_terminated_with(&inside, item)?
-            .into_iter()
-            .collect(),
-    )
-}
-
-fn choose<T: Copy>(name: &str, span: Span, what: &str, known: &[(&str, T)]) -> Result<T> {
-    known
-        .iter()
-        .find(|(known, _)| *known == name)
-        .map(|(_, value)| *value)
-        .ok_or_else(|| {
-            let names: Vec<_> = known.iter().map(|(name, _)| *name).collect();
-            Error::new(
-                span,
-                format!(
-                    "unknown {what} `{name}`; expected one of: {}",
-                    names.join(", ")
-                ),
-            )
-        })
-}
-
-fn dtypes(option: &Ident, input: ParseStream) -> Result<Vec<(Option<Ident>, Vec<Ident>)>> {
-    fn dtype(input: ParseStream) -> Result<Ident> {
-        let name: Ident = input.parse()?;
-        Ok(Ident::new(
-            choose(&name.to_string(), name.span(), "dtype", DTYPES)?,
-            name.span(),
-        ))
-    }
-    let entries = list(input, |input| match input.peek2(Token![=]) {
-        true => Ok((Some(Ident::parse_any(input)?), array(input, dtype)?)),
-        false => Ok((None, vec![dtype(input)?])),
+/// `(BLOCK_M = [64, 128], SPLIT = [true, false])`, as the name of each combination.
+fn grid(option: &Ident, input: ParseStream) -> Result<Vec<LitStr>> {
+    let axes = list(input, |input| {
+        Ok((Ident::parse_any(input)?, array(input, grid_value)?))
     })?;
-    if entries.is_empty() || entries.iter().any(|(_, dtypes)| dtypes.is_empty()) {
+    refuse_repeats(axes.iter().map(|(name, _)| name), "axis")?;
+    if axes.is_empty() {
         return Err(Error::new(
             option.span(),
-            "an empty list of dtypes allows no call",
+            "a grid needs an axis, as in `BLOCK_M = [64, 128]`",
         ));
     }
-    let (mut by_role, bare): (Vec<_>, Vec<_>) =
-        entries.into_iter().partition(|(role, _)| role.is_some());
-    refuse_repeats(by_role.iter().filter_map(|(role, _)| role.as_ref()), "role")?;
-    if !bare.is_empty() {
-        by_role.push((
-            None,
-            bare.into_iter().flat_map(|(_, dtypes)| dtypes).collect(),
-        ));
+    let mut combinations = vec![Vec::new()];
+    for (name, values) in &axes {
+        let is_repeated = |(index, value)| values[..index].contains(value);
+        if values.is_empty() || values.iter().enumerate().any(is_repeated) {
+            return Err(Error::new(
+                name.span(),
+                "an axis needs values, each given once",
+            ));
+        }
+        let extend = |earlier: Vec<String>| {
+            let with = move |value| [&earlier[..], &[format!("{}={value}", name.unraw())]].concat();
+            values.iter().map(with)
+        };
+        combinations = combinations.into_iter().flat_map(extend).collect();
     }
-    Ok(by_role)
+    let label = |settings: &Vec<String>| LitStr::new(&settings.join(","), option.span());
+    Ok(combinations.iter().map(label).collect())
+}
+
+fn grid_value(input: ParseStream) -> Result<String> {
+    match input.parse()? {
+        Lit::Int(number) => Ok(number.base10_digits().into()),
+        Lit::Float(number) => Ok(number.base10_digits().into()),
+        Lit::Bool(flag) => Ok(flag.to_token_stream().to_string()),
+        Lit::Str(text) if !text.value().contains([',', '=']) => Ok(text.value()),
+        other => Err(Error::new(
+            other.span(),
+            "expected a number, a boolean, or text without ',' and '='",
+        )),
+    }
 }

@@ -1,18 +1,26 @@
 //! The expansion of `#[kernel]`: a static record, its registration, and a guard around the body.
 
+mod options;
+
+pub use options::Options;
 use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::{
-    Block, Expr, FnArg, Ident, ItemFn, Result, Type, ext::IdentExt, parse_quote, spanned::Spanned,
-    visit_mut::VisitMut,
+    Block, Error, FnArg, Ident, ItemFn, Result, Type, ext::IdentExt, parse_quote, spanned::Spanned,
 };
 
-use crate::{options::Options, signature};
+use crate::{parse::keys_in, signature};
 
 pub fn expand(options: &Options, mut function: ItemFn) -> Result<ItemFn> {
-    let op = signature::op_candidate(&function).filter(|_| !options.rest.profile_only);
+    let has_prepare = options.rest.prepare.is_some();
+    let op = signature::op_candidate(&function, has_prepare).filter(|_| !options.rest.profile_only);
     let record = record(options, &function, op.as_ref());
     let Some(op) = op else {
+        if let Some(span) = options.rest.span_of(&["prepare"]) {
+            let message = "a kernel with `prepare` is a free function of `(&Device, an op, &Prepared)`, \
+                           where `Prepared` is what that step returns";
+            return Err(Error::new(span, message));
+        }
         let guard = guard(options, &function);
         prepend(&mut function.block, quote!(#record #guard));
         return Ok(function);
@@ -27,11 +35,7 @@ pub fn expand(options: &Options, mut function: ItemFn) -> Result<ItemFn> {
         .attrs
         .retain(|attribute| is_inner(attribute) || attribute.path().is_ident("track_caller"));
     function.attrs.retain(|attribute| !is_inner(attribute));
-    let arguments = [
-        Ident::new("device", Span::mixed_site()),
-        Ident::new("op", Span::mixed_site()),
-    ];
-    if let Some(FnArg::Typed(unnamed)) = inner.sig.inputs.last_mut()
+    if let FnArg::Typed(unnamed) = &mut inner.sig.inputs[1]
         && matches!(*unnamed.pat, syn::Pat::Wild(_))
     {
         // The guard describes the op, so it needs a name.
@@ -40,7 +44,10 @@ pub fn expand(options: &Options, mut function: ItemFn) -> Result<ItemFn> {
     }
     let guard = guard(options, &inner);
     prepend(&mut inner.block, guard);
-    for (input, name) in function.sig.inputs.iter_mut().zip(&arguments) {
+
+    let arguments = ["device", "op", "prepared"].map(|name| Ident::new(name, Span::mixed_site()));
+    let arguments = &arguments[..function.sig.inputs.len()];
+    for (input, name) in function.sig.inputs.iter_mut().zip(arguments) {
         if let FnArg::Typed(typed) = input {
             typed.attrs.clear();
             *typed.pat = parse_quote!(#name);
@@ -50,18 +57,11 @@ pub fn expand(options: &Options, mut function: ItemFn) -> Result<ItemFn> {
     // The registry uses it, even if nothing calls it by name.
     function.attrs.push(parse_quote!(#[allow(dead_code)]));
     let claims = claims(options, &op);
-    let body = Ident::new("__tokenspeed_body", inner.sig.output.span());
+    let entry = entry(options, &inner, &op);
     function.block = parse_quote!({
         #record
         #claims
-        fn __tokenspeed_entry<'a>(
-            device: &'a ::tokenspeed_kernel::Device,
-            input: ::tokenspeed_kernel::__private::Input<'a>,
-        ) -> ::tokenspeed_kernel::Result<()> {
-            #[allow(unused_imports)]
-            use ::tokenspeed_kernel::__private::NotAnOp as _;
-            ::tokenspeed_kernel::__private::Probe::<#op>::run(device, input, #body)
-        }
+        #entry
         #[inline]
         #inner
         __tokenspeed_body(#(#arguments),*)
@@ -69,12 +69,66 @@ pub fn expand(options: &Options, mut function: ItemFn) -> Result<ItemFn> {
     Ok(function)
 }
 
+/// The function that the registry calls. It recovers the op by a type id, which ignores lifetimes,
+/// so the op goes through a function in which its lifetime is unknown.
+fn entry(options: &Options, function: &ItemFn, op: &Type) -> TokenStream {
+    let krate = quote!(::tokenspeed_kernel);
+    let body = Ident::new("__tokenspeed_body", function.sig.output.span());
+    let mut kernel = quote!(#body);
+    let mut parameter = None;
+    let mut argument = None;
+    let mut look_up = None;
+    if let (Some(prepare), Some(FnArg::Typed(prepared))) =
+        (&options.rest.prepare, function.sig.inputs.last())
+    {
+        let prepared_type = signature::with_open_lifetimes(&prepared.ty);
+        kernel = quote!(|device, op| #body(device, op, __prepared));
+        parameter = Some(quote!(__prepared: #prepared_type));
+        argument = Some(quote!(__prepared));
+        look_up = Some(quote!(let __prepared = __input.prepared(#prepare)?;));
+    }
+    // The compiler's error names this variable.
+    let local = Ident::new(
+        "an_op_must_be_covariant_in_its_lifetime",
+        Span::mixed_site(),
+    );
+    quote! {
+        fn __tokenspeed_entry<'a>(
+            __device: &'a #krate::Device,
+            __input: #krate::__private::Input<'a>,
+        ) -> #krate::Result<()> {
+            #[allow(unused_imports)]
+            use #krate::__private::NotAnOp as _;
+            #[inline(always)]
+            fn __at_any_lifetime(device: &#krate::Device, op: #op, #parameter) -> #krate::Result<()> {
+                let #local = ();
+                #krate::__private::Probe::<#op>::run(&#local, device, op, #kernel)
+            }
+            #look_up
+            __at_any_lifetime(__device, #krate::__private::Probe::<#op>::take(__input)?, #argument)
+        }
+    }
+}
+
+fn body(options: &Options, op: &Type) -> TokenStream {
+    let private = quote!(::tokenspeed_kernel::__private);
+    let prepare = options.rest.prepare.as_ref().map(
+        |prepare| quote!(|__device, __weights| #private::erase_prepared(__device, __weights, #prepare)),
+    );
+    let prepare = optional(prepare);
+    quote!(#private::Body::Function {
+        entry: __tokenspeed_entry,
+        prepare: #prepare,
+        has_open_lifetime: #private::has_open_lifetime::<fn(#op), #op>,
+    })
+}
+
 fn prepend(block: &mut Block, statements: TokenStream) {
     let prefix: Block = parse_quote!({ #statements });
     block.stmts.splice(0..0, prefix.stmts);
 }
 
-fn optional(value: Option<impl ToTokens>) -> TokenStream {
+pub fn optional(value: Option<impl ToTokens>) -> TokenStream {
     value.map_or(
         quote!(::core::option::Option::None),
         |value| quote!(::core::option::Option::Some(#value)),
@@ -91,32 +145,27 @@ fn table(op: Option<&Type>) -> TokenStream {
     })
 }
 
-fn record(
-    Options { family, mode, rest }: &Options,
-    function: &ItemFn,
-    op: Option<&Type>,
-) -> TokenStream {
+fn record(options: &Options, function: &ItemFn, op: Option<&Type>) -> TokenStream {
+    let Options { family, mode, rest } = options;
     let private = quote!(::tokenspeed_kernel::__private);
-    let name = rest.name.as_ref().map_or_else(
-        || function.sig.ident.unraw().to_string(),
-        |name| name.value(),
-    );
-    let (tags, configs, supports, priority) = (
-        &rest.tags,
-        &rest.configs,
-        &rest.supports,
-        rest.priority.unwrap_or(10),
-    );
-    let (solution, available) = (
-        optional(rest.solution.as_ref()),
-        optional(rest.available.as_ref()),
-    );
-    let (cuda, min_arch, max_arch) = (
-        optional(rest.cuda),
-        optional(rest.min_arch),
-        optional(rest.max_arch),
-    );
-    let (table, entry) = (table(op), optional(op.map(|_| quote!(__tokenspeed_entry))));
+    let name = match &rest.name {
+        Some(name) => name.value(),
+        None => function.sig.ident.unraw().to_string(),
+    };
+    let options::Optional {
+        tags,
+        configs,
+        supports,
+        ..
+    } = rest;
+    let priority = rest.priority.unwrap_or(10);
+    let solution = optional(rest.solution.as_ref());
+    let available = optional(rest.available.as_ref());
+    let cuda = optional(rest.cuda);
+    let min_arch = optional(rest.min_arch);
+    let max_arch = optional(rest.max_arch);
+    let table = table(op);
+    let body = optional(op.map(|op| body(options, op)));
     let dtypes = rest.dtypes.iter().map(|(role, dtypes)| {
         let role = role
             .as_ref()
@@ -125,8 +174,9 @@ fn record(
         quote!((#role, &[#(::tokenspeed_kernel::DType::#dtypes),*]))
     });
     let constraints = rest.constraints.iter().map(|condition| {
-        let (text, keys, shape) =
-            (condition.to_token_stream().to_string(), keys_in(condition), Ident::new("_shape", Span::mixed_site()));
+        let text = condition.to_token_stream().to_string();
+        let keys = keys_in(condition);
+        let shape = Ident::new("_shape", Span::mixed_site());
         let names = keys.iter().map(|key| key.unraw().to_string());
         quote!(#private::Constraint(#text, |#shape| { #(let #keys = #private::size(#shape, #names);)* #condition }))
     });
@@ -150,34 +200,10 @@ fn record(
             module_path: ::core::module_path!(),
             location: ::core::concat!(::core::file!(), ":", ::core::line!()),
             op: #table,
-            entry: #entry,
+            body: #body,
         });
         #private::inventory::submit!(#private::Registration(&__TOKENSPEED_KERNEL));
     }
-}
-
-/// The shape keys that a condition uses: every bare name that is not called.
-fn keys_in(condition: &Expr) -> Vec<Ident> {
-    struct Keys(Vec<Ident>);
-    impl VisitMut for Keys {
-        fn visit_expr_call_mut(&mut self, call: &mut syn::ExprCall) {
-            call.args
-                .iter_mut()
-                .for_each(|argument| self.visit_expr_mut(argument));
-        }
-
-        fn visit_expr_path_mut(&mut self, path: &mut syn::ExprPath) {
-            self.0.extend(
-                path.path
-                    .get_ident()
-                    .filter(|key| !self.0.contains(key))
-                    .cloned(),
-            );
-        }
-    }
-    let mut keys = Keys(Vec::new());
-    keys.visit_expr_mut(&mut condition.clone());
-    keys.0
 }
 
 /// Compile-time checks of the options against the op, each failing on the user's token.
@@ -236,16 +262,30 @@ fn claims(Options { family, mode, rest }: &Options, op: &Type) -> TokenStream {
             message.into(),
         )
     }));
+    if let Some(span) = rest.span_of(&["prepare"]) {
+        let private = quote!(::tokenspeed_kernel::__private);
+        let has_weights = quote!(
+            ::core::option::Option::is_some(&#table) && #private::holds(#table, #private::Claim::Weights, "")
+        );
+        let message = "`prepare` needs a derived op that marks an operand as a `weight`";
+        claims.push(assert(span, has_weights, message.into()));
+    }
+    if signature::count_lifetimes(op) > 1 {
+        let is_no_op = quote!(::core::option::Option::is_none(&#table));
+        claims.push(assert(
+            op.span(),
+            is_no_op,
+            "an op's type may have only one lifetime".into(),
+        ));
+    }
     quote!(#(#claims)*)
 }
 
 /// While nothing records, this is one load and one branch, and evaluates none of the user's code.
 fn guard(options: &Options, function: &ItemFn) -> TokenStream {
     let private = quote!(::tokenspeed_kernel::__private);
-    let (scope, call) = (
-        Ident::new("_scope", Span::mixed_site()),
-        Ident::new("_call", Span::mixed_site()),
-    );
+    let scope = Ident::new("_scope", Span::mixed_site());
+    let call = Ident::new("_call", Span::mixed_site());
     let shape = match &options.rest.shape {
         Some(entries) => {
             let (keys, values): (Vec<_>, Vec<_>) = entries

@@ -1,0 +1,205 @@
+//! The operands and scalars of a generated problem.
+
+use std::ops::Deref;
+
+use smallvec::SmallVec;
+
+use super::{
+    ODD_PITCH, OperandDType, OperandDecl, Presence, STRIDED, ScalarDecl, ScalarKind, Schema, Usage,
+    Values, check_range,
+};
+use crate::{
+    Device, Error, Problem, Result, Shape, Value,
+    op::{Args, Bindings, Fill, OperandSpec, Operands, Scalar, ScalarValue, spec::Padding},
+};
+
+impl Schema {
+    /// The sizes and scalars of a generated problem, or why it is no valid problem.
+    pub fn values(&self, problem: &Problem) -> Result<Values> {
+        let mut values = Values {
+            dtype: problem.dtype,
+            sizes: SmallVec::from_elem(None, self.sizes.len()),
+            scalars: SmallVec::new(),
+        };
+        for (size, value) in self.sizes.iter().zip(&mut values.sizes) {
+            if size.generated.is_none() {
+                *value = Some(check_range(size.name, problem.shape.size(size.name)?)?);
+            }
+        }
+        for scalar in self.scalars {
+            let value = scalar.value_in(&problem.shape, &values)?;
+            values.scalars.push(value);
+        }
+        for (index, size) in self.sizes.iter().enumerate() {
+            if let Some(generated) = size.generated {
+                values.sizes[index] = Some(check_range(size.name, generated(&values)?)?);
+            }
+        }
+        (self.check)(&values)?;
+        Ok(values)
+    }
+
+    /// [`Op::operands`](crate::Op::operands).
+    pub fn operand_specs(&self, problem: &Problem) -> Result<Vec<OperandSpec>> {
+        let shape = &problem.shape;
+        if shape.flag(ODD_PITCH.name) && !shape.flag(STRIDED.name) {
+            return Err(Error::invalid("odd_pitch needs strided=true"));
+        }
+        let values = self.values(problem)?;
+        let mut specs = Vec::new();
+        for (index, operand) in self.operands.iter().enumerate() {
+            let is_present = match operand.presence {
+                Presence::Always => true,
+                Presence::Optional(key) => shape.flag(key),
+                Presence::When(_, condition) => condition(&values)?,
+            };
+            if is_present {
+                specs.push(operand.spec(index, shape, &values)?);
+            }
+        }
+        Ok(specs)
+    }
+
+    /// The bytes that a problem moves if each operand is read or written once.
+    pub fn moved_bytes(&self, problem: &Problem) -> Result<f64> {
+        let mut bytes = 0.0;
+        for spec in self.operand_specs(problem)? {
+            let is_in_place = spec.is_output && !spec.fill.is_poison();
+            let passes = if is_in_place { 2.0 } else { 1.0 };
+            bytes += passes * spec.byte_len()? as f64;
+        }
+        Ok(bytes)
+    }
+
+    /// The call that `bindings` stand for. Scalars that they lack get their generated values.
+    pub fn args_of<'a>(&self, bindings: Bindings<'a>) -> Result<Args<'a>> {
+        let problem = bindings.problem();
+        let mut args = bindings.unbound;
+        // Arguments that were checked against the op are complete.
+        if args.problem().is_ok() {
+            return Ok(args);
+        }
+        for (declared, generated) in self.scalars.iter().zip(self.values(problem)?.scalars) {
+            let value = args.erased_scalar(declared.name).or(generated);
+            args.set_scalar(declared.name, value);
+        }
+        args.demote(|role| {
+            self.operand(role)
+                .is_some_and(|operand| operand.usage == Usage::Input)
+        });
+        Ok(args)
+    }
+
+    /// What the op's reference is given.
+    pub fn inputs<'a>(
+        &'static self,
+        device: &'a Device,
+        operands: &'a Operands,
+    ) -> Result<Inputs<'a>> {
+        let mut values = self.values(operands.problem())?;
+        for &(name, value) in &operands.scalars {
+            values.scalars[self.scalar_index(name)?] = Some(value);
+        }
+        Ok(Inputs {
+            schema: self,
+            values,
+            device,
+            operands,
+        })
+    }
+
+    fn scalar_index(&self, name: &str) -> Result<usize> {
+        let index = self.scalars.iter().position(|scalar| scalar.name == name);
+        index.ok_or_else(|| Error::invalid(format!("the op has no scalar {name:?}")))
+    }
+}
+
+impl ScalarDecl {
+    /// `earlier` has the sizes of the shape, and the scalars before this one.
+    fn value_in(&self, shape: &Shape, earlier: &Values) -> Result<Option<Scalar>> {
+        let generated = |fallback| self.generated.map_or(Ok(fallback), |value| value(earlier));
+        match &self.kind {
+            ScalarKind::Plain => generated(None),
+            ScalarKind::Size(index) => Ok(earlier.size(*index).to_scalar()),
+            ScalarKind::Option { key, off } => match shape.get(key.name) {
+                Some(Value::Flag(true)) => generated(true.to_scalar()),
+                Some(Value::Size(size)) => Ok(size.to_scalar()),
+                Some(Value::Text(name)) => Ok(name.to_scalar()),
+                _ => Ok(off()),
+            },
+        }
+    }
+}
+
+impl OperandDecl {
+    fn spec(&self, index: usize, shape: &Shape, values: &Values) -> Result<OperandSpec> {
+        let dtype = match self.dtype {
+            OperandDType::OfProblem => values.dtype,
+            OperandDType::Computed(dtype) => dtype(values)?,
+            OperandDType::OneOf(key, dtypes) => {
+                let is_named = |dtype: &&crate::DType| shape.get(key) == Some(dtype.name().into());
+                *dtypes.iter().find(is_named).unwrap_or(&dtypes[0])
+            }
+        };
+        let is_transposed = self.transposed_key.is_some_and(|key| shape.flag(key));
+        let mut stored_dims = self.expected_dims(values)?;
+        if is_transposed {
+            stored_dims.reverse();
+        }
+
+        let mut spec = OperandSpec::input(self.role, dtype, &stored_dims);
+        spec.is_output = self.usage != Usage::Input;
+        match self.fill {
+            _ if self.usage == Usage::Output => spec.fill = Fill::Poison,
+            Some(fill) => spec.fill = fill(values)?,
+            None => {}
+        }
+        if self.may_be_strided && shape.flag(STRIDED.name) {
+            spec = spec.padded(Padding {
+                operand: index,
+                is_odd: shape.flag(ODD_PITCH.name),
+            });
+        }
+        Ok(if is_transposed {
+            spec.transposed()
+        } else {
+            spec
+        })
+    }
+}
+
+/// What the reference of a derived op computes from. It dereferences to the [`Operands`], which
+/// are contiguous whatever the kernel is given.
+pub struct Inputs<'a> {
+    schema: &'static Schema,
+    values: Values,
+    device: &'a Device,
+    operands: &'a Operands,
+}
+
+impl Inputs<'_> {
+    /// The device that holds the tensors.
+    pub fn device(&self) -> &Device {
+        self.device
+    }
+
+    /// The value of a size that the op declares.
+    pub fn size(&self, name: &str) -> Result<usize> {
+        let index = self.schema.sizes.iter().position(|size| size.name == name);
+        let index = index.ok_or_else(|| Error::invalid(format!("the op has no size {name:?}")))?;
+        Ok(self.values.size(index))
+    }
+
+    /// The value that kernels are given for a scalar or an option.
+    pub fn scalar<T: ScalarValue>(&self, name: &str) -> Result<T> {
+        self.values.scalar(name, self.schema.scalar_index(name)?)
+    }
+}
+
+impl Deref for Inputs<'_> {
+    type Target = Operands;
+
+    fn deref(&self) -> &Operands {
+        self.operands
+    }
+}
