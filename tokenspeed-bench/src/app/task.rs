@@ -137,6 +137,13 @@ impl Task {
     }
 }
 
+fn not_registered(name: &str) -> Error {
+    Error::failure(format!(
+        "the worker process has no {name}. It is this program started again: register kernels \
+         before `App::run` on every start, or with `register_at_start!`"
+    ))
+}
+
 /// A task by the names of its op and kernels, to send to another process.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Parcel {
@@ -167,7 +174,7 @@ impl Parcel {
     pub fn unpack(self) -> Result<Task> {
         let registry = tokenspeed_kernel::registry()?;
         let case = |(name, config, status, components): (String, Option<String>, _, _)| {
-            let kernel = registry.kernel(&name)?;
+            let kernel = registry.kernel(&name).map_err(|_| not_registered(&name))?;
             let config = kernel
                 .configs()
                 .iter()
@@ -181,7 +188,9 @@ impl Parcel {
             })
         };
         let (op, cases) = (
-            registry.op(&self.op)?,
+            registry
+                .op(&self.op)
+                .map_err(|_| not_registered(&self.op))?,
             self.cases.into_iter().map(case).collect::<Result<_>>()?,
         );
         Ok(Task {

@@ -1,5 +1,7 @@
 //! Comparing every element of an output.
 
+use std::ops::Range;
+
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use tokenspeed_kernel::{DType, Expected, OperandSpec, Tensor};
@@ -96,77 +98,93 @@ impl Verdict {
 
 /// `actual` must hold as many elements as `expected`.
 pub(super) fn compare(spec: &OperandSpec, actual: &[u8], expected: &Expected) -> Verdict {
-    let size = spec.dtype.size();
-    let blocks = actual
-        .par_chunks(BLOCK * size)
-        .enumerate()
-        .map(|(block, bytes)| {
-            let (mut verdict, mut wrong) = (Verdict::default(), Vec::new());
-            for (index, bytes) in (block * BLOCK..).zip(bytes.chunks_exact(size)) {
-                let (actual, exact, arithmetic) = (
-                    spec.dtype.decode(bytes),
-                    expected.values[index],
-                    f64::from(expected.arithmetic_errors[index]),
-                );
-                let difference = (actual - exact).abs();
-                let tolerance = arithmetic + spec.dtype.rounding_error(exact.abs() + arithmetic);
-                let used = if difference == 0.0 {
-                    0.0
-                } else {
-                    (difference / tolerance).min(f64::MAX)
-                };
-                if difference.is_finite() {
-                    verdict.max_abs_diff = verdict.max_abs_diff.max(difference);
-                    verdict.max_rel_diff =
-                        verdict.max_rel_diff.max(difference / (exact.abs() + 1e-12));
-                    verdict.mean_abs_diff += difference;
-                    verdict.tolerance_used = verdict.tolerance_used.max(used);
-                }
-                let is_right = if difference.is_finite() {
-                    difference <= tolerance
-                } else {
-                    is_right_non_finite(spec.dtype, bytes, exact)
-                };
-                if !is_right {
-                    wrong.push((used, index, bytes));
-                }
-            }
-            (verdict.elements, verdict.mismatches) =
-                ((bytes.len() / size) as u64, wrong.len() as u64);
-            verdict.mean_abs_diff /= verdict.elements as f64;
-            wrong.sort_by(|a, b| b.0.total_cmp(&a.0));
-            verdict.worst.extend(wrong.into_iter().take(WORST_KEPT).map(
-                |(excess, index, bytes)| Mismatch {
-                    role: spec.role.into(),
-                    coordinates: coordinates(index, &spec.dims),
-                    actual: if is_poison(bytes) && spec.dtype != DType::I32 {
-                        "unwritten".into()
-                    } else {
-                        (spec.dtype.decode(bytes) as f32).to_string()
-                    },
-                    expected: (expected.values[index] as f32).to_string(),
-                    excess,
-                },
-            ));
-            verdict
-        });
-    blocks.reduce(Verdict::default, Verdict::merge)
+    let len = expected.values.len();
+    let blocks = (0..len).into_par_iter().step_by(BLOCK);
+    let verdicts =
+        blocks.map(|first| compare_block(spec, actual, expected, first..len.min(first + BLOCK)));
+    verdicts.reduce(Verdict::default, Verdict::merge)
 }
 
-fn is_poison(bytes: &[u8]) -> bool {
-    bytes.iter().all(|&byte| byte == Tensor::POISON)
+fn compare_block(
+    spec: &OperandSpec,
+    bytes: &[u8],
+    expected: &Expected,
+    indices: Range<usize>,
+) -> Verdict {
+    let dtype = spec.dtype;
+    let mut verdict = Verdict {
+        elements: indices.len() as u64,
+        ..Verdict::default()
+    };
+    let mut wrong = Vec::new();
+    for index in indices {
+        let actual = dtype.decode_at(bytes, index);
+        let exact = expected.values[index];
+        let arithmetic = f64::from(expected.arithmetic_errors[index]);
+        let tolerance = arithmetic + dtype.rounding_error(exact.abs() + arithmetic);
+        let difference = (actual - exact).abs();
+        let used = if difference == 0.0 {
+            0.0
+        } else {
+            (difference / tolerance).min(f64::MAX)
+        };
+
+        let is_right = if difference.is_finite() {
+            verdict.max_abs_diff = verdict.max_abs_diff.max(difference);
+            verdict.max_rel_diff = verdict.max_rel_diff.max(difference / (exact.abs() + 1e-12));
+            verdict.mean_abs_diff += difference;
+            verdict.tolerance_used = verdict.tolerance_used.max(used);
+            difference <= tolerance
+        } else {
+            !is_unwritten(dtype, bytes, index) && is_right_non_finite(dtype, actual, exact)
+        };
+        if !is_right {
+            wrong.push((used, index));
+        }
+    }
+    verdict.mismatches = wrong.len() as u64;
+    verdict.mean_abs_diff /= verdict.elements as f64;
+
+    wrong.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let show = |value: f64| {
+        if dtype.is_integer() {
+            value.to_string()
+        } else {
+            (value as f32).to_string()
+        }
+    };
+    verdict.worst.extend(
+        wrong
+            .into_iter()
+            .take(WORST_KEPT)
+            .map(|(excess, index)| Mismatch {
+                role: spec.role.into(),
+                coordinates: coordinates(index, &spec.dims),
+                actual: match is_unwritten(dtype, bytes, index) {
+                    true => "unwritten".into(),
+                    false => show(dtype.decode_at(bytes, index)),
+                },
+                expected: show(expected.values[index]),
+                excess,
+            }),
+    );
+    verdict
+}
+
+/// Only a dtype with NaN can tell poison from a result.
+fn is_unwritten(dtype: DType, bytes: &[u8], index: usize) -> bool {
+    let element = || &bytes[dtype.bytes_of(index)..][..dtype.size()];
+    dtype.has_nan() && element().iter().all(|&byte| byte == Tensor::POISON)
 }
 
 /// An infinity is right where the exact value rounds to it, and a NaN where the reference has one.
-fn is_right_non_finite(dtype: DType, bytes: &[u8], exact: f64) -> bool {
-    let mut rounded = [0; 4];
-    dtype.encode(exact, &mut rounded);
-    let actual = dtype.decode(bytes);
+fn is_right_non_finite(dtype: DType, actual: f64, exact: f64) -> bool {
     if exact.is_nan() {
-        actual.is_nan() && !is_poison(bytes)
-    } else {
-        actual == dtype.decode(&rounded[..bytes.len()])
+        return actual.is_nan();
     }
+    let mut rounded = [0; size_of::<u64>()];
+    dtype.encode_at(exact, &mut rounded, 0);
+    actual == dtype.decode_at(&rounded, 0)
 }
 
 pub(super) fn coordinates(mut index: usize, dims: &[usize]) -> Vec<usize> {

@@ -9,6 +9,9 @@ use tokenspeed_kernel::{
 use super::VERIFY;
 use crate::{App, Error, Result, Stage, Task, World, files::shapes};
 
+/// The fewest default shapes on which `verify` tries each layout or index dtype.
+const SHAPES_PER_STORAGE_OPTION: usize = 2;
+
 #[derive(clap::Args)]
 #[group(id = "plan")]
 pub(super) struct Flags {
@@ -113,21 +116,26 @@ pub(super) fn check_memory(
     device: &DeviceInfo,
     host: &DeviceInfo,
 ) -> Result<(), String> {
-    let (mut operands, mut host_copies, mut reference) = (0.0, 0.0, 0.0);
+    let mut operands = 0.0;
+    let mut host_copies = 0.0;
+    let mut reference = 0.0;
     for spec in op.operands(problem).map_err(|error| error.to_string())? {
-        let bytes = spec.byte_len().map_err(|error| error.to_string())? as f64;
-        let elements = bytes / spec.dtype.size() as f64;
-        operands += bytes;
+        let bytes = spec.span_bytes().map_err(|error| error.to_string())? as f64;
+        // The reference reads a contiguous copy of a strided tensor.
+        operands += if spec.strides.is_some() {
+            2.0 * bytes
+        } else {
+            bytes
+        };
         host_copies += 2.0 * bytes;
-        // An output's f64 value and f32 bound; on the host, an input as f32.
-        reference += elements
-            * if spec.is_output {
-                12.0
-            } else if device.id.is_cuda() {
-                0.0
-            } else {
-                4.0
-            };
+        let reference_bytes_per_element = match (spec.is_output, device.id.is_cuda()) {
+            // A value and its bound.
+            (true, _) => size_of::<f64>() + size_of::<f32>(),
+            (false, false) => size_of::<f32>(),
+            (false, true) => 0,
+        };
+        let elements: f64 = spec.dims.iter().map(|&size| size as f64).product();
+        reference += elements * reference_bytes_per_element as f64;
     }
     let needs = match device.id.is_cuda() {
         true => vec![
@@ -148,6 +156,11 @@ pub(super) fn check_memory(
                 gib(place.memory_bytes as f64)
             ))
         })
+}
+
+fn with_options(shape: &Shape, options: &Shape) -> Shape {
+    let set = |shape: Shape, (key, value)| shape.with(key, value);
+    options.iter().fold(shape.clone(), set)
 }
 
 struct Planner<'a> {
@@ -218,12 +231,42 @@ impl<'a> Planner<'a> {
         }
         for &op in self.ops.iter().filter(|_| self.flags.shapes.is_empty()) {
             for dtype in self.dtypes(op, self.flags.dtype) {
-                for shape in op.shapes(self.purpose, dtype, self.device) {
-                    problems.push(("a default shape".into(), op, op.problem(dtype, &shape)?));
+                for problem in self.default_problems(op, dtype)? {
+                    problems.push(("a default shape".into(), op, problem));
                 }
             }
         }
         self.keep_role(&mut problems)?;
+        Ok(problems)
+    }
+
+    /// The op's own shapes. `verify` also runs them with each other way to store the operands that
+    /// some kernel takes.
+    fn default_problems(&self, op: &OpTable, dtype: DType) -> Result<Vec<Problem>> {
+        let shapes = op.shapes(self.purpose, dtype, self.device);
+        let mut problems = Vec::new();
+        for shape in &shapes {
+            problems.push(op.problem(dtype, shape)?);
+        }
+        if self.purpose != Purpose::Verify {
+            return Ok(problems);
+        }
+
+        let mut kernels = rivals(op, self.device)?;
+        kernels.retain(|kernel| self.named.is_none_or(|named| named.name() == kernel.name()));
+        // Every combination would take too long, so shapes and options go round together.
+        let options = op.storage_options();
+        let turns = shapes.len().max(SHAPES_PER_STORAGE_OPTION * options.len());
+        let pairs = shapes.iter().rev().cycle().zip(options.iter().cycle());
+        for (shape, options) in pairs.take(turns) {
+            let problem = op.problem(dtype, &with_options(shape, options))?;
+            if kernels
+                .iter()
+                .any(|kernel| kernel.check(self.device, &problem).is_ok())
+            {
+                problems.push(problem);
+            }
+        }
         Ok(problems)
     }
 
@@ -292,6 +335,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Of the ops that know most of its names, a row goes to each that it fits. If it fits none, the simplest says why.
+    /// A row of only options stands for each op's own shapes with those options.
     fn problems_of_row(&self, row: &shapes::Row) -> Result<Vec<(&'static OpTable, Problem)>> {
         let (own_dtype, own_op) = (row.dtype()?, row.op()?);
         let at_row =
@@ -317,16 +361,25 @@ impl<'a> Planner<'a> {
         });
         let (mut problems, mut first_error) = (Vec::new(), None);
         for op in ops {
-            let fit = |shape: &Shape, dtype| op.problem(dtype, shape).map_err(at_row);
-            let outcomes = match (row.shape(op), own_dtype) {
-                (Err(error), _) => vec![Err(error)],
-                (Ok(shape), Some(dtype)) => vec![fit(&shape, dtype)],
-                (Ok(shape), None) => self
-                    .dtypes(op, self.flags.dtype)
-                    .into_iter()
-                    .map(|dtype| fit(&shape, dtype))
-                    .collect(),
-            };
+            let dtypes =
+                own_dtype.map_or_else(|| self.dtypes(op, self.flags.dtype), |dtype| vec![dtype]);
+            let mut outcomes = Vec::new();
+            match row.shape(op) {
+                Ok(given) => {
+                    for dtype in dtypes {
+                        let shapes = match row.has_only_options(op) {
+                            true => op.shapes(self.purpose, dtype, self.device),
+                            false => vec![Shape::new()],
+                        };
+                        let fit = |shape| {
+                            op.problem(dtype, &with_options(shape, &given))
+                                .map_err(at_row)
+                        };
+                        outcomes.extend(shapes.iter().map(fit));
+                    }
+                }
+                Err(error) => outcomes.push(Err(error)),
+            }
             for outcome in outcomes {
                 match outcome {
                     Ok(problem) => problems.push((op, problem)),

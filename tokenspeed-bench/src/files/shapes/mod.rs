@@ -7,7 +7,7 @@ mod values;
 use std::path::Path;
 
 pub use json::{cells_of_object, without_position};
-use tokenspeed_kernel::{DType, OpTable, Shape};
+use tokenspeed_kernel::{DType, KeyKind, OpTable, Shape};
 pub use values::{Cell, find_key};
 
 use super::Input;
@@ -159,6 +159,13 @@ impl Row {
             .iter()
             .filter(|(name, _)| find_key(op, name).is_some())
             .count()
+    }
+
+    /// Whether it names options of `op` and no size, as `strided=true` does.
+    pub fn has_only_options(&self, op: &OpTable) -> bool {
+        let keys = self.cells.iter().filter_map(|(name, _)| find_key(op, name));
+        let kinds = Vec::from_iter(keys.map(|(key, _)| key.kind));
+        !kinds.is_empty() && !kinds.contains(&KeyKind::Size)
     }
 
     /// The row under the op's own names. Whether a size is missing is left to the op.
