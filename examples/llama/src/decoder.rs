@@ -25,7 +25,7 @@ const PAGE_SIZE: usize = 64;
 struct Activations {
     residual: Tensor,
     normed: Tensor,
-    /// All of q, then k, then v, as rows of one head.
+    /// Each token's heads of q, then those of k and of v.
     qkv: Tensor,
     attended: Tensor,
     gate_up: Tensor,
@@ -36,21 +36,16 @@ struct Activations {
 
 impl Activations {
     fn new(device: &Device, weights: &Weights, tokens: usize) -> kernel::Result<Self> {
-        let (config, zeros) = (&weights.config, |dims: &[usize]| {
-            Tensor::zeros(device, weights.embeddings.dtype(), dims)
-        });
-        let (hidden, inner, heads) = (
-            config.hidden_size,
-            config.intermediate_size,
-            config.num_attention_heads,
-        );
+        let config = &weights.config;
+        let zeros = |dims: &[usize]| Tensor::zeros(device, weights.embeddings.dtype(), dims);
+        let hidden = config.hidden_size;
+        let inner = config.intermediate_size;
+        let heads = config.num_attention_heads;
+        let qkv_heads = heads + 2 * config.num_key_value_heads;
         Ok(Self {
             residual: zeros(&[tokens, hidden])?,
             normed: zeros(&[tokens, hidden])?,
-            qkv: zeros(&[
-                tokens * (heads + 2 * config.num_key_value_heads),
-                config.head_dim,
-            ])?,
+            qkv: zeros(&[tokens, qkv_heads * config.head_dim])?,
             attended: zeros(&[tokens, heads, config.head_dim])?,
             gate_up: zeros(&[tokens, 2 * inner])?,
             activated: zeros(&[tokens, inner])?,
@@ -240,70 +235,58 @@ impl<'a> Decoder<'a> {
 
     /// From `normed` to `attended`.
     fn attend(&mut self, layer: usize, x: &mut Activations, pass: &Pass<'_>) -> kernel::Result<()> {
-        let (device, config, matrix) = (
-            &self.device,
-            &self.weights.config,
-            self.weights.layers[layer].qkv.view(),
-        );
-        let (tokens, dim) = (x.normed.dims()[0], config.head_dim);
-        let (heads, kv_heads) = (config.num_attention_heads, config.num_key_value_heads);
-        // Tensors are contiguous, so only a single token can have q, k and v from one product.
-        let ends = [0, heads, heads + kv_heads, heads + 2 * kv_heads];
-        let ends: &[usize] = if tokens == 1 { &[0, ends[3]] } else { &ends };
-        for &[first, end] in ends.array_windows() {
-            let out = x
-                .qkv
-                .view_mut()
-                .rows(tokens * first..tokens * end)?
-                .reshape(&[tokens, (end - first) * dim])?;
-            mm(
-                device,
-                Mm::new(x.normed.view(), matrix.rows(first * dim..end * dim)?, out)?,
-            )?;
-        }
-        let (q, kv) = x.qkv.view_mut().split_at(tokens * heads)?;
-        let ((k, v), kv_dims) = (kv.split_at(tokens * kv_heads)?, [tokens, kv_heads, dim]);
-        let (mut q, mut k, v) = (
-            q.reshape(&[tokens, heads, dim])?,
-            k.reshape(&kv_dims)?,
-            v.reshape(&kv_dims)?.into_view(),
-        );
+        let device = &self.device;
+        let config = &self.weights.config;
+        let tokens = x.normed.dims()[0];
+        let heads = config.num_attention_heads;
+        let kv_heads = config.num_key_value_heads;
 
-        let (cursor, [k_cache, v_cache]) = (self.progress.cursor.view(), &mut self.caches[layer]);
-        let positions = if let Pass::Prefill(positions, _) = pass {
-            positions.view()
-        } else {
-            cursor.rows(0..1)?
-        };
-        let op = Rope::new(
-            q.reborrow(),
-            k.reborrow(),
-            positions.clone(),
-            self.cos_sin.view(),
-        )?;
-        rope(
+        let projection = self.weights.layers[layer].qkv.view();
+        mm(
             device,
-            op.with_cache_write(v.clone(), positions, k_cache.view_mut(), v_cache.view_mut())?,
+            Mm::new(x.normed.view(), projection, x.qkv.view_mut())?,
         )?;
+        // Strided views of the one product: nothing is copied.
+        let qkv = x
+            .qkv
+            .view_mut()
+            .reshape(&[tokens, heads + 2 * kv_heads, config.head_dim])?;
+        let (mut q, kv) = qkv.split(1, heads)?;
+        let (mut k, v) = kv.split(1, kv_heads)?;
+        let v = v.into_view();
 
-        let (q, out, table) = (q.into_view(), x.attended.view_mut(), self.page_table.view());
+        let cursor = self.progress.cursor.view();
+        let positions = match pass {
+            Pass::Prefill(positions, _) => positions.view(),
+            Pass::Decode => cursor.rows(0..1)?,
+        };
+        let slots = positions.clone();
+        let [k_cache, v_cache] = &mut self.caches[layer];
+        let op = Rope::new(q.reborrow(), k.reborrow(), positions, self.cos_sin.view())?;
+        let op = op.with_cache_write(v.clone(), slots, k_cache.view_mut(), v_cache.view_mut())?;
+        rope(device, op)?;
+
+        let q = q.into_view();
+        let out = x.attended.view_mut();
         match pass {
-            Pass::Prefill(_, offsets) => mha_prefill(
-                device,
-                MhaPrefill::new(q, k.into_view(), v, offsets.view(), out, tokens)?,
-            ),
-            Pass::Decode => decode(
-                device,
-                Decode::new(
+            Pass::Prefill(_, offsets) => {
+                let op = MhaPrefill::new(q, k.into_view(), v, offsets.view(), out, tokens)?;
+                mha_prefill(device, op)
+            }
+            Pass::Decode => {
+                let table = self.page_table.view();
+                let lens = cursor.rows(1..2)?;
+                let op = Decode::new(
                     q,
                     k_cache.view(),
                     v_cache.view(),
                     table,
-                    cursor.rows(1..2)?,
+                    lens,
                     out,
                     self.len,
-                )?,
-            ),
+                )?;
+                decode(device, op)
+            }
         }
     }
 }
