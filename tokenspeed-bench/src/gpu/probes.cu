@@ -1,9 +1,14 @@
 // The bench's own device work: holding a stream, reading memory, and arithmetic at full rate.
+//
+// The probes work on zeros, and store only a result that is not zero. So they write nothing, and
+// the compiler cannot drop their work.
 // module: probes sm_80
 
-#include "../../../tokenspeed-kernel/src/cuda/include/sm80.cuh"
+#include <tokenspeed/mma.cuh>
 
-INLINE u64 now_ns() {
+using namespace tokenspeed;
+
+TS_DEVICE u64 now_ns() {
     u64 time;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
     return time;
@@ -11,7 +16,8 @@ INLINE u64 now_ns() {
 
 // Waits until the host sets flags[0] to `ticket`. If it gives up, it sets flags[1] to it.
 extern "C" __global__ void tokenspeed_bench_gate(volatile u32* flags, u32 ticket, u64 patience_ns) {
-    for (const u64 start = now_ns(); flags[0] != ticket;) {
+    const u64 start = now_ns();
+    while (flags[0] != ticket) {
         if (now_ns() - start > patience_ns) {
             flags[1] = ticket;
             return;
@@ -19,40 +25,54 @@ extern "C" __global__ void tokenspeed_bench_gate(volatile u32* flags, u32 ticket
     }
 }
 
-// Reads 64 bytes per thread. The data is zeros, so nothing is ever written.
-extern "C" __global__ void tokenspeed_bench_read(uint4* data) {
-    const uint4* from = data + size_t(blockIdx.x) * blockDim.x * 4 + threadIdx.x;
-    u32 any = 0;
-    UNROLL for (int i = 0; i < 4; ++i) {
+// Reads 64 bytes per thread.
+extern "C" __global__ void tokenspeed_bench_read(uint4* zeros) {
+    constexpr int LOADS = 4;
+    const uint4* from = zeros + size_t(blockIdx.x) * blockDim.x * LOADS + threadIdx.x;
+    u32 any_bits = 0;
+#pragma unroll
+    for (int i = 0; i < LOADS; ++i) {
         const uint4 v = __ldcg(from + i * blockDim.x);
-        any |= v.x | v.y | v.z | v.w;
+        any_bits |= v.x | v.y | v.z | v.w;
     }
-    if (any) data->x = any;
+    if (any_bits) zeros->x = any_bits;
 }
 
-// 128 multiply-adds per thread and round.
+// 128 multiply-adds per thread and round, in independent chains.
 extern "C" __global__ void tokenspeed_bench_fma(float* zeros, int rounds) {
+    constexpr int CHAINS = 16;
+    constexpr int FMAS = 128;
     const float factor = zeros[0];
-    float sum[16], total = 0;
-    UNROLL for (int i = 0; i < 16; ++i) sum[i] = zeros[i];
+    float acc[CHAINS];
+#pragma unroll
+    for (int i = 0; i < CHAINS; ++i) acc[i] = zeros[i];
 #pragma unroll 1
     for (int round = 0; round < rounds; ++round) {
-        UNROLL for (int i = 0; i < 128; ++i) sum[i % 16] = fmaf(sum[i % 16], factor, factor);
+#pragma unroll
+        for (int i = 0; i < FMAS; ++i) acc[i % CHAINS] = fmaf(acc[i % CHAINS], factor, factor);
     }
-    UNROLL for (int i = 0; i < 16; ++i) total += sum[i];
+
+    float total = 0;
+#pragma unroll
+    for (int i = 0; i < CHAINS; ++i) total += acc[i];
     if (total != 0) zeros[0] = total;
 }
 
-// 8 MMAs of 16×8×16 per warp and round.
+// 8 independent MMAs of 16×8×16 per warp and round.
 extern "C" __global__ void tokenspeed_bench_mma(float* zeros, int rounds) {
+    constexpr int MMAS = 8;
     const u32 zero = __float_as_uint(zeros[0]);
-    float sum[8][4], total = 0;
-    UNROLL for (int i = 0; i < 32; ++i) sum[i / 4][i % 4] = zeros[i];
+    float acc[MMAS][4];
+#pragma unroll
+    for (int i = 0; i < 4 * MMAS; ++i) acc[i / 4][i % 4] = zeros[i];
 #pragma unroll 1
     for (int round = 0; round < rounds; ++round) {
-        UNROLL for (int i = 0; i < 8; ++i)
-            mma(Bf16{}, sum[i], {zero, zero, zero, zero}, zero, zero);
+#pragma unroll
+        for (int i = 0; i < MMAS; ++i) mma(Bf16{}, acc[i], {zero, zero, zero, zero}, zero, zero);
     }
-    UNROLL for (int i = 0; i < 32; ++i) total += sum[i / 4][i % 4];
+
+    float total = 0;
+#pragma unroll
+    for (int i = 0; i < 4 * MMAS; ++i) total += acc[i / 4][i % 4];
     if (total != 0) zeros[0] = total;
 }

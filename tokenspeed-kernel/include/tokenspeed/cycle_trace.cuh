@@ -14,15 +14,16 @@ namespace tokenspeed {
 // `Call::buffer` gives it. While nothing is traced, it has no workers.
 struct TraceBuffer {
     ulonglong2* lanes;
-    unsigned workers, capacity;
+    unsigned workers;
+    unsigned capacity;
 };
 
 // One worker's recorder. Its records count once it is destroyed.
 //
-// A lane is a header and `capacity` records, of three 16-byte words each. The header is a stamp at
-// the start, one at the end, and {records begun, the timer's step}. A record is its two stamps, and
-// {type, 1 for a wait, owner, task}. A stamp is {clock64, %globaltimer}: the first is fine but each
-// multiprocessor's own, the second coarse but common.
+// A lane is a header and `capacity` records, each a slot of three 16-byte words: a stamp at the
+// start, a stamp at the end, and details. The header's details are {records begun, the timer's
+// step}, and a record's are {type, 1 for a wait, owner, task}. A stamp is {clock64, %globaltimer}:
+// the first is fine but each multiprocessor's own, the second coarse but common.
 class Tracer {
   public:
     // Of the threads that pass the same `worker`, exactly one may be the leader. For the others,
@@ -30,13 +31,13 @@ class Tracer {
     __device__ __forceinline__ Tracer(TraceBuffer buffer, unsigned worker, bool is_leader)
         : capacity_(buffer.capacity) {
         if (!is_leader || worker >= buffer.workers) return;
-        lane_ = buffer.lanes + 3 * (1ull + capacity_) * worker;
-        calibrate(lane_[0]);
+        lane_ = buffer.lanes + SLOT_WORDS * (1ull + capacity_) * worker;
+        calibrate(lane_[START_WORD]);
     }
     __device__ __forceinline__ ~Tracer() {
         if (!lane_) return;
         end();
-        lane_[2] = {count_, calibrate(lane_[1])};
+        lane_[DETAILS_WORD] = {count_, calibrate(lane_[END_WORD])};
     }
     Tracer(const Tracer&) = delete;
     Tracer& operator=(const Tracer&) = delete;
@@ -54,22 +55,24 @@ class Tracer {
     // Call it before signalling the tasks that depend on this one.
     __device__ __forceinline__ void end() {
         if (!is_open_) return;
-        lane_[3 * count_ + 1] = stamp();
+        lane_[SLOT_WORDS * count_ + END_WORD] = stamp();
         is_open_ = false;
     }
 
   private:
+    enum { START_WORD, END_WORD, DETAILS_WORD, SLOT_WORDS };
+
     ulonglong2* lane_ = nullptr;
     unsigned long long count_ = 0;
     unsigned capacity_;
     bool is_open_ = false;
 
-    __device__ __forceinline__ void open(uint4 what) {
+    __device__ __forceinline__ void open(uint4 details) {
         if (!lane_) return;
         end();
         if (++count_ > capacity_) return;
-        reinterpret_cast<uint4&>(lane_[3 * count_ + 2]) = what;
-        lane_[3 * count_] = stamp();
+        reinterpret_cast<uint4&>(lane_[SLOT_WORDS * count_ + DETAILS_WORD]) = details;
+        lane_[SLOT_WORDS * count_ + START_WORD] = stamp();
         is_open_ = true;
     }
 
@@ -84,8 +87,9 @@ class Tracer {
     static __device__ __forceinline__ unsigned long long calibrate(ulonglong2& edge) {
         const unsigned long long before = stamp().y;
         ulonglong2 now;
-        do now = stamp();
-        while (now.y == before);
+        do {
+            now = stamp();
+        } while (now.y == before);
         edge = now;
         return now.y - before;
     }

@@ -12,7 +12,23 @@ macro_rules! headers {
 /// The name and the text of each header that `#include <tokenspeed/…>` finds.
 ///
 /// For nvcc, write them into a folder and pass that with `-I`.
-pub const HEADERS: &[(&str, &str)] = headers!["cycle_trace.cuh",];
+pub const HEADERS: &[(&str, &str)] = headers![
+    "async_copy.cuh",
+    "barrier.cuh",
+    "cache.cuh",
+    "common.cuh",
+    "cycle_trace.cuh",
+    "dependent_launch.cuh",
+    "elements.cuh",
+    "math.cuh",
+    "mma.cuh",
+    "reduce.cuh",
+    "rows.cuh",
+    "swizzle.cuh",
+    "sync.cuh",
+    "tma.cuh",
+    "wgmma.cuh",
+];
 
 pub(super) fn find(name: &str) -> Option<&'static str> {
     let (_, text) = HEADERS.iter().find(|(own, _)| *own == name)?;

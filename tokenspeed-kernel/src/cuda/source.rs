@@ -15,6 +15,8 @@ use crate::{
 
 /// The target of a check, which has no card. Its instructions include those of every earlier one.
 const CHECKED_TARGET: &str = "compute_90a";
+/// From this version on, NVRTC can check a source without generating code.
+const SYNTAX_ONLY_VERSION: (u32, u32) = (12, 4);
 
 /// What a module adds to the compiler's command line.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -173,8 +175,12 @@ pub fn compile_cached_with(
 /// Compiles `text` for its errors alone.
 pub(super) fn check(path: &Path, text: &str, options: &Options) -> Result<()> {
     let library = Library::find(&nvrtc::LIBRARY)?;
-    let command_line = options.command_line(path, &library, CHECKED_TARGET)?;
-    nvrtc::Compiler::new(&library)?.compile(text, &path.to_string_lossy(), &command_line)?;
+    let compiler = nvrtc::Compiler::new(&library)?;
+    let mut command_line = options.command_line(path, &library, CHECKED_TARGET)?;
+    if compiler.version() >= SYNTAX_ONLY_VERSION {
+        command_line.push("--fdevice-syntax-only".into());
+    }
+    compiler.compile(text, &path.to_string_lossy(), &command_line)?;
     Ok(())
 }
 

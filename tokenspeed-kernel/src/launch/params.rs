@@ -108,7 +108,7 @@ fn assertions<T: CudaStruct>() -> String {
         // NVRTC has no `offsetof`. This is what its front end defines that as.
         assert(
             format!("__INTADDR__(&{member}) == {offset} && sizeof({member}) == {size}"),
-            format!("`{field}` has {size} bytes at offset {offset}"),
+            format!("the field {field} has {size} bytes at offset {offset}"),
         );
     }
     let size = size_of::<T>();
@@ -146,8 +146,8 @@ mod tests {
         );
         assert_eq!(
             check("struct Params { float* x; int columns; int rows; };").unwrap_err(),
-            "`Params` differs between Rust and CUDA: in Rust, `rows` has 4 bytes at offset 8, \
-             `columns` has 4 bytes at offset 12"
+            "`Params` differs between Rust and CUDA: in Rust, the field rows has 4 bytes at offset 8, \
+             the field columns has 4 bytes at offset 12"
         );
     }
 
@@ -157,7 +157,7 @@ mod tests {
         for (source, expected) in [
             (
                 "struct Params { float* x; int rows; short columns; };",
-                "`columns` has 4 bytes",
+                "the field columns has 4 bytes",
             ),
             (
                 "struct Params { float* x; int rows; int width; };",

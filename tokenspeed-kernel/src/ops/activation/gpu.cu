@@ -1,24 +1,30 @@
 // activation.silu_and_mul: a pack per thread.
 // module: silu_and_mul sm_80 sm_90
 
-#include "../../cuda/include/rows.cuh"
+#include <tokenspeed/math.cuh>
+#include <tokenspeed/rows.cuh>
+
+using namespace tokenspeed;
 
 // `Params` of gpu.rs.
-struct Params : NoPrefetch {
-    const u16* x;
+struct Params {
+    const u16* x;  // each row is n gates and then n values
     u16* out;
-    u32 n, blocks_per_row;
+    u32 n;
+    u32 blocks_per_row;
 };
 
 template <class T, int WIDTH>
-INLINE void silu_and_mul(const Params& p) {
+TS_DEVICE void silu_and_mul(const Params& p) {
     using Values = Pack<T, WIDTH>;
     const u32 column = (blockIdx.x % p.blocks_per_row * blockDim.x + threadIdx.x) * WIDTH;
-    const size_t row = size_t(blockIdx.x / p.blocks_per_row) * p.n;
+    const size_t row_start = size_t(blockIdx.x / p.blocks_per_row) * p.n;
     if (column >= p.n) return;
-    const Values gate = Values::load(p.x + 2 * row + column),
-                 up = Values::load(p.x + 2 * row + p.n + column);
-    Values::of([&](int i) { return silu(gate[i]) * up[i]; }).store(p.out + row + column);
+
+    const Values gate = Values::load(p.x + 2 * row_start + column);
+    const Values up = Values::load(p.x + 2 * row_start + p.n + column);
+    const Values product = Values::of([&](int i) { return silu(gate[i]) * up[i]; });
+    product.store(p.out + row_start + column);
 }
 
-ROW_KERNELS(silu_and_mul, Params)
+TS_ROW_KERNELS(silu_and_mul, Params)

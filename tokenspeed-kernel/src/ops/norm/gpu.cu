@@ -1,70 +1,90 @@
 // norm.rmsnorm: a block per row, which it keeps in registers if it fits, and otherwise reads twice.
 // module: rmsnorm sm_80 sm_90
 
-#include "../../cuda/include/rows.cuh"
+#include <tokenspeed/cache.cuh>
+#include <tokenspeed/reduce.cuh>
+#include <tokenspeed/rows.cuh>
+
+using namespace tokenspeed;
 
 // `Params` of gpu.rs.
 struct Params {
-    const u16 *x, *weight;
-    u16 *out, *residual;
+    const u16* x;
+    const u16* weight;
+    u16* out;
+    u16* residual;
     u32 n;
     float eps;
-
-    // With few rows the time is all latency, so the weights should not wait for the sum.
-    INLINE void prefetch() const {
-        if (threadIdx.x == 0 && blockIdx.x == 0 && (size_t(weight) | 2 * n) % 16 == 0)
-            prefetch_to_l2(weight, 2 * n);
-    }
 };
 
-template <class T, int WIDTH, bool RESIDUAL>
-INLINE void normalize(const Params& p) {
-    using Row = Stretch<T, WIDTH>;
-    const size_t row = size_t(blockIdx.x) * p.n;
-    Row x, residual, weight;
+// With few rows the time is all latency, so the weights should not wait for the sum.
+TS_DEVICE void prefetch_inputs(const Params& p) {
+    const u32 bytes = 2 * p.n;
+    const bool is_first_thread = threadIdx.x == 0 && blockIdx.x == 0;
+    if (is_first_thread && (size_t(p.weight) | bytes) % VECTOR_BYTES == 0)
+        prefetch_to_l2(p.weight, bytes);
+}
+
+template <class T, int WIDTH, bool HAS_RESIDUAL>
+TS_DEVICE void normalize(const Params& p) {
+    using Tile = RowTile<T, WIDTH>;
+    using Values = Pack<T, WIDTH>;
+    const size_t row_start = size_t(blockIdx.x) * p.n;
+    Tile x;
+    Tile residual;
     const auto load = [&](u32 first) {
-        x.load(p.x + row, first, p.n);
-        if constexpr (RESIDUAL) residual.load(p.residual + row, first, p.n);
+        x.load(p.x + row_start, first, p.n);
+        if constexpr (HAS_RESIDUAL) residual.load(p.residual + row_start, first, p.n);
     };
     const auto value = [&](int pack, int i) {
-        return RESIDUAL ? x.packs[pack][i] + residual.packs[pack][i] : x.packs[pack][i];
+        return HAS_RESIDUAL ? x.packs[pack][i] + residual.packs[pack][i] : x.packs[pack][i];
     };
 
     float squares = 0;
 #pragma unroll 1
-    for (u32 first = 0; first < p.n; first += Row::length()) {
+    for (u32 first = 0; first < p.n; first += Tile::length()) {
         load(first);
-        UNROLL for (int i = 0; i < PACKS * WIDTH; ++i) squares +=
-            value(i / WIDTH, i % WIDTH) * value(i / WIDTH, i % WIDTH);
+#pragma unroll
+        for (int i = 0; i < PACKS_PER_THREAD * WIDTH; ++i) {
+            const float element = value(i / WIDTH, i % WIDTH);
+            squares += element * element;
+        }
     }
-    const float factor = rsqrtf(across_block(squares, Sum{}) / p.n + p.eps);
+    const float factor = rsqrtf(block_reduce(squares, Sum{}) / p.n + p.eps);
+
+    Tile weight;
 #pragma unroll 1
-    for (u32 first = 0; first < p.n; first += Row::length()) {
-        if (p.n > Row::length()) load(first);
+    for (u32 first = 0; first < p.n; first += Tile::length()) {
+        const bool fits_in_registers = p.n <= Tile::length();
+        if (!fits_in_registers) load(first);
         // A residual leaves no registers for all the weights at once.
-        if constexpr (!RESIDUAL) weight.load(p.weight, first, p.n);
-        UNROLL for (int pack = 0; pack < PACKS; ++pack) {
-            if (Row::column(first, pack) >= p.n) break;
-            if constexpr (RESIDUAL)
-                weight.packs[pack] = Pack<T, WIDTH>::load(p.weight + Row::column(first, pack));
-            const size_t at = row + Row::column(first, pack);
-            Pack<T, WIDTH>::of([&](int i) {
-                return value(pack, i) * factor * weight.packs[pack][i];
-            }).store(p.out + at);
-            if constexpr (RESIDUAL)
-                Pack<T, WIDTH>::of([&](int i) { return value(pack, i); }).store(p.residual + at);
+        if constexpr (!HAS_RESIDUAL) weight.load(p.weight, first, p.n);
+#pragma unroll
+        for (int pack = 0; pack < PACKS_PER_THREAD; ++pack) {
+            const u32 column = Tile::column(first, pack);
+            if (column >= p.n) break;
+            if constexpr (HAS_RESIDUAL) weight.packs[pack] = Values::load(p.weight + column);
+            const size_t at = row_start + column;
+            const Values normalized =
+                Values::of([&](int i) { return value(pack, i) * factor * weight.packs[pack][i]; });
+            normalized.store(p.out + at);
+            if constexpr (HAS_RESIDUAL) {
+                const Values sum = Values::of([&](int i) { return value(pack, i); });
+                sum.store(p.residual + at);
+            }
         }
     }
 }
 
 template <class T, int WIDTH>
-INLINE void rmsnorm(const Params& p) {
+TS_DEVICE void rmsnorm(const Params& p) {
     normalize<T, WIDTH, false>(p);
 }
+
 template <class T, int WIDTH>
-INLINE void add_rmsnorm(const Params& p) {
+TS_DEVICE void add_rmsnorm(const Params& p) {
     normalize<T, WIDTH, true>(p);
 }
 
-ROW_KERNELS(rmsnorm, Params)
-ROW_KERNELS(add_rmsnorm, Params)
+TS_ROW_KERNELS(rmsnorm, Params)
+TS_ROW_KERNELS(add_rmsnorm, Params)

@@ -4,100 +4,127 @@
 
 #include "scale.cuh"
 
+// `Granularity::GROUP`.
 constexpr int GROUP = 128;
 
 // `Params` of gpu.rs.
-struct Params : NoPrefetch {
+struct Params {
     const u16* x;
     u8* out;
     float* scales;
     float* partials;  // for one scale per tensor: each block's largest magnitude
-    u64 len;
-    u32 k, span;  // a row, and the part of it that shares a scale
+    u64 len;          // of the whole tensor
+    u32 k;            // of a row
+    u32 span;         // the part of a row that shares a scale
 };
 
+// The larger of `amax` and the pack's largest magnitude.
 template <class T, int WIDTH>
-INLINE float largest_of(Pack<T, WIDTH> pack, float largest) {
-    UNROLL for (int i = 0; i < WIDTH; ++i) largest = fmaxf(largest, fabsf(pack[i]));
-    return largest;
+TS_DEVICE float update_amax(float amax, Pack<T, WIDTH> pack) {
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) amax = fmaxf(amax, fabsf(pack[i]));
+    return amax;
 }
 
 template <class T, int WIDTH>
-INLINE void store_scaled(u8* to, Pack<T, WIDTH> pack, float factor) {
-    if constexpr (WIDTH == 1)
+TS_DEVICE void store_quantized(u8* to, Pack<T, WIDTH> pack, float factor) {
+    if constexpr (WIDTH == 1) {
         *to = Fp8::narrow(pack[0] * factor);
-    else
-        *(uint2*)to = scaled(pack, factor);
+    } else {
+        *reinterpret_cast<uint2*>(to) = quantize_pack(pack, factor);
+    }
 }
 
 // A block per span.
 template <class T, int WIDTH>
-INLINE void quantize_spans(const Params& p) {
-    using Row = Stretch<T, WIDTH>;
-    const u32 spans_per_row = (p.k + p.span - 1) / p.span,
-              column = blockIdx.x % spans_per_row * p.span;
-    const u32 len = min(p.span, p.k - column);
-    const size_t start = size_t(blockIdx.x / spans_per_row) * p.k + column;
-    Row x;
-    float largest = 0;
+TS_DEVICE void quantize_spans(const Params& p) {
+    using Tile = RowTile<T, WIDTH>;
+    const u32 spans_per_row = (p.k + p.span - 1) / p.span;
+    const u32 first_column = blockIdx.x % spans_per_row * p.span;
+    const u32 len = min(p.span, p.k - first_column);
+    const size_t start = size_t(blockIdx.x / spans_per_row) * p.k + first_column;
+
+    Tile x;
+    float amax = 0;
 #pragma unroll 1
-    for (u32 first = 0; first < len; first += Row::length()) {
+    for (u32 first = 0; first < len; first += Tile::length()) {
         x.load(p.x + start, first, len);
-        UNROLL for (int i = 0; i < PACKS; ++i) largest = largest_of(x.packs[i], largest);
+#pragma unroll
+        for (int i = 0; i < PACKS_PER_THREAD; ++i) amax = update_amax(amax, x.packs[i]);
     }
-    const float scale = scale_for(across_block(largest, Max{})), factor = __frcp_rn(scale);
+    const float scale = scale_for(block_reduce(amax, Max{}));
+    const float factor = __frcp_rn(scale);
     if (threadIdx.x == 0) p.scales[blockIdx.x] = scale;
+
 #pragma unroll 1
-    for (u32 first = 0; first < len; first += Row::length()) {
-        if (len > Row::length()) x.load(p.x + start, first, len);
-        UNROLL for (int i = 0; i < PACKS; ++i) if (Row::column(first, i) < len)
-            store_scaled(p.out + start + Row::column(first, i), x.packs[i], factor);
+    for (u32 first = 0; first < len; first += Tile::length()) {
+        const bool fits_in_registers = len <= Tile::length();
+        if (!fits_in_registers) x.load(p.x + start, first, len);
+#pragma unroll
+        for (int i = 0; i < PACKS_PER_THREAD; ++i) {
+            const u32 column = Tile::column(first, i);
+            if (column < len) store_quantized(p.out + start + column, x.packs[i], factor);
+        }
     }
 }
 
-// For rows of whole, aligned groups: 16 lanes per group.
+// For contiguous rows of whole, aligned groups, which it takes as one long row: 16 lanes per group.
 template <class T, int WIDTH>
-INLINE void quantize_groups(const Params& p) {
-    using Row = Stretch<T, WIDTH>;
-    const size_t start = size_t(blockIdx.x) * Row::length();
-    const u32 len = min(u64(Row::length()), p.len - start);
-    Row x;
+TS_DEVICE void quantize_groups(const Params& p) {
+    using Tile = RowTile<T, WIDTH>;
+    constexpr int GROUP_LANES = GROUP / WIDTH;
+    const size_t start = size_t(blockIdx.x) * Tile::length();
+    const u32 len = min(u64(Tile::length()), p.len - start);
+
+    Tile x;
     x.load(p.x + start, 0, len);
-    UNROLL for (int i = 0; i < PACKS; ++i) {
+#pragma unroll
+    for (int i = 0; i < PACKS_PER_THREAD; ++i) {
         const float scale =
-            scale_for(across_lanes<GROUP / WIDTH>(largest_of(x.packs[i], 0.f), Max{}));
-        if (Row::column(0, i) >= len) continue;
-        const size_t at = start + Row::column(0, i);
+            scale_for(warp_reduce<GROUP_LANES>(update_amax(0.f, x.packs[i]), Max{}));
+        if (Tile::column(0, i) >= len) continue;
+        const size_t at = start + Tile::column(0, i);
         if (at % GROUP == 0) p.scales[at / GROUP] = scale;
-        store_scaled(p.out + at, x.packs[i], __frcp_rn(scale));
+        store_quantized(p.out + at, x.packs[i], __frcp_rn(scale));
     }
 }
 
+// The first of two launches for one scale per tensor.
 template <class T, int WIDTH>
-INLINE void measure_tensor(const Params& p) {
-    float largest = 0;
+TS_DEVICE void measure_tensor(const Params& p) {
+    const u32 thread = blockIdx.x * blockDim.x + threadIdx.x;
+    const u32 step = gridDim.x * blockDim.x * WIDTH;
+    float amax = 0;
 #pragma unroll 4
-    for (size_t at = (blockIdx.x * blockDim.x + threadIdx.x) * WIDTH; at < p.len;
-         at += gridDim.x * blockDim.x * WIDTH)
-        largest = largest_of(Pack<T, WIDTH>::load(p.x + at), largest);
-    p.partials[blockIdx.x] = across_block(largest, Max{});
+    for (size_t at = thread * WIDTH; at < p.len; at += step) {
+        amax = update_amax(amax, Pack<T, WIDTH>::load(p.x + at));
+    }
+    p.partials[blockIdx.x] = block_reduce(amax, Max{});
 }
 
-// It goes backwards, since the end of the tensor is still in L2. The grid is that of
-// measure_tensor.
-template <class T, int WIDTH>
-INLINE void quantize_tensor(const Params& p) {
-    const float scale =
-        scale_for(across_block(threadIdx.x < gridDim.x ? p.partials[threadIdx.x] : 0.f, Max{}));
+// The scale from the first launch, which had the same grid, of no more blocks than a block has
+// threads.
+TS_DEVICE float tensor_scale(const Params& p) {
+    const float partial = threadIdx.x < gridDim.x ? p.partials[threadIdx.x] : 0.f;
+    const float scale = scale_for(block_reduce(partial, Max{}));
     if (blockIdx.x == 0 && threadIdx.x == 0) *p.scales = scale;
-#pragma unroll 1
-    for (size_t done = (blockIdx.x * blockDim.x + threadIdx.x + 1) * WIDTH; done <= p.len;
-         done += gridDim.x * blockDim.x * WIDTH)
-        store_scaled(p.out + p.len - done, Pack<T, WIDTH>::load(p.x + p.len - done),
-                     __frcp_rn(scale));
+    return scale;
 }
 
-ROW_KERNELS(quantize_spans, Params)
-ROW_KERNELS(measure_tensor, Params)
-ROW_KERNELS(quantize_tensor, Params)
-PACKED_ROW_KERNELS(quantize_groups, Params)
+// The second launch. It goes backwards, since the end of the tensor is still in L2.
+template <class T, int WIDTH>
+TS_DEVICE void quantize_tensor(const Params& p) {
+    const float scale = tensor_scale(p);
+    const u32 thread = blockIdx.x * blockDim.x + threadIdx.x;
+    const u32 step = gridDim.x * blockDim.x * WIDTH;
+#pragma unroll 1
+    for (size_t from_end = (thread + 1) * WIDTH; from_end <= p.len; from_end += step) {
+        store_quantized(p.out + p.len - from_end, Pack<T, WIDTH>::load(p.x + p.len - from_end),
+                        __frcp_rn(scale));
+    }
+}
+
+TS_ROW_KERNELS(quantize_spans, Params)
+TS_ROW_KERNELS(measure_tensor, Params)
+TS_ROW_KERNELS(quantize_tensor, Params)
+TS_PACKED_ROW_KERNELS(quantize_groups, Params)

@@ -1,82 +1,114 @@
 // sampling.argmax. A row is split among enough blocks to fill the device, and the last to finish
-// joins them.
+// merges them.
 // module: argmax sm_80 sm_90
 
-#include "../../cuda/include/rows.cuh"
+#include <tokenspeed/math.cuh>
+#include <tokenspeed/rows.cuh>
+#include <tokenspeed/sync.cuh>
+
+using namespace tokenspeed;
 
 constexpr int THREADS = 256;
+constexpr int WARPS = THREADS / WARP_SIZE;
+constexpr int BLOCKS_PER_SM = 8;
+// What a block loads at once.
+constexpr int BLOCK_PACKS = PACKS_PER_THREAD * THREADS;
 
 // `Params` of gpu.rs.
 struct Params {
     const void* logits;
     int* out;
-    u64* partials;
-    u32* counters;
-    u32 n, splits;
+    u64* partials;  // each block's best key
+    u32* counters;  // one per row
+    u32 n;
+    u32 splits;  // at most 32
 };
 
-// Larger for a larger value, then for a lower index. NaN is 0, which reads as the index -1.
-INLINE u64 rank_of(float value, u32 index) {
+// A sort key: larger for a larger value, then for a lower index. That of NaN is 0, which reads as
+// the index of all ones.
+TS_DEVICE u64 key_of(float value, u32 index) {
     const u32 bits = __float_as_uint(value + 0.f);  // -0 becomes 0
-    return value != value ? 0 : u64(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~index;
+    const bool is_negative = bits >> 31;
+    const u32 ordered_bits = is_negative ? ~bits : bits | (1u << 31);
+    return value != value ? 0 : (u64(ordered_bits) << 32) | ~index;
 }
 
-INLINE u64 best_of_warp(u64 rank) {
-    const u32 high = __reduce_max_sync(~0u, u32(rank >> 32));
-    return u64(high) << 32 | __reduce_max_sync(~0u, rank >> 32 == high ? u32(rank) : 0u);
+TS_DEVICE u32 index_of(u64 key) { return ~u32(key); }
+
+TS_DEVICE u64 warp_max(u64 key) {
+    const u32 high = __reduce_max_sync(ALL_LANES, u32(key >> 32));
+    const u32 low = __reduce_max_sync(ALL_LANES, (key >> 32) == high ? u32(key) : 0u);
+    return (u64(high) << 32) | low;
 }
 
+// The best key among this thread's elements of a row, which may start at any address.
 template <class T>
-INLINE void argmax(const Params& p) {
+TS_DEVICE u64 scan_row(const typename T::Bits* logits, u32 split, const Params& p) {
     using Bits = typename T::Bits;
-    constexpr u32 WIDTH = 16 / sizeof(Bits);
-    const u32 row = blockIdx.x / p.splits, split = blockIdx.x % p.splits;
-    const Bits* logits = (const Bits*)p.logits + size_t(row) * p.n;
-    // The elements before and after those that aligned loads reach.
-    const u32 head = min(p.n, u32(-size_t(logits) % 16 / sizeof(Bits))),
-              packs = (p.n - head) / WIDTH;
+    constexpr u32 WIDTH = VECTOR_BYTES / sizeof(Bits);
+    // The first split takes the elements before and after those that aligned loads reach.
+    const u32 head_len = min(p.n, u32(-size_t(logits) % VECTOR_BYTES / sizeof(Bits)));
+    const u32 packs = (p.n - head_len) / WIDTH;
 
-    float best = NOT_A_NUMBER;
+    float best = quiet_nan();
     u32 best_index = 0;
     const auto visit = [&](Bits bits, u32 index) {
         const float value = T::widen(bits);
-        if (value == value && !(value <= best)) best = value, best_index = index;
+        // Any number replaces the initial NaN.
+        if (value == value && !(value <= best)) {
+            best = value;
+            best_index = index;
+        }
     };
-    if (split == 0 && threadIdx.x < head) visit(logits[threadIdx.x], threadIdx.x);
+
+    if (split == 0 && threadIdx.x < head_len) visit(logits[threadIdx.x], threadIdx.x);
 #pragma unroll 1
-    for (u32 first = split * PACKS * THREADS + threadIdx.x; first < packs;
-         first += p.splits * PACKS * THREADS) {
+    for (u32 first = split * BLOCK_PACKS + threadIdx.x; first < packs;
+         first += p.splits * BLOCK_PACKS) {
         union {
             uint4 whole;
             Bits elements[WIDTH];
-        } loaded[PACKS];
+        } loaded[PACKS_PER_THREAD];
         // Past the end the last pack repeats under its own indices, which changes nothing.
-        const auto pack = [&](int i) { return min(first + i * THREADS, packs - 1); };
-        UNROLL for (int i = 0; i < PACKS; ++i) loaded[i].whole =
-            ((const uint4*)(logits + head))[pack(i)];
-        UNROLL for (int i = 0; i < PACKS * WIDTH; ++i) visit(
-            loaded[i / WIDTH].elements[i % WIDTH], head + pack(i / WIDTH) * WIDTH + i % WIDTH);
+        const auto pack_of = [&](int i) { return min(first + i * THREADS, packs - 1); };
+#pragma unroll
+        for (int i = 0; i < PACKS_PER_THREAD; ++i) {
+            loaded[i].whole = reinterpret_cast<const uint4*>(logits + head_len)[pack_of(i)];
+        }
+#pragma unroll
+        for (int i = 0; i < PACKS_PER_THREAD * WIDTH; ++i) {
+            visit(loaded[i / WIDTH].elements[i % WIDTH],
+                  head_len + pack_of(i / WIDTH) * WIDTH + i % WIDTH);
+        }
     }
-    if (const u32 index = head + packs * WIDTH + threadIdx.x; split == 0 && index < p.n)
-        visit(logits[index], index);
-
-    __shared__ u64 of_warps[THREADS / 32];
-    of_warps[threadIdx.x / 32] = best_of_warp(rank_of(best, best_index));
-    __syncthreads();
-    u64 rank = best_of_warp(of_warps[threadIdx.x % (THREADS / 32)]);
-    if (p.splits > 1) {
-        if (threadIdx.x == 0) p.partials[blockIdx.x] = rank;
-        if (!is_last_block(p.counters + row, p.splits)) return;
-        rank =
-            best_of_warp(__ldcg(p.partials + row * p.splits + min(threadIdx.x % 32, p.splits - 1)));
-    }
-    if (threadIdx.x == 0) p.out[row] = ~u32(rank);
+    const u32 tail_index = head_len + packs * WIDTH + threadIdx.x;
+    if (split == 0 && tail_index < p.n) visit(logits[tail_index], tail_index);
+    return key_of(best, best_index);
 }
 
-#define KERNEL(name, T)                                                                      \
-    extern "C" __global__ void __launch_bounds__(THREADS, 8) argmax_##name(const Params p) { \
-        follow_previous_kernel();                                                            \
-        argmax<T>(p);                                                                        \
+template <class T>
+TS_DEVICE void argmax(const Params& p) {
+    __shared__ u64 warp_keys[WARPS];
+    const u32 row = blockIdx.x / p.splits;
+    const u32 split = blockIdx.x % p.splits;
+    const auto* logits = static_cast<const typename T::Bits*>(p.logits) + size_t(row) * p.n;
+
+    warp_keys[warp_index()] = warp_max(scan_row<T>(logits, split, p));
+    __syncthreads();
+    u64 key = warp_max(warp_keys[threadIdx.x % WARPS]);
+    if (p.splits > 1) {
+        if (threadIdx.x == 0) p.partials[blockIdx.x] = key;
+        if (!is_last_block(p.counters + row, p.splits)) return;
+        key = warp_max(__ldcg(p.partials + row * p.splits + min(lane_index(), p.splits - 1)));
+    }
+    if (threadIdx.x == 0) p.out[row] = index_of(key);
+}
+
+#define KERNEL(name, T)                                                  \
+    extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) \
+        argmax_##name(const Params p) {                                  \
+        follow_previous_kernel();                                        \
+        argmax<T>(p);                                                    \
     }
 
 KERNEL(fp32, Fp32)

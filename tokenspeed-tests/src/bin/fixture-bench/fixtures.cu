@@ -1,7 +1,9 @@
 // The GPU side of flawed.rs and known_time.rs.
 // module: fixtures sm_80
 
-#include "../../../../tokenspeed-kernel/src/cuda/include/elements.cuh"
+#include <tokenspeed/elements.cuh>
+
+using namespace tokenspeed;
 
 // `Flaw` of flawed.rs.
 enum Flaw {
@@ -16,19 +18,28 @@ enum Flaw {
     FAULTS
 };
 
+constexpr int BLOCK_K = 32;
+constexpr int BF16_NAN = 0x7fc0;
+constexpr size_t UNMAPPED_ADDRESS = 16;
+
 extern "C" __global__ void flawed_mm(u16* a, const u16* b, u16* out, int m, int n, int k,
                                      Flaw flaw) {
-    const int at = blockIdx.x * blockDim.x + threadIdx.x, last = m * n - 1;
+    const int at = blockIdx.x * blockDim.x + threadIdx.x;
+    const int last = m * n - 1;
     if (at > last || (at == last && flaw == EDGE_UNWRITTEN)) return;
+
+    const int summed_k = flaw == LAST_TILE_SKIPPED ? (k - 1) / BLOCK_K * BLOCK_K : k;
     float sum = 0;
-    for (int i = 0; i < (flaw == LAST_TILE_SKIPPED ? (k - 1) / 32 * 32 : k); ++i) {
+    for (int i = 0; i < summed_k; ++i) {
         sum += Bf16::widen(a[at / n * k + i]) * Bf16::widen(b[at % n * k + i]);
         if (flaw == SUMS_IN_16_BITS) sum = Fp16::widen(Fp16::narrow(sum));
     }
-    out[at] = flaw == ZEROS ? 0 : at == last / 2 && flaw == ONE_NAN ? 0x7fc0 : Bf16::narrow(sum);
+
+    const bool is_nan = at == last / 2 && flaw == ONE_NAN;
+    out[at] = flaw == ZEROS ? 0 : is_nan ? BF16_NAN : Bf16::narrow(sum);
     if (at == last && flaw == PAST_THE_END) out[last + 1] = 0;
     if (at == last && flaw == CHANGES_INPUT) a[m * k - 1] ^= 1;
-    if (flaw == FAULTS) *(volatile int*)16 = 0;
+    if (flaw == FAULTS) *reinterpret_cast<volatile int*>(UNMAPPED_ADDRESS) = 0;
 }
 
 extern "C" __global__ void spin(const float* x, float* out, long long cycles) {

@@ -2,166 +2,291 @@
 //
 // The query heads of a kv head are the rows of an MMA. Each warp streams its own chunks of 16 keys
 // through its own ring, so no barrier holds up the loads. Chunks are dealt in turn to the warps of
-// several blocks, which is even for any length; the last block to finish joins their sums.
+// several blocks, the splits, which is even for any length. The last split to finish merges them
+// all.
 // module: decode sm_80 sm_90
+
+#include <tokenspeed/async_copy.cuh>
+#include <tokenspeed/dependent_launch.cuh>
+#include <tokenspeed/sync.cuh>
 
 #include "warp.cuh"
 
-constexpr int KEYS = 16, STAGES = 3;
+constexpr int CHUNK_KEYS = 16;
+constexpr int STAGES = 3;
+constexpr int MAX_THREADS = 256;
+// A unit is up to this many query heads of one kv head.
+constexpr int UNIT_QUERIES = MMA_M;
 
 // `Params` of decode.rs.
 struct Params {
-    const u16 *q, *k, *v;
+    const u16* q;
+    const u16* k_cache;
+    const u16* v_cache;
     u16* out;
-    const int *page_table, *seq_lens;
-    float* partials;
-    u32* counters;
-    Heads heads;
-    u32 pages, page_size, table_width, splits;
+    const int* page_table;
+    const int* seq_lens;
+    float* partials;  // for each unit, split and query
+    u32* counters;    // for each unit
+    HeadParams heads;
+    u32 pages;
+    u32 page_size;
+    u32 table_width;
+    u32 splits;
 };
 
-// Four elements of one query's weighted sum, with its highest score and its sum of weights. In
-// memory a query has its DIM sums, and then those two.
+// Four elements of one query's attention over some of the keys.
 template <int DIM>
 struct Partial {
-    static constexpr int PITCH = DIM + 4;
-    float4 sums = {};
-    float top = -1e38f, total = 0;
+    // In memory a query has its DIM accumulators, then {row_max, row_sum}, then padding to 16
+    // bytes.
+    static constexpr int FLOATS = DIM + 4;
 
-    INLINE void join(float4 other, float2 state) {
-        const float new_top = fmaxf(top, state.x), own = fast_exp2(top - new_top),
-                    theirs = fast_exp2(state.x - new_top);
-        sums = {sums.x * own + other.x * theirs, sums.y * own + other.y * theirs,
-                sums.z * own + other.z * theirs, sums.w * own + other.w * theirs};
-        top = new_top, total = total * own + state.y * theirs;
+    float4 acc = {};
+    float row_max = NO_SCORE;
+    float row_sum = 0;
+
+    // `stats` is the other's {row_max, row_sum}.
+    TS_DEVICE void merge(float4 other, float2 stats) {
+        const float new_max = fmaxf(row_max, stats.x);
+        const float own_weight = fast_exp2(row_max - new_max);
+        const float other_weight = fast_exp2(stats.x - new_max);
+        const auto mix = [&](float own, float theirs) {
+            return own * own_weight + theirs * other_weight;
+        };
+        acc = {mix(acc.x, other.x), mix(acc.y, other.y), mix(acc.z, other.z), mix(acc.w, other.w)};
+        row_max = new_max;
+        row_sum = mix(row_sum, stats.y);
     }
 
+    // A query that saw no key gives zeros.
     template <class T>
-    INLINE void finish(u16* out) const {
-        const float share = total == 0 ? 0 : __frcp_rn(total);
-        *(uint2*)out = {T::narrow_pair(sums.x * share, sums.y * share),
-                        T::narrow_pair(sums.z * share, sums.w * share)};
+    TS_DEVICE void store_normalized(u16* out) const {
+        const float factor = row_sum == 0 ? 0 : __frcp_rn(row_sum);
+        *reinterpret_cast<uint2*>(out) = {T::narrow_pair(acc.x * factor, acc.y * factor),
+                                          T::narrow_pair(acc.z * factor, acc.w * factor)};
+    }
+};
+
+// What one block does. Neighbouring blocks read neighbouring heads of the same tokens.
+struct Work {
+    u32 sequence;
+    u32 unit;  // counted over all sequences
+    u32 split;
+    int kv_head;
+    int first_head;  // of the queries
+    int queries;
+
+    TS_DEVICE Work(const Params& p) {
+        const int group = p.heads.q / p.heads.kv;
+        const int units_per_kv_head = ceil_div(group, UNIT_QUERIES);
+        const int units_per_sequence = p.heads.kv * units_per_kv_head;
+        const u32 unit_in_sequence = blockIdx.x % units_per_sequence;
+        split = blockIdx.x / units_per_sequence % p.splits;
+        sequence = blockIdx.x / units_per_sequence / p.splits;
+        unit = sequence * units_per_sequence + unit_in_sequence;
+        kv_head = unit_in_sequence / units_per_kv_head;
+        const int first_in_group = unit_in_sequence % units_per_kv_head * UNIT_QUERIES;
+        first_head = kv_head * group + first_in_group;
+        queries = min(UNIT_QUERIES, group - first_in_group);
     }
 };
 
 template <class T, int DIM>
-INLINE void decode(const Params& p) {
-    using Warp = WarpAttention<T, DIM>;
-    constexpr int HALF_STAGE = KEYS * Warp::ROW_BYTES, RING_BYTES = STAGES * 2 * HALF_STAGE,
-                  PITCH = Partial<DIM>::PITCH;
-    extern __shared__ __align__(128) u8 shared[];
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
-    // A unit is up to 16 query heads of one kv head. Neighbouring blocks read neighbouring heads of
-    // the same tokens.
-    const int group = p.heads.q / p.heads.kv, units_per_head = ceil_div(group, 16),
-              units = p.heads.kv * units_per_head;
-    const u32 unit = blockIdx.x % units, split = blockIdx.x / units % p.splits,
-              sequence = blockIdx.x / units / p.splits;
-    const int kv_head = unit / units_per_head, first_query = unit % units_per_head * 16,
-              queries = min(16, group - first_query);
-    const size_t q_start = (size_t(sequence) * p.heads.q + kv_head * group + first_query) * DIM;
-    const u32 room = p.table_width * p.page_size, stride = p.splits * warps * KEYS,
-              ring = shared_address(shared) + warp * RING_BYTES;
-    const int* table = p.page_table + size_t(sequence) * p.table_width;
-    follow_previous_kernel();
+struct Block {
+    using Attention = WarpAttention<T, DIM>;
+    // A stage is a chunk's keys and then its values.
+    static constexpr int KEYS_BYTES = CHUNK_KEYS * Attention::ROW_BYTES;
+    static constexpr int STAGE_BYTES = 2 * KEYS_BYTES;
+    static constexpr int RING_BYTES = STAGES * STAGE_BYTES;
+    static constexpr int PARTIAL_FLOATS = Partial<DIM>::FLOATS;
+    static_assert(UNIT_QUERIES * PARTIAL_FLOATS * sizeof(float) <= RING_BYTES,
+                  "a warp's ring has room for its partials");
 
-    // Without a window the first pages are looked up without waiting for the length.
-    u32 start = (split * warps + warp) * KEYS;
-    if (p.heads.window != NO_WINDOW)
-        start += max(*(volatile int*)(p.seq_lens + sequence), p.heads.window) - p.heads.window;
-    const auto page_of = [&](u32 first) -> u32 {
-        return table[min(first + lane % KEYS, room - 1) / p.page_size];
-    };
-    u32 page = page_of(start), next_page = page_of(start + stride), len = p.seq_lens[sequence];
-    Warp attention;
-    attention.load_queries(p.q + q_start, DIM, queries);
-    bool is_bad = len > room;
-    if (is_bad) len = 0;
+    const Params& p;
+    const Work work;
+    u8* shared;
 
-    const int chunks = start < len ? (len - start + stride - 1) / stride : 0;
-#pragma unroll 1
-    for (int chunk = 1 - STAGES; chunk < chunks; ++chunk) {
-        if (const int ahead = chunk + STAGES - 1; ahead < chunks) {
-            const u32 first = start + ahead * stride, key = first + lane % KEYS,
-                      stage = ring + ahead % STAGES * 2 * HALF_STAGE;
-            const int own_slot =
-                key < len && page < p.pages ? page * p.page_size + key % p.page_size : -1;
-            is_bad |= key < len && page >= p.pages;
-            UNROLL for (int i = 0; i < KEYS * Warp::CHUNKS / 32; ++i) {
-                const int row = (32 * i + lane) / Warp::CHUNKS,
-                          slot = __shfl_sync(~0u, own_slot, row);
-                const size_t from = size_t(max(slot, 0)) * (p.heads.kv * DIM) +
-                                    (kv_head * DIM + lane % Warp::CHUNKS * 8);
-                const u32 to = stage + swizzled<Warp::ROW_BYTES>(row, lane % Warp::CHUNKS);
-                copy_async(to, p.k + from, slot >= 0);
-                copy_async(to + HALF_STAGE, p.v + from, slot >= 0);
-            }
-            page = next_page, next_page = page_of(first + 2 * stride);
+    TS_DEVICE size_t first_query_offset() const {
+        return (size_t(work.sequence) * p.heads.q + work.first_head) * DIM;
+    }
+
+    // Where element `at` of the unit's queries goes.
+    TS_DEVICE u16* out_at(int at) const { return p.out + first_query_offset() + at; }
+
+    // Lane i holds the cache slot of the chunk's key i % 16, or -1 for zeros.
+    TS_DEVICE void copy_chunk(u32 stage, int own_slot) const {
+        const int lane = lane_index();
+        const int vector = lane % Attention::ROW_VECTORS;
+#pragma unroll
+        for (int i = 0; i < CHUNK_KEYS * Attention::ROW_VECTORS / WARP_SIZE; ++i) {
+            const int row = (WARP_SIZE * i + lane) / Attention::ROW_VECTORS;
+            const int slot = __shfl_sync(ALL_LANES, own_slot, row);
+            const size_t from =
+                size_t(max(slot, 0)) * (p.heads.kv * DIM) + (work.kv_head * DIM + vector * 8);
+            const u32 to = stage + swizzled<Attention::ROW_BYTES>(row, vector);
+            copy_async(to, p.k_cache + from, slot >= 0);
+            copy_async(to + KEYS_BYTES, p.v_cache + from, slot >= 0);
         }
-        commit_copies();
-        if (chunk < 0) continue;
-        wait_for_copies<STAGES - 1>();
-        __syncwarp();
-        const u32 stage = ring + chunk % STAGES * 2 * HALF_STAGE;
-        const int left = len - start - chunk * stride;
-        attention.template attend<KEYS>(stage, stage + HALF_STAGE, {0, 0}, {left, left},
-                                        p.heads.scale_log2);
-        __syncwarp();
     }
 
-    is_bad = __any_sync(~0u, is_bad);
-    UNROLL for (int half = 0; half < 2; ++half) {
-        float* own = (float*)(shared + warp * RING_BYTES) + (lane / 4 + 8 * half) * PITCH;
-        const float total = attention.softmax.whole_total(half);
-        if (lane / 4 + 8 * half >= queries) continue;
-        UNROLL for (int i = 0; i < DIM / 8; ++i)(float2&) own[8 * i + lane % 4 * 2] = {
-            attention.sums[4 * i + 2 * half], attention.sums[4 * i + 2 * half + 1]};
-        if (lane % 4 == 0)
-            (float2&)own[DIM] = {attention.softmax.top[half], is_bad ? NOT_A_NUMBER : total};
-    }
-    __syncthreads();
+    // Attends to this warp's chunks. Returns whether this lane met a length or a page out of range.
+    TS_DEVICE bool attend_to_chunks(Attention& attention) const {
+        const int lane = lane_index();
+        const int warp = warp_index();
+        const int warps = blockDim.x / WARP_SIZE;
+        const u32 max_len = p.table_width * p.page_size;
+        // In keys, from one of this warp's chunks to its next.
+        const u32 chunk_step = p.splits * warps * CHUNK_KEYS;
+        const u32 ring = shared_address(shared) + warp * RING_BYTES;
+        const int* table = p.page_table + size_t(work.sequence) * p.table_width;
+        const auto page_of = [&](u32 first_key) -> u32 {
+            return table[min(first_key + lane % CHUNK_KEYS, max_len - 1) / p.page_size];
+        };
+        follow_previous_kernel();
 
-    float* of_splits = p.partials + size_t(sequence * units + unit) * p.splits * 16 * PITCH;
+        // Without a window the first pages are looked up without waiting for the length. The load
+        // is volatile, so that the compiler cannot share it with the one below.
+        u32 start = (work.split * warps + warp) * CHUNK_KEYS;
+        if (p.heads.window != NO_WINDOW) {
+            const int len = *static_cast<const volatile int*>(p.seq_lens + work.sequence);
+            start += max(len, p.heads.window) - p.heads.window;
+        }
+        // Pages are looked up two chunks ahead of their copies.
+        u32 page = page_of(start);
+        u32 next_page = page_of(start + chunk_step);
+        u32 len = p.seq_lens[work.sequence];
+        attention.load_queries(p.q + first_query_offset(), DIM, work.queries);
+        bool is_out_of_range = len > max_len;
+        if (is_out_of_range) len = 0;
+
+        const int chunks = start < len ? (len - start + chunk_step - 1) / chunk_step : 0;
+        // The rounds before chunk 0 only fill the pipeline.
 #pragma unroll 1
-    for (int at = 4 * threadIdx.x; at < queries * DIM; at += 4 * blockDim.x) {
-        Partial<DIM> joined;
-        const u8* of_warp = shared + at / DIM * PITCH * sizeof(float);
+        for (int chunk = 1 - STAGES; chunk < chunks; ++chunk) {
+            if (const int ahead = chunk + STAGES - 1; ahead < chunks) {
+                const u32 first_key = start + ahead * chunk_step;
+                const u32 key = first_key + lane % CHUNK_KEYS;
+                const int slot =
+                    key < len && page < p.pages ? int(page * p.page_size + key % p.page_size) : -1;
+                is_out_of_range |= key < len && page >= p.pages;
+                copy_chunk(ring + ahead % STAGES * STAGE_BYTES, slot);
+                page = next_page;
+                next_page = page_of(first_key + 2 * chunk_step);
+            }
+            commit_copies();
+            if (chunk < 0) continue;
+
+            wait_for_copies<STAGES - 1>();
+            __syncwarp();
+            const u32 stage = ring + chunk % STAGES * STAGE_BYTES;
+            const int keys_left = len - start - chunk * chunk_step;
+            attention.template attend<CHUNK_KEYS>(stage, stage + KEYS_BYTES, {0, 0},
+                                                  {keys_left, keys_left}, p.heads.scale_log2);
+            __syncwarp();
+        }
+        return is_out_of_range;
+    }
+
+    // Leaves the warp's partials in its own ring. An index out of range makes the output NaN.
+    TS_DEVICE void share_partials(const Attention& attention, bool is_out_of_range) const {
+        const int lane = lane_index();
+        const int warp = warp_index();
+        float* partials = reinterpret_cast<float*>(shared + warp * RING_BYTES);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const int query = lane / QUERY_LANES + 8 * half;
+            float* partial = partials + query * PARTIAL_FLOATS;
+            const float row_sum = attention.softmax.row_sum(half);
+            if (query >= work.queries) continue;
+#pragma unroll
+            for (int i = 0; i < DIM / MMA_N; ++i) {
+                const float* pair = attention.acc + 4 * i + 2 * half;
+                reinterpret_cast<float2&>(partial[MMA_N * i + lane % QUERY_LANES * 2]) = {pair[0],
+                                                                                          pair[1]};
+            }
+            if (lane % QUERY_LANES == 0) {
+                reinterpret_cast<float2&>(partial[DIM]) = {attention.softmax.row_max[half],
+                                                           is_out_of_range ? quiet_nan() : row_sum};
+            }
+        }
+    }
+
+    TS_DEVICE float* split_partial(u32 split, int query) const {
+        float* of_unit = p.partials + size_t(work.unit) * p.splits * UNIT_QUERIES * PARTIAL_FLOATS;
+        return of_unit + (split * UNIT_QUERIES + query) * PARTIAL_FLOATS;
+    }
+
+    // Merges the warps' partials into the output, or into this split's partials if there are
+    // several.
+    TS_DEVICE void merge_warps() const {
+        const int warps = blockDim.x / WARP_SIZE;
+#pragma unroll 1
+        for (int at = 4 * threadIdx.x; at < work.queries * DIM; at += 4 * blockDim.x) {
+            const int query = at / DIM;
+            const int element = at % DIM;
+            Partial<DIM> merged;
+            const u8* of_warp = shared + query * PARTIAL_FLOATS * sizeof(float);
 #pragma unroll 2
-        for (int w = 0; w < warps; ++w, of_warp += RING_BYTES)
-            joined.join(((const float4*)of_warp)[at % DIM / 4], ((const float2*)of_warp)[DIM / 2]);
-        float* own = of_splits + (split * 16 + at / DIM) * PITCH;
-        if (p.splits == 1)
-            joined.template finish<T>(p.out + q_start + at);
-        else
-            (float4&)own[at % DIM] = joined.sums;
-        if (p.splits > 1 && at % DIM == 0) (float2&)own[DIM] = {joined.top, joined.total};
-    }
-    if (p.splits == 1 || !is_last_block(p.counters + sequence * units + unit, p.splits)) return;
-
-    constexpr int BATCH = 16;
-#pragma unroll 1
-    for (int at = 4 * threadIdx.x; at < queries * DIM; at += 4 * blockDim.x) {
-        Partial<DIM> joined;
-#pragma unroll 1
-        for (u32 first = 0; first < p.splits; first += BATCH) {
-            float4 sums[BATCH];
-            float2 states[BATCH];
-            UNROLL for (int i = 0; i < BATCH; ++i) {
-                const float* theirs =
-                    of_splits + (min(first + i, p.splits - 1) * 16 + at / DIM) * PITCH;
-                sums[i] = __ldcg((const float4*)(theirs + at % DIM)),
-                states[i] = __ldcg((const float2*)(theirs + DIM));
+            for (int warp = 0; warp < warps; ++warp) {
+                merged.merge(reinterpret_cast<const float4*>(of_warp)[element / 4],
+                             reinterpret_cast<const float2*>(of_warp)[DIM / 2]);
+                of_warp += RING_BYTES;
             }
-            UNROLL for (int i = 0; i < BATCH; ++i) joined.join(
-                sums[i], {first + i < p.splits ? states[i].x : MINUS_INFINITY, states[i].y});
-        }
-        joined.template finish<T>(p.out + q_start + at);
-    }
-}
 
-#define KERNEL(name, T, DIM)                                                                  \
-    extern "C" __global__ void __launch_bounds__(256) decode_##name##_##DIM(const Params p) { \
-        decode<T, DIM>(p);                                                                    \
+            float* partial = split_partial(work.split, query);
+            if (p.splits == 1) {
+                merged.template store_normalized<T>(out_at(at));
+            } else {
+                reinterpret_cast<float4&>(partial[element]) = merged.acc;
+            }
+            if (p.splits > 1 && element == 0)
+                reinterpret_cast<float2&>(partial[DIM]) = {merged.row_max, merged.row_sum};
+        }
+    }
+
+    TS_DEVICE void merge_splits() const {
+        // So many splits are loaded before any is merged, to overlap their latencies.
+        constexpr int IN_FLIGHT = 16;
+#pragma unroll 1
+        for (int at = 4 * threadIdx.x; at < work.queries * DIM; at += 4 * blockDim.x) {
+            Partial<DIM> merged;
+#pragma unroll 1
+            for (u32 first = 0; first < p.splits; first += IN_FLIGHT) {
+                float4 accs[IN_FLIGHT];
+                float2 stats[IN_FLIGHT];
+#pragma unroll
+                for (int i = 0; i < IN_FLIGHT; ++i) {
+                    const float* partial = split_partial(min(first + i, p.splits - 1), at / DIM);
+                    accs[i] = __ldcg(reinterpret_cast<const float4*>(partial + at % DIM));
+                    stats[i] = __ldcg(reinterpret_cast<const float2*>(partial + DIM));
+                }
+                // Past the last split, its repeats get a weight of zero.
+#pragma unroll
+                for (int i = 0; i < IN_FLIGHT; ++i) {
+                    merged.merge(accs[i], {first + i < p.splits ? stats[i].x : minus_infinity(),
+                                           stats[i].y});
+                }
+            }
+            merged.template store_normalized<T>(out_at(at));
+        }
+    }
+
+    TS_DEVICE void run() const {
+        Attention attention;
+        const bool is_out_of_range = attend_to_chunks(attention);
+        share_partials(attention, __any_sync(ALL_LANES, is_out_of_range));
+        __syncthreads();
+        merge_warps();
+        if (p.splits > 1 && is_last_block(p.counters + work.unit, p.splits)) merge_splits();
+    }
+};
+
+#define KERNEL(name, T, DIM)                                  \
+    extern "C" __global__ void __launch_bounds__(MAX_THREADS) \
+        decode_##name##_##DIM(const Params p) {               \
+        extern __shared__ __align__(128) u8 shared[];         \
+        Block<T, DIM>{p, Work(p), shared}.run();              \
     }
 
 KERNEL(fp16, Fp16, 64)

@@ -2,64 +2,86 @@
 // way.
 // module: prefill_mma sm_80 sm_90
 
+#include <tokenspeed/async_copy.cuh>
+#include <tokenspeed/dependent_launch.cuh>
+
 #include "prefill.cuh"
 #include "warp.cuh"
 
-constexpr int ROWS = 64, THREADS = 128, STEP = 32;
+// The queries of a block, and the keys of a stage.
+constexpr int TILE = 64;
+constexpr int THREADS = TILE / MMA_M * WARP_SIZE;
+constexpr int STAGES = 2;
+// The keys whose scores a warp holds at once.
+constexpr int STEP_KEYS = 32;
+
+static_assert(TILE % STEP_KEYS == 0, "a step stays inside one stage");
 
 template <class T, int DIM>
-INLINE void prefill(const Params& p) {
-    using Warp = WarpAttention<T, DIM>;
-    constexpr int HALF_STAGE = ROWS * Warp::ROW_BYTES;
+TS_DEVICE void prefill(const Params& p) {
+    using Attention = WarpAttention<T, DIM>;
+    // A stage is a tile of keys and then their values.
+    constexpr int KEYS_BYTES = TILE * Attention::ROW_BYTES;
+    constexpr int ROWS_PER_PASS = THREADS / Attention::ROW_VECTORS;
     extern __shared__ __align__(128) u8 shared[];
-    follow_previous_kernel();
-    const Tile<ROWS> tile(p);
-    if (tile.is_empty()) return;
-    const int lane = threadIdx.x % 32, query = tile.first + threadIdx.x / 32 * 16,
-              loaded = min(query, tile.len - 1);
-    const size_t pitch = size_t(p.heads.q) * DIM;
-    Warp attention;
-    attention.load_queries(p.q + (tile.start + loaded) * pitch + tile.head * DIM, pitch,
-                           tile.len - loaded);
-
     const auto stage_of = [&](int key) {
-        return shared_address(shared) + key / ROWS % 2 * 2 * HALF_STAGE;
+        return shared_address(shared) + key / TILE % STAGES * 2 * KEYS_BYTES;
     };
+
+    follow_previous_kernel();
+    const QueryTile<TILE> tile(p);
+    if (tile.is_empty()) return;
+    const int lane = lane_index();
+    const int first_query = tile.first_query + warp_index() * MMA_M;
+    // A warp past the sequence's end repeats its last query.
+    const int first_loaded = min(first_query, tile.sequence_len - 1);
+    const size_t pitch = size_t(p.heads.q) * DIM;
+    Attention attention;
+    attention.load_queries(p.q + (tile.sequence_start + first_loaded) * pitch + tile.head * DIM,
+                           pitch, tile.sequence_len - first_loaded);
+
+    // Each round loads the tile of keys from `next` on, and attends to the one before it.
 #pragma unroll 1
-    for (int next = tile.first_key(p); next <= tile.first + ROWS; next += ROWS) {
+    for (int next = tile.first_key(p); next <= tile.first_query + TILE; next += TILE) {
         wait_for_copies<0>();
         __syncthreads();
+        const bool has_next = next <= tile.first_query;
 #pragma unroll 1
-        for (int row = threadIdx.x / Warp::CHUNKS; row < ROWS && next <= tile.first;
-             row += THREADS / Warp::CHUNKS) {
-            const int chunk = threadIdx.x % Warp::CHUNKS;
-            const size_t from =
-                (size_t(tile.start + min(next + row, tile.len - 1)) * p.heads.kv + tile.kv_head) *
-                    DIM +
-                chunk * 8;
-            copy_async(stage_of(next) + swizzled<Warp::ROW_BYTES>(row, chunk), p.k + from,
-                       next + row < tile.len);
-            copy_async(stage_of(next) + HALF_STAGE + swizzled<Warp::ROW_BYTES>(row, chunk),
-                       p.v + from, next + row < tile.len);
+        for (int row = threadIdx.x / Attention::ROW_VECTORS; row < TILE && has_next;
+             row += ROWS_PER_PASS) {
+            const int vector = threadIdx.x % Attention::ROW_VECTORS;
+            const bool is_inside = next + row < tile.sequence_len;
+            const size_t token = tile.sequence_start + min(next + row, tile.sequence_len - 1);
+            const size_t from = (token * p.heads.kv + tile.kv_head) * DIM + vector * 8;
+            const u32 offset = swizzled<Attention::ROW_BYTES>(row, vector);
+            copy_async(stage_of(next) + offset, p.k + from, is_inside);
+            copy_async(stage_of(next) + KEYS_BYTES + offset, p.v + from, is_inside);
         }
         commit_copies();
+
 #pragma unroll 1
-        for (int key = max(next - ROWS, tile.first_key(p)); key < min(next, query + 16);
-             key += STEP) {
-            const Visible visible(query, key, p.heads.window);
-            const u32 keys = stage_of(key) + key % ROWS * Warp::ROW_BYTES;
-            attention.template attend<STEP>(keys, keys + HALF_STAGE, visible.from, visible.to,
-                                            p.heads.scale_log2);
+        for (int key = max(next - TILE, tile.first_key(p)); key < min(next, first_query + MMA_M);
+             key += STEP_KEYS) {
+            const VisibleKeys visible(first_query, key, p.heads.window);
+            const u32 keys = stage_of(key) + key % TILE * Attention::ROW_BYTES;
+            attention.template attend<STEP_KEYS>(keys, keys + KEYS_BYTES, visible.from, visible.to,
+                                                 p.heads.scale_log2);
         }
     }
 
-    UNROLL for (int half = 0; half < 2; ++half) {
-        const float share = __frcp_rn(attention.softmax.whole_total(half));
-        const int row = query + lane / 4 + 8 * half;
-        if (row >= tile.len) continue;
-        u32* out = (u32*)(p.out + (tile.start + row) * pitch + tile.head * DIM) + lane % 4;
-        UNROLL for (int i = 0; i < DIM / 8; ++i) out[4 * i] = T::narrow_pair(
-            attention.sums[4 * i + 2 * half] * share, attention.sums[4 * i + 2 * half + 1] * share);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        const float factor = __frcp_rn(attention.softmax.row_sum(half));
+        const int query = first_query + lane / QUERY_LANES + 8 * half;
+        if (query >= tile.sequence_len) continue;
+        u32* out = reinterpret_cast<u32*>(p.out + (tile.sequence_start + query) * pitch +
+                                          tile.head * DIM) +
+                   lane % QUERY_LANES;
+#pragma unroll
+        for (int i = 0; i < DIM / MMA_N; ++i) {
+            const float* pair = attention.acc + 4 * i + 2 * half;
+            out[4 * i] = T::narrow_pair(pair[0] * factor, pair[1] * factor);
+        }
     }
 }
 

@@ -1,61 +1,90 @@
-// The running softmax of a warp's 16 queries, over scores as the tensor cores leave them: of every
-// eight keys, a lane holds two for query lane / 4, then the same two for that query + 8.
+// The online softmax of a warp's 16 queries, over scores as the tensor cores leave them.
+//
+// Of every eight keys, a lane holds two for query lane / 4, then the same two for that query + 8.
+// So element i of an array belongs to the query of half i / 2 % 2.
 #pragma once
 
-#include "../../../cuda/include/rows.cuh"
+#include <tokenspeed/math.cuh>
+#include <tokenspeed/mma.cuh>
+#include <tokenspeed/reduce.cuh>
 
+using namespace tokenspeed;
+
+// The window of attention that has none. It is `MAX_SIZE` of the ops, so no sequence is longer.
 constexpr int NO_WINDOW = (1u << 31) - (1 << 16);
+// The maximum before any score. It is finite, so that subtracting it from -∞ gives no NaN.
+constexpr float NO_SCORE = -1e38f;
+// The lanes that share a query.
+constexpr int QUERY_LANES = 4;
+// The keys of one MMA of weights and values, and the elements of one MMA of queries and keys.
+constexpr int MMA_K = MMA_K_BYTES / sizeof(u16);
 
 // `HeadParams` of mod.rs.
-struct Heads {
-    int q, kv, window;
-    float scale_log2;
+struct HeadParams {
+    int q;
+    int kv;
+    int window;
+    float scale_log2;  // the scale of the scores, times log2(e)
 };
 
 // Keeps the scores of keys from `from[half]` up to `to[half]`, counted from the first of `scores`.
 template <int COUNT>
-INLINE void mask(float (&scores)[COUNT], const int (&from)[2], const int (&to)[2]) {
-    const int own = threadIdx.x % 4 * 2;
-    UNROLL for (int i = 0; i < COUNT; ++i) {
-        const int key = i / 4 * 8 + i % 2, half = i / 2 % 2;
-        if (key < from[half] - own || key >= to[half] - own) scores[i] = MINUS_INFINITY;
+TS_DEVICE void mask_scores(float (&scores)[COUNT], const int (&from)[2], const int (&to)[2]) {
+    // It moves the bounds, so that each comparison is with a constant.
+    const int lane_offset = threadIdx.x % QUERY_LANES * 2;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) {
+        const int key = i / 4 * MMA_N + i % 2;
+        const int half = i / 2 % 2;
+        if (key < from[half] - lane_offset || key >= to[half] - lane_offset)
+            scores[i] = minus_infinity();
     }
 }
 
 struct Softmax {
-    float top[2] = {-1e38f, -1e38f};  // the highest scaled score
-    float total[2] = {};              // this lane's part of the sum of weights
-    float shrink[2];                  // what the last step asks of the earlier sums
+    float row_max[2] = {NO_SCORE, NO_SCORE};  // of the scaled scores
+    float lane_sum[2] = {};                   // this lane's part of the sum of weights
+    float correction[2];  // what the last update asks of the earlier accumulators
 
-    // Turns scores into weights.
+    // Turns scores into weights, relative to the new maximum.
     template <int COUNT>
-    INLINE void weigh(float (&scores)[COUNT], float scale_log2) {
-        UNROLL for (int half = 0; half < 2; ++half) {
-            float highest = fmaxf(scores[2 * half], scores[2 * half + 1]);
-            UNROLL for (int i = 4 + 2 * half; i < COUNT; i += 4) highest =
-                fmaxf(highest, fmaxf(scores[i], scores[i + 1]));
-            const float new_top =
-                fmaxf(top[half], __fmul_rn(across_lanes<4>(highest, Max{}), scale_log2));
-            shrink[half] = fast_exp2(top[half] - new_top);
-            top[half] = new_top, total[half] *= shrink[half];
+    TS_DEVICE void update(float (&scores)[COUNT], float scale_log2) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            float lane_max = fmaxf(scores[2 * half], scores[2 * half + 1]);
+#pragma unroll
+            for (int i = 4 + 2 * half; i < COUNT; i += 4) {
+                lane_max = fmaxf(lane_max, fmaxf(scores[i], scores[i + 1]));
+            }
+            const float tile_max = __fmul_rn(warp_reduce<QUERY_LANES>(lane_max, Max{}), scale_log2);
+            const float new_max = fmaxf(row_max[half], tile_max);
+            correction[half] = fast_exp2(row_max[half] - new_max);
+            row_max[half] = new_max;
+            lane_sum[half] *= correction[half];
         }
-        UNROLL for (int i = 0; i < COUNT; ++i) {
-            scores[i] = fast_exp2(fmaf(scores[i], scale_log2, -top[i / 2 % 2]));
-            total[i / 2 % 2] += scores[i];
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) {
+            const int half = i / 2 % 2;
+            scores[i] = fast_exp2(fmaf(scores[i], scale_log2, -row_max[half]));
+            lane_sum[half] += scores[i];
         }
     }
 
     template <int COUNT>
-    INLINE void rescale(float (&sums)[COUNT]) const {
-        UNROLL for (int i = 0; i < COUNT; ++i) sums[i] *= shrink[i / 2 % 2];
+    TS_DEVICE void rescale(float (&acc)[COUNT]) const {
+#pragma unroll
+        for (int i = 0; i < COUNT; ++i) acc[i] *= correction[i / 2 % 2];
     }
 
-    INLINE float whole_total(int half) const { return across_lanes<4>(total[half], Sum{}); }
+    // The whole warp must call it.
+    TS_DEVICE float row_sum(int half) const {
+        return warp_reduce<QUERY_LANES>(lane_sum[half], Sum{});
+    }
 };
 
-// The weights of 16 keys, as the first operand of a product.
+// The weights of 16 keys, as the A fragment of an MMA.
 template <class T>
-INLINE uint4 round_weights(const float* w) {
-    return {T::narrow_pair(w[0], w[1]), T::narrow_pair(w[2], w[3]), T::narrow_pair(w[4], w[5]),
-            T::narrow_pair(w[6], w[7])};
+TS_DEVICE uint4 round_weights(const float* weights) {
+    const auto pair = [&](int i) { return T::narrow_pair(weights[i], weights[i + 1]); };
+    return {pair(0), pair(2), pair(4), pair(6)};
 }

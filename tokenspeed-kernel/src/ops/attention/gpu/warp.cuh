@@ -1,52 +1,72 @@
 // Attention of one warp's 16 queries, on the tensor cores of sm_80 and later.
 #pragma once
 
+#include <tokenspeed/swizzle.cuh>
+
 #include "softmax.cuh"
 
 template <class T, int DIM>
 struct WarpAttention {
-    static constexpr int ROW_BYTES = 2 * DIM, CHUNKS = ROW_BYTES / 16;
+    // Of one key or value in shared memory.
+    static constexpr int ROW_BYTES = DIM * sizeof(u16);
+    static constexpr int ROW_VECTORS = ROW_BYTES / VECTOR_BYTES;
+    static_assert(WARP_SIZE % ROW_VECTORS == 0, "a warp copies whole rows");
 
-    uint4 queries[DIM / 16];
-    float sums[DIM / 2] = {};
+    uint4 queries[DIM / MMA_K];
+    float acc[DIM / 2] = {};
     Softmax softmax;
 
     // Rows past `count` repeat the last one.
-    INLINE void load_queries(const u16* first, size_t pitch, int count) {
-        const auto row = [&](int half) {
-            return (const u32*)(first + min(threadIdx.x % 32 / 4 + 8 * half, count - 1) * pitch) +
-                   threadIdx.x % 4;
+    TS_DEVICE void load_queries(const u16* first, size_t pitch, int count) {
+        const auto pairs_of = [&](int half) {
+            const u16* row = first + min(lane_index() / QUERY_LANES + 8 * half, count - 1) * pitch;
+            return reinterpret_cast<const u32*>(row) + threadIdx.x % QUERY_LANES;
         };
-        const u32 *upper = row(0), *lower = row(1);
-        UNROLL for (int i = 0; i < DIM / 16; ++i)
+        const u32* upper = pairs_of(0);
+        const u32* lower = pairs_of(1);
+#pragma unroll
+        for (int i = 0; i < DIM / MMA_K; ++i) {
             queries[i] = {upper[8 * i], lower[8 * i], upper[8 * i + 4], lower[8 * i + 4]};
+        }
     }
 
+    // Attends to KEYS keys and values in swizzled shared memory. `from` and `to` are as for
+    // `mask_scores`.
     template <int KEYS>
-    INLINE void attend(u32 keys, u32 values, const int (&from)[2], const int (&to)[2],
-                       float scale_log2) {
-        const int lane = threadIdx.x % 32;
-        const auto four = [](float& first) -> float (&)[4] { return (float (&)[4])first; };
+    TS_DEVICE void attend(u32 keys, u32 values, const int (&from)[2], const int (&to)[2],
+                          float scale_log2) {
+        static_assert(KEYS % MMA_K == 0, "whole MMAs of weights and values");
+        const int lane = lane_index();
+        const auto fragment = [](float& first) -> float (&)[4] {
+            return reinterpret_cast<float (&)[4]>(first);
+        };
+
         float scores[KEYS / 2] = {};
-        UNROLL for (int i = 0; i < DIM / 16; ++i) {
-            UNROLL for (int key = 0; key < KEYS; key += 16) {
-                const uint4 k = load_matrices(
-                    keys + key * ROW_BYTES +
-                    swizzled<ROW_BYTES>(lane / 16 * 8 + lane % 8, 2 * i + lane / 8 % 2));
-                mma(T{}, four(scores[key / 2]), queries[i], k.x, k.y);
-                mma(T{}, four(scores[key / 2 + 4]), queries[i], k.z, k.w);
+#pragma unroll
+        for (int i = 0; i < DIM / MMA_K; ++i) {
+#pragma unroll
+            for (int key = 0; key < KEYS; key += 2 * MMA_N) {
+                const u32 offset =
+                    swizzled<ROW_BYTES>(lane / 16 * 8 + lane % 8, 2 * i + lane / 8 % 2);
+                const uint4 k = load_matrices(keys + key * ROW_BYTES + offset);
+                mma(T{}, fragment(scores[key / 2]), queries[i], k.x, k.y);
+                mma(T{}, fragment(scores[key / 2 + 4]), queries[i], k.z, k.w);
             }
         }
-        mask(scores, from, to);
-        softmax.weigh(scores, scale_log2);
-        softmax.rescale(sums);
-        UNROLL for (int key = 0; key < KEYS; key += 16) {
+
+        mask_scores(scores, from, to);
+        softmax.update(scores, scale_log2);
+        softmax.rescale(acc);
+
+#pragma unroll
+        for (int key = 0; key < KEYS; key += MMA_K) {
             const uint4 weights = round_weights<T>(scores + key / 2);
-            UNROLL for (int i = 0; i < DIM / 16; ++i) {
-                const uint4 v = load_matrices_transposed(
-                    values + key * ROW_BYTES + swizzled<ROW_BYTES>(lane % 16, 2 * i + lane / 16));
-                mma(T{}, four(sums[8 * i]), weights, v.x, v.y);
-                mma(T{}, four(sums[8 * i + 4]), weights, v.z, v.w);
+#pragma unroll
+            for (int i = 0; i < DIM / (2 * MMA_N); ++i) {
+                const u32 offset = swizzled<ROW_BYTES>(lane % 16, 2 * i + lane / 16);
+                const uint4 v = load_matrices_transposed(values + key * ROW_BYTES + offset);
+                mma(T{}, fragment(acc[8 * i]), weights, v.x, v.y);
+                mma(T{}, fragment(acc[8 * i + 4]), weights, v.z, v.w);
             }
         }
     }

@@ -1,122 +1,187 @@
 // GEMM on the tensor cores of sm_80 and later, for any size and alignment.
 //
-// cp.async keeps two slices of K on their way to shared memory while a third is multiplied.
+// cp.async keeps two K blocks on their way to shared memory while a third is multiplied.
 // module: mma sm_80 sm_90
 
-#include "../../../cuda/include/sm80.cuh"
+#include <tokenspeed/async_copy.cuh>
+#include <tokenspeed/dependent_launch.cuh>
+#include <tokenspeed/mma.cuh>
+#include <tokenspeed/swizzle.cuh>
+
 #include "params.cuh"
 
-constexpr int STAGES = 3, ROW_BYTES = 128, THREADS = 256;
+constexpr int STAGES = 3;
+// What a K block has of each row.
+constexpr int K_BLOCK_BYTES = SWIZZLE_BYTES;
+constexpr int K_BLOCK_VECTORS = K_BLOCK_BYTES / VECTOR_BYTES;
+// How the warps divide the tile.
+constexpr int WARP_ROWS = 2;
+constexpr int WARP_COLUMNS = 4;
+constexpr int THREADS = WARP_ROWS * WARP_COLUMNS * WARP_SIZE;
 
-// For rows that cp.async cannot read: the first `count` of 16 bytes, then zeros.
+static_assert(K_BLOCK_BYTES == SCALE_BLOCK, "in fp8, a K block has one block scale");
+
+// For vectors that cp.async cannot read: the first `count` of 16 bytes, then zeros.
 __device__ __noinline__ void copy_bytes(u8* to, const u8* from, int count) {
     u32 words[4] = {};
-    UNROLL for (int i = 0; i < 16; ++i) if (i < count) words[i / 4] |= u32(from[i]) << i % 4 * 8;
-    *(uint4*)to = {words[0], words[1], words[2], words[3]};
+#pragma unroll
+    for (int i = 0; i < VECTOR_BYTES; ++i) {
+        if (i < count) words[i / 4] |= u32(from[i]) << (i % 4 * 8);
+    }
+    *reinterpret_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
 }
 
+// Loads one K block of TILE rows of A or B. Zeros stand for what lies outside the matrix.
 template <int TILE>
-INLINE void load_slice(u8* to, const u8* matrix, int row0, int rows, long long row_bytes, int slice,
-                       bool aligned) {
-    const int chunk = threadIdx.x % 8;
-    const long long offset = (long long)slice * ROW_BYTES + chunk * 16;
-    UNROLL for (int i = 0; i < TILE * 8 / THREADS; ++i) {
-        const int row = threadIdx.x / 8 + i * THREADS / 8;
-        const bool valid = row0 + row < rows && offset < row_bytes;
-        const u8* from = valid ? matrix + (row0 + row) * row_bytes + offset : matrix;
-        if (aligned)
-            copy_async(shared_address(to + swizzled<ROW_BYTES>(row, chunk)), from, valid);
-        else
-            copy_bytes(to + swizzled<ROW_BYTES>(row, chunk), from,
-                       valid ? min(16ll, row_bytes - offset) : 0);
+TS_DEVICE void load_tile(u8* tile, const u8* matrix, int first_row, int rows, i64 row_bytes,
+                         int k_block, bool is_aligned) {
+    constexpr int ROWS_PER_PASS = THREADS / K_BLOCK_VECTORS;
+    const int vector = threadIdx.x % K_BLOCK_VECTORS;
+    const i64 offset = i64(k_block) * K_BLOCK_BYTES + vector * VECTOR_BYTES;
+#pragma unroll
+    for (int pass = 0; pass < TILE / ROWS_PER_PASS; ++pass) {
+        const int row = threadIdx.x / K_BLOCK_VECTORS + pass * ROWS_PER_PASS;
+        const bool is_inside = first_row + row < rows && offset < row_bytes;
+        const u8* from = is_inside ? matrix + (first_row + row) * row_bytes + offset : matrix;
+        u8* to = tile + swizzled<K_BLOCK_BYTES>(row, vector);
+        if (is_aligned) {
+            copy_async(shared_address(to), from, is_inside);
+        } else {
+            copy_bytes(to, from, is_inside ? min(i64(VECTOR_BYTES), row_bytes - offset) : 0);
+        }
     }
 }
 
-// The 8 warps form 2 rows and 4 columns of the tile.
-template <class T, int TILE, bool BY_BLOCK>
-INLINE void mma_mm(const Params& all) {
-    using Out = typename T::Out;
-    constexpr int MMA_ROWS = TILE / 2 / 16, MMA_COLUMNS = TILE / 4 / 8,
-                  SLICE_BYTES = TILE * ROW_BYTES;
-    extern __shared__ __align__(128) u8 shared[];
-    const u32 tile_rows = ceil_div(all.m, TILE), tile_columns = ceil_div(all.n, TILE);
-    const Params p = all.matrix<T>(blockIdx.x / (tile_rows * tile_columns));
-    const int2 tile =
-        grouped_tile(blockIdx.x % (tile_rows * tile_columns), tile_rows, tile_columns);
-    const int lane = threadIdx.x % 32, warp_row = threadIdx.x / 128 * TILE / 2,
-              warp_column = threadIdx.x / 32 % 4 * TILE / 4;
-    const long long row_bytes = (long long)p.k * sizeof(typename T::Bits);
-    const int slices = (row_bytes + ROW_BYTES - 1) / ROW_BYTES;
-    const bool aligned = p.rows_are_aligned(sizeof(typename T::Bits));
-
-    // With block scales, `sum` holds one slice, which is one block, and `scaled` the rest.
-    float sum[MMA_ROWS][MMA_COLUMNS][4] = {}, scaled[MMA_ROWS][MMA_COLUMNS][4] = {};
-    follow_previous_kernel();
-#pragma unroll 1
-    for (int slice = 1 - STAGES; slice < slices; ++slice) {
-        wait_for_copies<STAGES - 2>();
-        __syncthreads();
-        if (const int ahead = slice + STAGES - 1; ahead < slices) {
-            u8* stage = shared + ahead % STAGES * 2 * SLICE_BYTES;
-            load_slice<TILE>(stage, p.a, tile.y * TILE, p.m, row_bytes, ahead, aligned);
-            load_slice<TILE>(stage + SLICE_BYTES, p.b, tile.x * TILE, p.n, row_bytes, ahead,
-                             aligned);
-        }
-        commit_copies();
-        if (slice < 0) continue;
-
-        const u32 a_slice = shared_address(shared) + slice % STAGES * 2 * SLICE_BYTES,
-                  b_slice = a_slice + SLICE_BYTES;
+// Adds one K block to the accumulators of the warp whose part of the tile starts at this row and
+// column.
+template <class T, int MMA_ROWS, int MMA_COLUMNS>
+TS_DEVICE void multiply_k_block(float (&acc)[MMA_ROWS][MMA_COLUMNS][4], u32 a_tile, u32 b_tile,
+                                int warp_row, int warp_column) {
+    const int lane = lane_index();
+    // fp8's conversions are too long to unroll.
 #pragma unroll(sizeof(typename T::Bits) == 1 ? 1 : 4)
-        for (int chunk = 0; chunk < 8; chunk += 2) {
-            uint4 b[MMA_COLUMNS / 2];
-            UNROLL for (int j = 0; j < MMA_COLUMNS / 2; ++j) b[j] = load_matrices(
-                b_slice + swizzled<ROW_BYTES>(warp_column + 16 * j + lane / 16 * 8 + lane % 8,
-                                              chunk + lane / 8 % 2));
-            UNROLL for (int i = 0; i < MMA_ROWS; ++i) {
-                const uint4 a =
-                    load_matrices(a_slice + swizzled<ROW_BYTES>(warp_row + 16 * i + lane % 16,
-                                                                chunk + lane / 16));
-                UNROLL for (int j = 0; j < MMA_COLUMNS / 2; ++j) {
-                    mma(T{}, sum[i][2 * j], a, b[j].x, b[j].y);
-                    mma(T{}, sum[i][2 * j + 1], a, b[j].z, b[j].w);
-                }
-            }
+    for (int vector = 0; vector < K_BLOCK_VECTORS; vector += MMA_K_BYTES / VECTOR_BYTES) {
+        // Each holds the fragments of two MMAs.
+        uint4 b[MMA_COLUMNS / 2];
+#pragma unroll
+        for (int j = 0; j < MMA_COLUMNS / 2; ++j) {
+            const int row = warp_column + 2 * MMA_N * j + lane / 16 * 8 + lane % 8;
+            b[j] = load_matrices(b_tile + swizzled<K_BLOCK_BYTES>(row, vector + lane / 8 % 2));
         }
-        UNROLL for (int i = 0; i < 2 * MMA_ROWS * BY_BLOCK; ++i) {
-            const size_t row = min(tile.y * TILE + warp_row + 8 * i + lane / 4, p.m - 1);
-            const float scale = p.a_scales[row * slices + slice] *
-                                p.b_scales[size_t(tile.x * TILE / 128) * slices + slice];
-            UNROLL for (int j = 0; j < 2 * MMA_COLUMNS; ++j) {
-                float& part = sum[i / 2][j / 2][i % 2 * 2 + j % 2];
-                scaled[i / 2][j / 2][i % 2 * 2 + j % 2] += part * scale, part = 0;
+#pragma unroll
+        for (int i = 0; i < MMA_ROWS; ++i) {
+            const int row = warp_row + MMA_M * i + lane % 16;
+            const uint4 a =
+                load_matrices(a_tile + swizzled<K_BLOCK_BYTES>(row, vector + lane / 16));
+#pragma unroll
+            for (int j = 0; j < MMA_COLUMNS / 2; ++j) {
+                mma(T{}, acc[i][2 * j], a, b[j].x, b[j].y);
+                mma(T{}, acc[i][2 * j + 1], a, b[j].z, b[j].w);
             }
         }
     }
+}
 
-    // Through shared memory, so that neighbouring threads store neighbouring outputs.
+// Stores the tile through shared memory, so that neighbouring threads write neighbouring outputs.
+template <class Out, int TILE, int MMA_ROWS, int MMA_COLUMNS>
+TS_DEVICE void store_tile(const Params& p, TileIndex tile,
+                          const float (&acc)[MMA_ROWS][MMA_COLUMNS][4], float* staged, int warp_row,
+                          int warp_column) {
+    // The padding keeps a warp's rows in different banks.
     constexpr int PITCH = TILE + 8;
-    static_assert(TILE * PITCH * sizeof(float) <= STAGES * 2 * SLICE_BYTES);
-    float* sums = (float*)shared;
+    static_assert(TILE * PITCH * sizeof(float) <= STAGES * 2 * TILE * K_BLOCK_BYTES,
+                  "the tile fits in the stages");
+    const int lane = lane_index();
+
     __syncthreads();
-    UNROLL for (int i = 0; i < 2 * MMA_ROWS; ++i) {
-        UNROLL for (int j = 0; j < MMA_COLUMNS; ++j) {
-            const float* pair = (BY_BLOCK ? scaled : sum)[i / 2][j] + i % 2 * 2;
-            (float2&)
-                sums[(warp_row + 8 * i + lane / 4) * PITCH + warp_column + 8 * j + lane % 4 * 2] = {
-                    pair[0], pair[1]};
+#pragma unroll
+    for (int i = 0; i < 2 * MMA_ROWS; ++i) {
+        const int row = warp_row + 8 * i + lane / 4;
+#pragma unroll
+        for (int j = 0; j < MMA_COLUMNS; ++j) {
+            const float* pair = acc[i / 2][j] + i % 2 * 2;
+            reinterpret_cast<float2&>(
+                staged[row * PITCH + warp_column + MMA_N * j + lane % 4 * 2]) = {pair[0], pair[1]};
         }
     }
     __syncthreads();
 #pragma unroll 2
-    for (int at = threadIdx.x; at < TILE * TILE; at += THREADS)
-        p.store<Out>(tile.y * TILE + at / TILE, tile.x * TILE + at % TILE,
-                     sums[at / TILE * PITCH + at % TILE]);
+    for (int at = threadIdx.x; at < TILE * TILE; at += THREADS) {
+        const int row = at / TILE;
+        const int column = at % TILE;
+        p.store<Out>(tile.row * TILE + row, tile.column * TILE + column,
+                     staged[row * PITCH + column]);
+    }
 }
 
-#define KERNEL(name, T, TILE, BY_BLOCK)                                                         \
+template <class T, int TILE, bool BLOCK_SCALES>
+TS_DEVICE void mma_mm(const Params& batch) {
+    constexpr int MMA_ROWS = TILE / WARP_ROWS / MMA_M;
+    constexpr int MMA_COLUMNS = TILE / WARP_COLUMNS / MMA_N;
+    // A stage is a tile of A and then one of B.
+    constexpr int TILE_BYTES = TILE * K_BLOCK_BYTES;
+    constexpr int STAGE_BYTES = 2 * TILE_BYTES;
+    static_assert(MMA_COLUMNS % 2 == 0, "one ldmatrix loads B for two MMAs");
+    static_assert(SCALE_BLOCK % TILE == 0, "a tile has one scale of B per K block");
+    extern __shared__ __align__(128) u8 shared[];
+
+    const u32 tile_rows = ceil_div(batch.m, TILE);
+    const u32 tile_columns = ceil_div(batch.n, TILE);
+    const Params p = batch.select_batch<T>(blockIdx.x / (tile_rows * tile_columns));
+    const TileIndex tile =
+        grouped_tile(blockIdx.x % (tile_rows * tile_columns), tile_rows, tile_columns);
+    const int lane = lane_index();
+    const int warp_row = warp_index() / WARP_COLUMNS * TILE / WARP_ROWS;
+    const int warp_column = warp_index() % WARP_COLUMNS * TILE / WARP_COLUMNS;
+    const i64 row_bytes = i64(p.k) * sizeof(typename T::Bits);
+    const int k_blocks = (row_bytes + K_BLOCK_BYTES - 1) / K_BLOCK_BYTES;
+    const bool is_aligned = p.rows_are_aligned(sizeof(typename T::Bits));
+
+    // With block scales, `acc` holds one K block, and `scaled` the sum of the earlier ones.
+    float acc[MMA_ROWS][MMA_COLUMNS][4] = {};
+    float scaled[MMA_ROWS][MMA_COLUMNS][4] = {};
+    follow_previous_kernel();
+    // The rounds before K block 0 only fill the pipeline.
+#pragma unroll 1
+    for (int k_block = 1 - STAGES; k_block < k_blocks; ++k_block) {
+        wait_for_copies<STAGES - 2>();
+        __syncthreads();
+        if (const int ahead = k_block + STAGES - 1; ahead < k_blocks) {
+            u8* stage = shared + ahead % STAGES * STAGE_BYTES;
+            load_tile<TILE>(stage, p.a, tile.row * TILE, p.m, row_bytes, ahead, is_aligned);
+            load_tile<TILE>(stage + TILE_BYTES, p.b, tile.column * TILE, p.n, row_bytes, ahead,
+                            is_aligned);
+        }
+        commit_copies();
+        if (k_block < 0) continue;
+
+        const u32 a_tile = shared_address(shared) + k_block % STAGES * STAGE_BYTES;
+        multiply_k_block<T>(acc, a_tile, a_tile + TILE_BYTES, warp_row, warp_column);
+
+        if constexpr (BLOCK_SCALES) {
+#pragma unroll
+            for (int i = 0; i < 2 * MMA_ROWS; ++i) {
+                const size_t row = min(tile.row * TILE + warp_row + 8 * i + lane / 4, p.m - 1);
+                const size_t b_block = tile.column * TILE / SCALE_BLOCK;
+                const float scale =
+                    p.a_scales[row * k_blocks + k_block] * p.b_scales[b_block * k_blocks + k_block];
+#pragma unroll
+                for (int j = 0; j < 2 * MMA_COLUMNS; ++j) {
+                    const int element = i % 2 * 2 + j % 2;
+                    scaled[i / 2][j / 2][element] += acc[i / 2][j / 2][element] * scale;
+                    acc[i / 2][j / 2][element] = 0;
+                }
+            }
+        }
+    }
+
+    store_tile<typename T::Out, TILE>(p, tile, BLOCK_SCALES ? scaled : acc,
+                                      reinterpret_cast<float*>(shared), warp_row, warp_column);
+}
+
+#define KERNEL(name, T, TILE, BLOCK_SCALES)                                                     \
     extern "C" __global__ void __launch_bounds__(THREADS, 2) mma_mm_##name##_##TILE(Params p) { \
-        mma_mm<T, TILE, BY_BLOCK>(p);                                                           \
+        mma_mm<T, TILE, BLOCK_SCALES>(p);                                                       \
     }
 
 KERNEL(fp16, Fp16, 64, false)

@@ -1,143 +1,219 @@
 // GEMM for at most 16 rows, where the time is that of reading B once.
 //
 // A block owns up to 32 whole rows of B, so that even a small N keeps every SM loading, and no sums
-// cross blocks. Its warps take turns along K, and each streams its chunks through a ring of its
-// own, of 2, 3 or 4 stages.
+// cross blocks. Its warps take K blocks in turn, and each streams them through a ring of its own,
+// of 2, 3 or 4 stages. A stage holds the K block of the rows of B, and then of A.
 // module: skinny sm_80 sm_89 sm_90
 
-#include "../../../cuda/include/sm80.cuh"
+#include <tokenspeed/async_copy.cuh>
+#include <tokenspeed/cache.cuh>
+#include <tokenspeed/dependent_launch.cuh>
+#include <tokenspeed/mma.cuh>
+#include <tokenspeed/swizzle.cuh>
+
 #include "params.cuh"
 #include "staging.cuh"
 
-constexpr int MAX_ROWS = 32, CHUNK_BYTES = 256;
+constexpr int MAX_B_ROWS = 32;
+constexpr int MAX_B_FRAGMENTS = MAX_B_ROWS / MMA_M;
+// What a K block has of each row.
+constexpr int K_BLOCK_BYTES = 256;
+constexpr int K_BLOCK_VECTORS = K_BLOCK_BYTES / VECTOR_BYTES;
+// A block has 4, 8 or 16 warps.
+constexpr int MIN_WARPS = 4;
+constexpr int MAX_WARPS = 16;
+// In floats, between the rows of a warp's partial sums. The padding avoids bank conflicts.
+constexpr int PARTIAL_PITCH = MAX_B_ROWS + 4;
 
-// Half a warp per row. cp.async runs at half its rate unless 128 bytes land on one line, so rows
-// are swizzled and not padded.
-template <int MOST_ROWS, class... Policy>
-INLINE void copy_chunk(u32 to, const u8* matrix, int rows, size_t row_bytes, u32 chunk,
-                       Policy... policy) {
-    const int piece = threadIdx.x % 16, half = threadIdx.x / 16 % 2;
-    const u32 offset = chunk * CHUNK_BYTES + 16 * piece;
-    const u8* from = matrix + half * row_bytes + (offset < row_bytes ? offset : 0);
-    UNROLL for (int row = 0; row < MOST_ROWS; row += 2, from += 2 * row_bytes) {
-        if ((row == 2 || row % 8 == 0) && row >= rows) return;
-        if (row + half < rows)
-            copy_async(to + (swizzled<CHUNK_BYTES>(half, piece) ^ row % 8 * 16) + row * CHUNK_BYTES,
-                       from, offset < row_bytes, policy...);
+static_assert(MAX_B_ROWS == WARP_SIZE, "each lane finishes one column of the output");
+static_assert(2 * K_BLOCK_VECTORS == WARP_SIZE, "half a warp copies a row");
+static_assert(PARTIAL_PITCH * sizeof(float) <= K_BLOCK_BYTES,
+              "a warp's ring has room for its sums");
+
+// Copies one K block of `rows` rows, under a cache policy if one is given. cp.async runs at half
+// its rate unless 128 bytes land on one line, so rows are swizzled and not padded.
+template <int MAX_ROWS, class... Policy>
+TS_DEVICE void copy_k_block(u32 tile, const u8* matrix, int rows, size_t row_bytes, u32 k_block,
+                            Policy... policy) {
+    const int vector = threadIdx.x % K_BLOCK_VECTORS;
+    const int half_warp = threadIdx.x / K_BLOCK_VECTORS % 2;
+    const u32 offset = k_block * K_BLOCK_BYTES + VECTOR_BYTES * vector;
+    const bool is_inside = offset < row_bytes;
+    const u8* from = matrix + half_warp * row_bytes + (is_inside ? offset : 0);
+#pragma unroll
+    for (int row = 0; row < MAX_ROWS; row += 2) {
+        // A branch at every row would cost more than the predicated copies that it skips.
+        const bool may_stop = row == 2 || row % 8 == 0;
+        if (may_stop && row >= rows) return;
+        // swizzled(row + half_warp, vector), with the lane's part apart from the constant one.
+        const u32 in_row_pair =
+            swizzled<K_BLOCK_BYTES>(half_warp, vector) ^ (row % SWIZZLE_ROWS * VECTOR_BYTES);
+        if (row + half_warp < rows)
+            copy_async(tile + in_row_pair + row * K_BLOCK_BYTES, from, is_inside, policy...);
+        from += 2 * row_bytes;
     }
 }
 
-// A group of 16 rows of B are the rows of an MMA, and 8 rows of A its columns. Rows that do not
-// exist repeat the last one, and their sums are not stored.
-template <class T, int GROUPS, int HALVES>
-INLINE void multiply_chunk(float (&sum)[2][HALVES][4], u32 stage, int rows, int m) {
-    const int lane = threadIdx.x % 32;
+// The operands swap places: 16 rows of B are the rows of an MMA, and 8 rows of A its columns. Rows
+// that do not exist repeat the last one, and their sums are not stored.
+template <class T, int B_FRAGMENTS, int A_FRAGMENTS>
+TS_DEVICE void multiply_k_block(float (&acc)[MAX_B_FRAGMENTS][A_FRAGMENTS][4], u32 stage,
+                                int b_rows, int a_rows) {
+    const int lane = lane_index();
+    // Without sm_89's instructions, fp8's conversions are too long to unroll.
 #pragma unroll(sizeof(typename T::Bits) == 1 && __CUDA_ARCH__ < 890 ? 1 : 2)
-    for (int byte = 0; byte < CHUNK_BYTES; byte += 64) {
-        uint4 a[HALVES], first[GROUPS], second[GROUPS];
-        UNROLL for (int h = 0; h < HALVES; ++h) a[h] =
-            load_matrices(stage + rows * CHUNK_BYTES +
-                          (swizzled<CHUNK_BYTES>(min(8 * h + lane % 8, m - 1), lane / 8) ^ byte));
-        UNROLL for (int g = 0; g < GROUPS; ++g) {
-            const u32 at =
-                swizzled<CHUNK_BYTES>(min(16 * g + lane % 16, rows - 1), lane / 16) ^ byte;
-            first[g] = load_matrices(stage + at), second[g] = load_matrices(stage + (at ^ 32));
+    for (int byte = 0; byte < K_BLOCK_BYTES; byte += 2 * MMA_K_BYTES) {
+        // Two steps along K: each of `a` has both.
+        uint4 a[A_FRAGMENTS];
+        uint4 b_first[B_FRAGMENTS];
+        uint4 b_second[B_FRAGMENTS];
+#pragma unroll
+        for (int j = 0; j < A_FRAGMENTS; ++j) {
+            const int row = min(MMA_N * j + lane % 8, a_rows - 1);
+            a[j] = load_matrices(stage + b_rows * K_BLOCK_BYTES +
+                                 (swizzled<K_BLOCK_BYTES>(row, lane / 8) ^ byte));
         }
-        UNROLL for (int i = 0; i < GROUPS * HALVES; ++i) mma(
-            T{}, sum[i % GROUPS][i / GROUPS], first[i % GROUPS], a[i / GROUPS].x, a[i / GROUPS].y);
-        UNROLL for (int i = 0; i < GROUPS * HALVES; ++i) mma(
-            T{}, sum[i % GROUPS][i / GROUPS], second[i % GROUPS], a[i / GROUPS].z, a[i / GROUPS].w);
+#pragma unroll
+        for (int i = 0; i < B_FRAGMENTS; ++i) {
+            const int row = min(MMA_M * i + lane % 16, b_rows - 1);
+            const u32 offset = swizzled<K_BLOCK_BYTES>(row, lane / 16) ^ byte;
+            b_first[i] = load_matrices(stage + offset);
+            b_second[i] = load_matrices(stage + (offset ^ MMA_K_BYTES));
+        }
+        // All first steps go before all second ones, so that neighbouring MMAs are independent.
+#pragma unroll
+        for (int j = 0; j < A_FRAGMENTS; ++j) {
+#pragma unroll
+            for (int i = 0; i < B_FRAGMENTS; ++i) mma(T{}, acc[i][j], b_first[i], a[j].x, a[j].y);
+        }
+#pragma unroll
+        for (int j = 0; j < A_FRAGMENTS; ++j) {
+#pragma unroll
+            for (int i = 0; i < B_FRAGMENTS; ++i) mma(T{}, acc[i][j], b_second[i], a[j].z, a[j].w);
+        }
     }
 }
 
-// HALVES is 2 if M > 8.
-template <class T, int HALVES>
-INLINE void skinny_mm(const Params& all, const Staging& staging) {
-    using Out = typename T::Out;
-    extern __shared__ __align__(128) u8 shared[];
-    const Params p = all.matrix<T>(blockIdx.y);
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
-    const int column0 = blockIdx.x * staging.rows, rows = min(staging.rows, p.n - column0);
-    const size_t row_bytes = size_t(p.k) * sizeof(typename T::Bits);
-    const int chunks = (row_bytes + CHUNK_BYTES - 1) / CHUNK_BYTES,
-              lead = (staging.stages - 1) * warps;
-    const u32 stage_bytes = (rows + p.m) * CHUNK_BYTES, ring_bytes = staging.stages * stage_bytes;
-    const u32 ring = shared_address(shared) + warp * ring_bytes;
-    const u8* b = p.b + column0 * row_bytes;
+TS_DEVICE void wait_for_oldest_stage(int stages) {
+    if (stages == 2) {
+        wait_for_copies<1>();
+    } else if (stages == 3) {
+        wait_for_copies<2>();
+    } else {
+        wait_for_copies<3>();
+    }
+}
 
-    if (staging.prefetch_bytes && threadIdx.x < rows)
+template <class T, int MAX_M>
+TS_DEVICE void skinny_mm(const Params& batch, const Staging& staging) {
+    using Out = typename T::Out;
+    constexpr int A_FRAGMENTS = MAX_M / MMA_N;
+    extern __shared__ __align__(128) u8 shared[];
+
+    const Params p = batch.select_batch<T>(blockIdx.y);
+    const int lane = lane_index();
+    const int warp = warp_index();
+    const int warps = blockDim.x / WARP_SIZE;
+    const int first_column = blockIdx.x * staging.rows;
+    const int b_rows = min(staging.rows, p.n - first_column);
+    const size_t row_bytes = size_t(p.k) * sizeof(typename T::Bits);
+    const int k_blocks = (row_bytes + K_BLOCK_BYTES - 1) / K_BLOCK_BYTES;
+    // How many K blocks the copies are ahead of the products.
+    const int lead = (staging.stages - 1) * warps;
+    const u32 stage_bytes = (b_rows + p.m) * K_BLOCK_BYTES;
+    const u32 ring_bytes = staging.stages * stage_bytes;
+    const u32 ring = shared_address(shared) + warp * ring_bytes;
+    const u8* b = p.b + first_column * row_bytes;
+
+    if (staging.prefetch_bytes && threadIdx.x < b_rows) {
         prefetch_to_l2(b + threadIdx.x * row_bytes, min(row_bytes, size_t(staging.prefetch_bytes)));
+    }
     wait_for_previous_kernel();
 
     // B passes through without pushing the small tensors of the kernels around this one out of L2.
-    const u64 policy = evict_first();
-    float sum[2][HALVES][4] = {}, row_factor, column_factor, bias;
-    u32 stage = 0;  // the one to fill; the next is the one to multiply
+    const u64 b_policy = evict_first();
+    float acc[MAX_B_FRAGMENTS][A_FRAGMENTS][4] = {};
+    // Each lane holds those of one row and one column.
+    float row_factor;
+    float column_factor;
+    float bias;
+    // The stage to fill. The next in the ring is the one to multiply.
+    u32 stage_offset = 0;
 #pragma unroll 1
-    for (int chunk = warp - lead; chunk < chunks; chunk += warps) {
-        if (chunk + lead < chunks) {
-            copy_chunk<MAX_ROWS>(ring + stage, b, rows, row_bytes, chunk + lead, policy);
-            copy_chunk<8 * HALVES>(ring + stage + rows * CHUNK_BYTES, p.a, p.m, row_bytes,
-                                   chunk + lead);
+    for (int k_block = warp - lead; k_block < k_blocks; k_block += warps) {
+        if (const int ahead = k_block + lead; ahead < k_blocks) {
+            const u32 stage = ring + stage_offset;
+            copy_k_block<MAX_B_ROWS>(stage, b, b_rows, row_bytes, ahead, b_policy);
+            copy_k_block<MAX_M>(stage + b_rows * K_BLOCK_BYTES, p.a, p.m, row_bytes, ahead);
         }
         commit_copies();
-        stage = stage + stage_bytes == ring_bytes ? 0 : stage + stage_bytes;
-        // These come from memory too, and do so while the first chunks are on their way.
-        if (chunk == warp - warps)
-            bias = p.column_bias<Out>(column0 + lane),
-            column_factor = p.column_factor(column0 + lane), row_factor = p.row_factor(lane);
+        stage_offset = stage_offset + stage_bytes == ring_bytes ? 0 : stage_offset + stage_bytes;
+
+        // The epilogue's terms are loaded while the first K blocks are on their way.
+        const bool has_filled_ring = k_block == warp - warps;
+        if (has_filled_ring) {
+            bias = p.column_bias<Out>(first_column + lane);
+            column_factor = p.column_factor(first_column + lane);
+            row_factor = p.row_factor(lane);
+        }
         // No earlier, or what the next kernel prefetches would leave L2 before it is used.
-        if (chunk + lead + warps >= chunks) let_next_kernel_start();
-        if (chunk < 0) continue;
-        if (staging.stages == 2)
-            wait_for_copies<1>();
-        else if (staging.stages == 3)
-            wait_for_copies<2>();
-        else
-            wait_for_copies<3>();
+        const bool has_issued_all_copies = k_block + lead + warps >= k_blocks;
+        if (has_issued_all_copies) let_next_kernel_start();
+        if (k_block < 0) continue;
+
+        wait_for_oldest_stage(staging.stages);
         __syncwarp();
-        if (rows > 16)
-            multiply_chunk<T, 2>(sum, ring + stage, rows, p.m);
-        else
-            multiply_chunk<T, 1>(sum, ring + stage, rows, p.m);
+        if (b_rows > MMA_M) {
+            multiply_k_block<T, 2>(acc, ring + stage_offset, b_rows, p.m);
+        } else {
+            multiply_k_block<T, 1>(acc, ring + stage_offset, b_rows, p.m);
+        }
         __syncwarp();
     }
 
-    // A warp's ring has room for its sums, in rows of 36 floats.
-    UNROLL for (int i = 0; i < 8 * HALVES; ++i) {
-        const int g = i / 4 % 2, h = i / 8, row = 8 * h + lane % 4 * 2 + i % 2;
-        if (row < p.m)
-            ((float*)(shared + warp * ring_bytes))[36 * row + 16 * g + i / 2 % 2 * 8 + lane / 4] =
-                sum[g][h][i % 4];
+    // Each warp leaves its partial sums in its own ring.
+    const auto partials_of = [&](int owner) {
+        return reinterpret_cast<float*>(shared + owner * ring_bytes);
+    };
+#pragma unroll
+    for (int j = 0; j < A_FRAGMENTS; ++j) {
+#pragma unroll
+        for (int i = 0; i < MAX_B_FRAGMENTS; ++i) {
+#pragma unroll
+            for (int element = 0; element < 4; ++element) {
+                const int row = MMA_N * j + lane % 4 * 2 + element % 2;
+                const int column = MMA_M * i + element / 2 * 8 + lane / 4;
+                if (row < p.m) partials_of(warp)[PARTIAL_PITCH * row + column] = acc[i][j][element];
+            }
+        }
     }
     __syncthreads();
 #pragma unroll 1
     for (int row = warp; row < p.m; row += warps) {
         float total = 0;
 #pragma unroll 1
-        for (int w = 0; w < warps; w += 4) {
-            UNROLL for (int i = 0; i < 4; ++i) total +=
-                ((const float*)(shared + (w + i) * ring_bytes))[36 * row + lane];
+        for (int first_warp = 0; first_warp < warps; first_warp += MIN_WARPS) {
+#pragma unroll
+            for (int i = 0; i < MIN_WARPS; ++i)
+                total += partials_of(first_warp + i)[PARTIAL_PITCH * row + lane];
         }
-        total = total * __shfl_sync(~0u, row_factor, row) * column_factor + bias;
-        if (lane < rows) ((u16*)p.out)[size_t(row) * p.n + column0 + lane] = Out::narrow(total);
+        total = total * __shfl_sync(ALL_LANES, row_factor, row) * column_factor + bias;
+        if (lane < b_rows) p.out_row<Out>(row)[first_column + lane] = Out::narrow(total);
     }
 }
 
-// A block has 4, 8 or 16 warps.
-#define KERNEL(name, T, M)                                  \
-    extern "C" __global__ void __launch_bounds__(512, 1)    \
-        skinny_mm_##name##_##M(Params p, Staging staging) { \
-        skinny_mm<T, M / 8>(p, staging);                    \
+#define KERNEL(name, T, MAX_M)                                            \
+    extern "C" __global__ void __launch_bounds__(MAX_WARPS* WARP_SIZE, 1) \
+        skinny_mm_##name##_##MAX_M(Params p, Staging staging) {           \
+        skinny_mm<T, MAX_M>(p, staging);                                  \
     }
 
-// Only fp8 gains from the instructions of sm_89. Without them its conversions are so long that one
-// kernel has to do.
-KERNEL(fp8, Fp8, 16)
-#if __CUDA_ARCH__ >= 890
-KERNEL(fp8, Fp8, 8)
-#endif
 KERNEL(fp16, Fp16, 8)
 KERNEL(fp16, Fp16, 16)
 KERNEL(bf16, Bf16, 8)
 KERNEL(bf16, Bf16, 16)
+KERNEL(fp8, Fp8, 16)
+// Without sm_89's instructions, fp8's conversions are so long that one kernel has to do.
+#if __CUDA_ARCH__ >= 890
+KERNEL(fp8, Fp8, 8)
+#endif

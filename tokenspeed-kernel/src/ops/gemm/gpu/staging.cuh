@@ -1,8 +1,9 @@
-// How a block of a bandwidth-bound kernel streams its rows of B. staging.rs fills it.
+// How a block of a bandwidth-bound kernel streams its rows of B.
 #pragma once
 
+// `Staging` of staging.rs.
 struct Staging {
     int rows;  // per block
     int stages;
-    int prefetch_bytes;  // of each row, while the previous kernel runs
+    int prefetch_bytes;  // of each row, into L2, while the previous kernel runs
 };

@@ -1,108 +1,159 @@
 // fp8 GEMM for at most 16 rows on Hopper. Unlike `mma`, a wgmma takes fp8 as it is. The operands
 // swap places, so that rows of B fill its 64 rows and the rows of A are its 16 columns.
 //
-// A block owns up to 64 whole rows of B. Two threads feed the copy engine, and one warpgroup
-// multiplies.
+// A block owns up to 64 whole rows of B. One warpgroup multiplies, and two producers issue the TMA
+// loads.
 // module: swapped sm_90a
 
-#include "../../../cuda/include/sm90.cuh"
+#include <tokenspeed/cache.cuh>
+#include <tokenspeed/dependent_launch.cuh>
+#include <tokenspeed/tma.cuh>
+#include <tokenspeed/wgmma.cuh>
+
 #include "params.cuh"
 #include "staging.cuh"
 
-// A stage has SLICES slices, each ROW_BYTES of every row of B and then of A.
-constexpr int ROW_BYTES = 128, SLICES = 4, MAX_STAGES = 6;
-constexpr int MAX_M = 16, SUMS = MAX_M / 2;
+// In elements, and so in bytes.
+constexpr int BLOCK_K = SWIZZLE_BYTES;
+// A stage holds this many K blocks, each of every row of B and then of A.
+constexpr int STAGE_K_BLOCKS = 4;
+constexpr int STAGE_K = STAGE_K_BLOCKS * BLOCK_K;
+constexpr int MAX_STAGES = 6;
+constexpr int MAX_M = 16;
+constexpr int ACCUMULATORS = WGMMA_M * MAX_M / WARPGROUP_SIZE;
 
-extern "C" __global__ void __launch_bounds__(192)
-    swapped_mm_fp8(const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b,
+// The consumer warpgroup comes first.
+constexpr int B_PRODUCER_WARP = WARPGROUP_WARPS;
+constexpr int PRODUCERS = 2;
+constexpr int THREADS = WARPGROUP_SIZE + PRODUCERS * WARP_SIZE;
+
+static_assert(MAX_M % SWIZZLE_ROWS == 0, "every tile starts on a whole swizzle pattern");
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    swapped_mm_fp8(const __grid_constant__ TensorMap a_map, const __grid_constant__ TensorMap b_map,
                    const __grid_constant__ Params p, const __grid_constant__ Staging staging) {
     extern __shared__ u8 shared[];
     __shared__ u64 barriers[MAX_STAGES][2];
-    const auto filled = [](int stage) { return Barrier{shared_address(barriers[stage])}; };
-    const auto drained = [](int stage) { return Barrier{shared_address(barriers[stage] + 1)}; };
-    const int lane = threadIdx.x % 32, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-    // The last block moves back into the matrix. Both blocks that then cover an output store the
-    // same value.
-    const int column0 = min(int(blockIdx.x) * staging.rows, p.n - staging.rows);
-    const u32 b_bytes = ceil_div(staging.rows, 8) * 8 * ROW_BYTES,
-              slice_bytes = b_bytes + MAX_M * ROW_BYTES;
-    const u32 ring = (shared_address(shared) + 1023) & ~1023u;
-    const auto slice_of = [&](int stage, int slice) {
-        return ring + (stage * SLICES + slice) * slice_bytes;
+    const auto full_barrier = [](int stage) {
+        return Barrier{shared_address(&barriers[stage][0])};
+    };
+    const auto empty_barrier = [](int stage) {
+        return Barrier{shared_address(&barriers[stage][1])};
     };
 
-    if (warp >= 4 && lane == 0) prefetch(warp == 4 ? b : a);
-    if (threadIdx.x < staging.stages)
-        filled(threadIdx.x).init(2), drained(threadIdx.x).init(4), fence_barrier_init();
-    if (staging.prefetch_bytes && threadIdx.x < staging.rows)
-        prefetch_to_l2(p.b + size_t(column0 + threadIdx.x) * p.k, min(p.k, staging.prefetch_bytes));
+    const int lane = lane_index();
+    const int warp = uniform_warp_index();
+    const bool is_producer = warp >= WARPGROUP_WARPS;
+    const bool loads_b = warp == B_PRODUCER_WARP;
+    // The last block moves back into the matrix. Both blocks that then cover an output store the
+    // same value.
+    const int first_column = min(int(blockIdx.x) * staging.rows, p.n - staging.rows);
+    const u32 b_tile_bytes = ceil_div(staging.rows, SWIZZLE_ROWS) * SWIZZLE_ROWS * BLOCK_K;
+    const u32 k_block_bytes = b_tile_bytes + MAX_M * BLOCK_K;
+    const u32 ring = align_for_swizzle(shared);
+    const auto b_tile_of = [&](int stage, int k_block) {
+        return ring + (stage * STAGE_K_BLOCKS + k_block) * k_block_bytes;
+    };
+
+    // None of this depends on the previous kernel.
+    if (is_producer && lane == 0) prefetch_tensor_map(loads_b ? b_map : a_map);
+    if (threadIdx.x < staging.stages) {
+        full_barrier(threadIdx.x).init(PRODUCERS);
+        empty_barrier(threadIdx.x).init(WARPGROUP_WARPS);
+        fence_barrier_init();
+    }
+    if (staging.prefetch_bytes && threadIdx.x < staging.rows) {
+        prefetch_to_l2(p.b + size_t(first_column + threadIdx.x) * p.k,
+                       min(p.k, staging.prefetch_bytes));
+    }
     __syncthreads();
     wait_for_previous_kernel();
 
-    Cursor cursor;
-    if (warp >= 4) {
+    PipelineState pipeline;
+    if (is_producer) {
         if (!elect_one()) return;
         // B passes through without pushing the small tensors of the kernels around this one out of
         // L2. Every block reads A, which any policy slows, even the normal one.
-        const bool is_b = warp == 4;
-        const u64 policy = evict_first();
+        const u64 b_policy = evict_first();
 #pragma unroll 1
-        for (int k = 0; k < p.k; k += SLICES * ROW_BYTES, cursor.advance(staging.stages)) {
-            drained(cursor.stage).wait(cursor.parity ^ 1);
-            filled(cursor.stage).arrive_expecting(SLICES * ROW_BYTES * (is_b ? staging.rows : p.m));
-            UNROLL for (int i = 0; i < SLICES; ++i) {
-                const u32 slice = slice_of(cursor.stage, i);
-                if (is_b)
-                    load_box(slice, b, {k + i * ROW_BYTES, column0, 0}, filled(cursor.stage),
-                             policy);
-                else
-                    load_box(slice + b_bytes, a, {k + i * ROW_BYTES, 0, 0}, filled(cursor.stage));
+        for (int k = 0; k < p.k; k += STAGE_K) {
+            empty_barrier(pipeline.stage).wait(pipeline.parity ^ 1);
+            const Barrier full = full_barrier(pipeline.stage);
+            full.arrive_and_expect(STAGE_K * (loads_b ? staging.rows : p.m));
+#pragma unroll
+            for (int i = 0; i < STAGE_K_BLOCKS; ++i) {
+                const u32 b_tile = b_tile_of(pipeline.stage, i);
+                if (loads_b) {
+                    tma_load(b_tile, b_map, {k + i * BLOCK_K, first_column, 0}, full, b_policy);
+                } else {
+                    tma_load(b_tile + b_tile_bytes, a_map, {k + i * BLOCK_K, 0, 0}, full);
+                }
             }
+            pipeline.advance(staging.stages);
         }
         return;
     }
 
-    // A lane holds two columns of the output, eight apart, in two rows of every eight.
-    const auto row_of = [&](int sum) { return sum / 4 * 8 + lane % 4 * 2 + sum % 2; };
-    const auto column_of = [&](int sum) { return 16 * warp + lane / 4 + sum / 2 % 2 * 8; };
+    // Where accumulator i lies in the output. A lane has two columns, eight apart, in two rows of
+    // every eight.
+    const auto row_of = [&](int i) { return i / 4 * 8 + lane % 4 * 2 + i % 2; };
+    const auto column_of = [&](int i) { return MMA_M * warp + lane / 4 + i / 2 % 2 * 8; };
     const float row_factor = p.row_factor(lane);
-    float sum[SUMS] = {}, column_factors[2], biases[2];
-    UNROLL for (int i = 0; i < 2; ++i) column_factors[i] =
-        p.column_factor(column0 + column_of(2 * i)),
-                                       biases[i] = p.column_bias<Bf16>(column0 + column_of(2 * i));
+    float column_factors[2];
+    float biases[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+        const int column = first_column + column_of(2 * half);
+        column_factors[half] = p.column_factor(column);
+        biases[half] = p.column_bias<Bf16>(column);
+    }
 
-    // Rows past those that were loaded hold anything, and their sums are not stored. fp8 tensor
-    // cores add with few bits, so each slice has sums of its own.
+    // Rows past those that were loaded hold anything, and their sums are not stored.
+    float acc[ACCUMULATORS] = {};
     int k = 0;
 #pragma unroll 1
     do {
         // No earlier, or what the next kernel prefetches would leave L2 before it is used.
-        if (p.k - k <= staging.stages * SLICES * ROW_BYTES) let_next_kernel_start();
-        float parts[SLICES][SUMS];
-        filled(cursor.stage).wait(cursor.parity);
-        wgmma_begin();
-        UNROLL for (int step = 0; step < ROW_BYTES / 32; ++step) {
-            UNROLL for (int i = 0; i < SLICES; ++i) {
-                const u32 slice = slice_of(cursor.stage, i);
-                wgmma(Fp8{}, parts[i], describe_tile(slice) + 2 * step,
-                      describe_tile(slice + b_bytes) + 2 * step, step > 0);
+        const bool rest_is_in_ring = p.k - k <= staging.stages * STAGE_K;
+        if (rest_is_in_ring) let_next_kernel_start();
+
+        // fp8 tensor cores add with few bits, so each K block has accumulators of its own.
+        float partials[STAGE_K_BLOCKS][ACCUMULATORS];
+        full_barrier(pipeline.stage).wait(pipeline.parity);
+        wgmma_fence();
+#pragma unroll
+        for (int step = 0; step < BLOCK_K / MMA_K_BYTES; ++step) {
+            const int offset = descriptor_offset(step * MMA_K_BYTES);
+#pragma unroll
+            for (int i = 0; i < STAGE_K_BLOCKS; ++i) {
+                const u32 b_tile = b_tile_of(pipeline.stage, i);
+                const u32 a_tile = b_tile + b_tile_bytes;
+                wgmma(Fp8{}, partials[i], k_major_descriptor(b_tile) + offset,
+                      k_major_descriptor(a_tile) + offset, step > 0);
             }
         }
         wgmma_commit();
         wgmma_wait<0>();
-        if (lane == 0) drained(cursor.stage).arrive();
-        cursor.advance(staging.stages);
-        UNROLL for (auto& part : parts) {
-            pin(part);
-            UNROLL for (int i = 0; i < SUMS; ++i) sum[i] += part[i];
-        }
-    } while ((k += SLICES * ROW_BYTES) < p.k);
+        if (lane == 0) empty_barrier(pipeline.stage).arrive();
+        pipeline.advance(staging.stages);
 
-    UNROLL for (int i = 0; i < SUMS; ++i) {
+#pragma unroll
+        for (auto& partial : partials) {
+            fence_registers(partial);
+#pragma unroll
+            for (int i = 0; i < ACCUMULATORS; ++i) acc[i] += partial[i];
+        }
+        k += STAGE_K;
+    } while (k < p.k);
+
+#pragma unroll
+    for (int i = 0; i < ACCUMULATORS; ++i) {
+        const int half = i / 2 % 2;
         const float value =
-            sum[i] * __shfl_sync(~0u, row_factor, row_of(i)) * column_factors[i / 2 % 2] +
-            biases[i / 2 % 2];
-        if (row_of(i) < p.m && column_of(i) < staging.rows)
-            ((u16*)p.out)[size_t(row_of(i)) * p.n + column0 + column_of(i)] = Bf16::narrow(value);
+            acc[i] * __shfl_sync(ALL_LANES, row_factor, row_of(i)) * column_factors[half] +
+            biases[half];
+        if (row_of(i) < p.m && column_of(i) < staging.rows) {
+            p.out_row<Bf16>(row_of(i))[first_column + column_of(i)] = Bf16::narrow(value);
+        }
     }
 }
