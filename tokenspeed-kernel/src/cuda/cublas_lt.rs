@@ -16,6 +16,10 @@ pub const LIBRARY: LibrarySpec = LibrarySpec {
 
 pub type Raw = *mut c_void;
 
+/// Values of `cublasStatus_t`.
+pub const INVALID_VALUE: i32 = 7;
+const NOT_SUPPORTED: i32 = 15;
+
 /// `cublasLtMatmulHeuristicResult_t`.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -59,7 +63,6 @@ pub fn api() -> Result<&'static Api> {
 
 impl Api {
     pub fn check(&self, call: &'static str, code: i32) -> Result<()> {
-        const NOT_SUPPORTED: i32 = 15;
         match code {
             0 => Ok(()),
             NOT_SUPPORTED => Err(Error::unsupported(

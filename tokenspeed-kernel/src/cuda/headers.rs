@@ -26,6 +26,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "rows.cuh",
     "swizzle.cuh",
     "sync.cuh",
+    "tensors.cuh",
     "tma.cuh",
     "wgmma.cuh",
 ];

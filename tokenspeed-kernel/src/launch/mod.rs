@@ -33,10 +33,12 @@
 mod params;
 mod rows;
 mod tensor_map;
+mod tensors;
 
 pub use params::{CudaField, CudaStruct, check_struct};
-pub use rows::{PACK_WIDTH, VECTOR_BYTES, block_per_row, pack_width};
+pub use rows::{PACK_WIDTH, PACKS_PER_THREAD, VECTOR_BYTES, block_per_row, pack_width};
 pub use tensor_map::{TensorMap, TensorMapSpec};
+pub use tensors::{HeadTensor, Indices, Matrix, PagedCache, outer_strides};
 
 #[doc(inline)]
 pub use crate::__cuda_struct as cuda_struct;

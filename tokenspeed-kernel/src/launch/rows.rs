@@ -8,8 +8,9 @@ pub const VECTOR_BYTES: usize = 16;
 /// The 16-bit elements of one such access.
 pub const PACK_WIDTH: usize = VECTOR_BYTES / size_of::<u16>();
 
-/// `PACKS_PER_THREAD` of rows.cuh.
-const PACKS_PER_THREAD: usize = 4;
+/// The packs that a thread holds of a `RowTile`.
+pub const PACKS_PER_THREAD: usize = 4;
+
 const MAX_THREADS: usize = 1024;
 /// With fewer rows than this per multiprocessor, a kernel's time is all latency.
 const FEW_ROWS_PER_PROCESSOR: usize = 4;

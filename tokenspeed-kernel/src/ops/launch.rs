@@ -1,116 +1,83 @@
-//! What the launchers of the built-in CUDA kernels share.
+//! What only the launchers of the built-in CUDA kernels share. The rest is in [`crate::launch`].
 
-use cudarc::driver::sys;
+use crate::{Device, Error, Result};
 
-use super::define::addresses;
-use crate::{
-    Device, Error, Layout, Result,
-    cuda::{KernelArg, Launch, Module, check},
-};
+/// The bytes of fp16 and bf16.
+pub const HALF_BYTES: usize = size_of::<u16>();
+/// `SWIZZLE_BYTES` of swizzle.cuh: a row of a tile that TMA loads.
+pub const SWIZZLE_BYTES: usize = 128;
+/// `SWIZZLE_ALIGNMENT` of swizzle.cuh: the most shared memory that aligning a tile skips.
+pub const SWIZZLE_ALIGNMENT: usize = 1024;
+/// The full and the empty mbarrier of one stage.
+pub const STAGE_BARRIER_BYTES: usize = 16;
+pub const WARPGROUP_SIZE: usize = 128;
 
-/// `PACKS` of rows.cuh.
-const PACKS_PER_THREAD: usize = 4;
-
-/// Launches a kernel that starts with `wait_for_previous_kernel`, and so may overlap that kernel.
-///
-/// # Safety
-/// As [`Function::launch`](crate::cuda::Function::launch).
-pub unsafe fn launch(
-    device: &Device,
-    module: &Module,
+/// The positive numbers in a configuration's name, each after its prefix: `r32w4` has the prefixes `r` and `w`.
+pub fn numbers_after<const COUNT: usize>(
+    prefixes: [&str; COUNT],
     name: &str,
-    launch: Launch,
-    args: &[&dyn KernelArg],
-) -> Result<()> {
-    let stream = device.stream()?;
-    // SAFETY: the caller vouches for the arguments.
-    unsafe {
-        module
-            .function(stream, name)?
-            .launch(stream, launch.overlapping(device.overlaps()), args)
-    }
-}
-
-/// For kernels that move 16 bytes at a time.
-pub fn aligned_addresses<const COUNT: usize>(
-    device: &Device,
-    tensors: [&Layout; COUNT],
-) -> Result<[u64; COUNT]> {
-    let addresses = addresses(device, tensors)?;
-    match addresses.iter().all(|address| address.is_multiple_of(16)) {
-        true => Ok(addresses),
-        false => Err(Error::unsupported("needs tensors aligned to 16 bytes")),
-    }
-}
-
-/// The 16-bit elements that a thread moves at once: 8 if rows of `len` at these addresses allow it.
-pub fn pack_width(len: usize, addresses: &[u64]) -> usize {
-    if len.is_multiple_of(8) && addresses.iter().all(|address| address.is_multiple_of(16)) {
-        8
-    } else {
-        1
-    }
-}
-
-/// A block per row of `packs`. Few rows get more threads each, since their time is all latency.
-pub fn block_per_row(device: &Device, rows: usize, packs: usize) -> Launch {
-    let per_thread = if rows < 4 * device.info().processors {
-        1
-    } else {
-        PACKS_PER_THREAD
+) -> Result<[usize; COUNT]> {
+    let malformed = || {
+        let form: String = prefixes.iter().map(|prefix| format!("{prefix}N")).collect();
+        Error::invalid(format!(
+            "expected {form}, with each N from 1 to {}",
+            u16::MAX
+        ))
     };
-    Launch::new(
-        rows,
-        packs.div_ceil(per_thread).next_multiple_of(32).min(1024) as u32,
-    )
-}
-
-/// The numbers in the name of the configuration that the caller asked for.
-pub fn config_numbers<const COUNT: usize>(device: &Device) -> Option<[usize; COUNT]> {
-    let mut numbers = device
-        .config()?
-        .split(|c: char| !c.is_ascii_digit())
-        .filter_map(|digits| digits.parse().ok());
-    let mut found = [0; COUNT];
-    found
-        .iter_mut()
-        .try_for_each(|slot| numbers.next().map(|number| *slot = number))?;
-    Some(found)
-}
-
-/// Describes a contiguous tensor to the copy engine, which moves it in swizzled boxes. Both sizes
-/// go from the innermost dimension outwards. The context must be current.
-pub fn tensor_map(
-    address: u64,
-    element_bytes: usize,
-    dims: [usize; 3],
-    boxed: [usize; 3],
-) -> Result<sys::CUtensorMap> {
-    use sys::CUtensorMapDataType::*;
-    let dtype = if element_bytes == 1 {
-        CU_TENSOR_MAP_DATA_TYPE_UINT8
+    let mut numbers = [0; COUNT];
+    let mut rest = name;
+    for (number, prefix) in numbers.iter_mut().zip(prefixes) {
+        rest = rest.strip_prefix(prefix).ok_or_else(malformed)?;
+        let digits = rest.bytes().take_while(u8::is_ascii_digit).count();
+        let parsed: std::num::NonZeroU16 = rest[..digits].parse().map_err(|_| malformed())?;
+        *number = parsed.get().into();
+        rest = &rest[digits..];
+    }
+    if rest.is_empty() {
+        Ok(numbers)
     } else {
-        CU_TENSOR_MAP_DATA_TYPE_UINT16
-    };
-    // SAFETY: a map is plain data, and each array has one entry per dimension (strides one fewer).
-    unsafe {
-        let mut map: sys::CUtensorMap = std::mem::zeroed();
-        let status = sys::cuTensorMapEncodeTiled(
-            &mut map,
-            dtype,
-            3,
-            address as *mut _,
-            dims.map(|size| size as u64).as_ptr(),
-            [dims[0], dims[0] * dims[1]]
-                .map(|stride| (stride * element_bytes) as u64)
-                .as_ptr(),
-            boxed.map(|size| size as u32).as_ptr(),
-            [1; 3].as_ptr(),
-            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
-            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        Err(malformed())
+    }
+}
+
+pub fn check_shared_memory(device: &Device, bytes: usize) -> Result<()> {
+    if bytes > device.info().shared_bytes {
+        return Err(Error::unsupported(
+            "needs more shared memory than the device has",
+        ));
+    }
+    Ok(())
+}
+
+/// A `.cu` file under `src/ops`, to check its structs.
+#[cfg(test)]
+pub fn source(path: &str) -> crate::cuda::Module {
+    crate::cuda::Module::from_path(format!("{}/src/ops/{path}", env!("CARGO_MANIFEST_DIR")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_must_have_exactly_its_numbers() {
+        assert_eq!(
+            numbers_after(["", "x", "k"], "128x64k2").unwrap(),
+            [128, 64, 2]
         );
-        check("cuTensorMapEncodeTiled", status).map(|()| map)
+        for name in [
+            "r8",
+            "r8w",
+            "r0w2",
+            "w2r8",
+            "r8w2s3",
+            "r8w99999999999999999999",
+        ] {
+            let error = numbers_after(["r", "w"], name).unwrap_err();
+            assert_eq!(
+                error.to_string(),
+                "expected rNwN, with each N from 1 to 65535"
+            );
+        }
     }
 }

@@ -62,7 +62,7 @@ fn compact(ptx: &str) -> String {
     let mut compacted = String::new();
     for line in ptx.lines().map(str::trim) {
         let is_comment = line.starts_with("//") && !line.starts_with("// sm_90:");
-        if line.is_empty() || is_comment {
+        if line.is_empty() || is_comment || is_unused_constant(line, ptx) {
             continue;
         }
         let has_string = line.contains('"');
@@ -75,6 +75,16 @@ fn compact(ptx: &str) -> String {
         compacted.push('\n');
     }
     compacted
+}
+
+/// NVRTC emits a variable for each constant in a namespace, under a name that depends on the source's path.
+fn is_unused_constant(line: &str, ptx: &str) -> bool {
+    let mut words = line.split([' ', '[', ';']);
+    if words.next() != Some(".global") {
+        return false;
+    }
+    let name = words.find(|word| word.contains("_INTERNAL_"));
+    name.is_some_and(|name| ptx.matches(name).count() == 1)
 }
 
 /// One line per kernel, and any remark about speed, from the log of `ptxas -v`.

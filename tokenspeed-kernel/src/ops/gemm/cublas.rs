@@ -1,19 +1,23 @@
 //! cuBLASLt, the baseline of every GPU table.
 //!
-//! It is column-major, so it computes outᵀ = B · Aᵀ: our `B` is its first matrix.
+//! It is column-major, so it computes outᵀ = B · Aᵀ: our `B` is its first matrix, and our rows are its columns.
 
-use std::sync::Mutex;
+use std::{collections::hash_map::Entry, num::NonZeroUsize, sync::Mutex};
 
 use rustc_hash::FxHashMap;
 
-use super::{Bmm, Mm, gpu::params::Params};
+use super::{
+    Bmm, Mm,
+    gpu::params::{Gemm, Operand, Params},
+};
 use crate::{
-    DType, Device, Error, Op, Problem, Result,
+    DType, Device, Error, Result,
     cuda::{
         RelaxedCapture,
-        cublas_lt::{Api, Heuristic, Object, api, layout, preference, product},
+        cublas_lt::{Api, Heuristic, INVALID_VALUE, Object, api, layout, preference, product},
     },
     kernel,
+    launch::{PACK_WIDTH, VECTOR_BYTES},
     sync::lock,
 };
 
@@ -21,21 +25,75 @@ use crate::{
 const WORKSPACE_BYTES: usize = 32 << 20;
 const CANDIDATES: usize = 8;
 const MAX_PLANS: usize = 4096;
+/// No kernel of the library asks for more, in bytes.
+const MAX_ALIGNMENT: u64 = 256;
 
-/// A device's handle, and its plans by problem and alignment.
+/// A device's handle, and its plans.
 struct State {
-    plans: FxHashMap<(Problem, u32), Plan>,
+    plans: FxHashMap<PlanKey, Plan>,
     handle: Object,
+}
+
+/// All that a plan depends on.
+#[derive(PartialEq, Eq, Hash)]
+struct PlanKey {
+    dtype: DType,
+    sizes: [usize; 4],
+    /// The pitch and the batch stride of `A`, `B` and the output.
+    strides: [[u64; 2]; 3],
+    is_b_transposed: bool,
+    has_bias: bool,
+    has_scales: bool,
+    scale_steps: [i32; 2],
+    alignment: u32,
+}
+
+impl PlanKey {
+    fn new(gemm: &Gemm) -> Self {
+        let params = &gemm.params;
+        let operands = [params.a, params.b, params.out];
+        Self {
+            dtype: gemm.dtype,
+            sizes: gemm.sizes(),
+            strides: operands.map(|operand| [operand.pitch_bytes, operand.batch_bytes]),
+            is_b_transposed: gemm.is_b_transposed,
+            has_bias: params.bias != 0,
+            has_scales: params.a_scales.data != 0,
+            scale_steps: [params.a_scale_step, params.b_scale_step],
+            alignment: alignment(gemm),
+        }
+    }
+}
+
+/// In bytes, of all addresses, and of the strides unless the sizes already imply them.
+fn alignment(gemm: &Gemm) -> u32 {
+    let params = &gemm.params;
+    let mut bits = params.bias | MAX_ALIGNMENT;
+    for operand in [params.a, params.b, params.out] {
+        bits |= if gemm.is_contiguous {
+            operand.data
+        } else {
+            operand.alignment_bits()
+        };
+    }
+    1 << bits.trailing_zeros()
 }
 
 struct Plan {
     product: Object,
-    /// Of `B`, `A`, the matrix that is added, and the output.
-    layouts: [Object; 4],
-    /// Whether the bias is that matrix, with all its rows at one address.
+    layouts: Layouts,
+    /// Whether the bias is the matrix that is added, with all its rows at one address.
     adds_bias_as_matrix: bool,
     /// Best first, by the library's heuristic.
     candidates: Vec<Heuristic>,
+}
+
+struct Layouts {
+    a: Object,
+    b: Object,
+    /// Of the matrix that is added to the product.
+    added: Object,
+    out: Object,
 }
 
 fn is_installed() -> Result<()> {
@@ -55,7 +113,7 @@ fn is_installed() -> Result<()> {
     configs = ["2", "3", "4", "5", "6", "7", "8"],
 )]
 fn cublas_mm(device: &Device, op: Mm<'_>) -> Result<()> {
-    run(device, op.describe(), Params::new(device, &op)?)
+    run(device, &Gemm::of_mm(device, &op)?)
 }
 
 #[kernel(
@@ -69,13 +127,22 @@ fn cublas_mm(device: &Device, op: Mm<'_>) -> Result<()> {
     configs = ["2", "3", "4", "5", "6", "7", "8"],
 )]
 fn cublas_bmm(device: &Device, op: Bmm<'_>) -> Result<()> {
-    run(device, op.describe(), Params::batched(device, &op)?)
+    run(device, &Gemm::of_bmm(device, &op)?)
 }
 
-fn run(device: &Device, problem: Problem, params: Params) -> Result<()> {
-    let (api, dtype, stream) = (api()?, problem.dtype, device.stream()?);
+fn run(device: &Device, gemm: &Gemm) -> Result<()> {
+    let params = &gemm.params;
+    let rank = device.config_as()?.unwrap_or(NonZeroUsize::MIN);
+    if !(params.a_scales.data | params.b_scales.data).is_multiple_of(VECTOR_BYTES as u64) {
+        return Err(Error::unsupported(
+            "cuBLASLt needs scales aligned to 16 bytes",
+        ));
+    }
+    let api = api()?;
+    let stream = device.stream()?;
     stream.context().bind_to_thread()?;
     let _relaxed = RelaxedCapture::enter();
+
     let state = device.attachment(|| {
         Ok(Mutex::new(State {
             plans: FxHashMap::default(),
@@ -86,29 +153,22 @@ fn run(device: &Device, problem: Problem, params: Params) -> Result<()> {
     if plans.len() >= MAX_PLANS {
         plans.clear();
     }
-    let alignment = 1 << (params.a | params.b | params.out | params.bias | 256).trailing_zeros();
-    let plan = match plans.entry((problem, alignment)) {
-        std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
-        std::collections::hash_map::Entry::Vacant(new) => {
-            new.insert(Plan::new(api, handle, dtype, &params, alignment)?)
-        }
+    let plan = match plans.entry(PlanKey::new(gemm)) {
+        Entry::Occupied(known) => known.into_mut(),
+        Entry::Vacant(new) => new.insert(Plan::new(api, handle, gemm)?),
     };
-    point_at(&mut plan.product, &params, plan.adds_bias_as_matrix)?;
-    let rank = device
-        .config()
-        .and_then(|config| config.parse().ok())
-        .unwrap_or(1usize);
-    let candidate = plan
-        .candidates
-        .get(rank - 1)
-        .ok_or_else(|| Error::unsupported("cuBLASLt has no such kernel for this problem"))?;
+    set_pointers(&mut plan.product, params, plan.adds_bias_as_matrix)?;
+    let Some(candidate) = plan.candidates.get(rank.get() - 1) else {
+        return Err(Error::unsupported(
+            "cuBLASLt has no such kernel for this problem",
+        ));
+    };
 
     let workspace = device.cuda_scratch(WORKSPACE_BYTES)?;
-    let [b, a, added, out] = plan.layouts.each_ref().map(|layout| layout.raw);
-    let (beta, added_address) = if plan.adds_bias_as_matrix {
+    let (beta, added) = if plan.adds_bias_as_matrix {
         (1.0, params.bias)
     } else {
-        (0.0, params.out)
+        (0.0, params.out.data)
     };
     // SAFETY: the layouts describe the op's tensors, and the workspace has the size given.
     let status = unsafe {
@@ -116,15 +176,15 @@ fn run(device: &Device, problem: Problem, params: Params) -> Result<()> {
             handle.raw,
             plan.product.raw,
             &params.alpha,
-            params.b,
-            b,
-            params.a,
-            a,
+            params.b.data,
+            plan.layouts.b.raw,
+            params.a.data,
+            plan.layouts.a.raw,
             &beta,
-            added_address,
             added,
-            params.out,
-            out,
+            plan.layouts.added.raw,
+            params.out.data,
+            plan.layouts.out.raw,
             &candidate.algorithm,
             workspace.address(),
             WORKSPACE_BYTES,
@@ -134,110 +194,157 @@ fn run(device: &Device, problem: Problem, params: Params) -> Result<()> {
     api.check("cublasLtMatmul", status)
 }
 
-fn point_at(descriptor: &mut Object, params: &Params, without_bias: bool) -> Result<()> {
-    let bias = if without_bias { 0 } else { params.bias };
-    let pointers = [
+/// Points the product at this call's bias and scales.
+fn set_pointers(descriptor: &mut Object, params: &Params, adds_bias_as_matrix: bool) -> Result<()> {
+    let bias = if adds_bias_as_matrix { 0 } else { params.bias };
+    for (attribute, address) in [
         (product::BIAS, bias),
-        (product::A_SCALES, params.b_scales),
-        (product::B_SCALES, params.a_scales),
-    ];
-    pointers
-        .into_iter()
-        .filter(|(_, address)| *address != 0)
-        .try_for_each(|(attribute, address)| descriptor.set(attribute, address))
+        (product::A_SCALES, params.b_scales.data),
+        (product::B_SCALES, params.a_scales.data),
+    ] {
+        if address != 0 {
+            descriptor.set(attribute, address)?;
+        }
+    }
+    Ok(())
 }
 
 impl Plan {
-    fn new(
-        api: &Api,
-        handle: &Object,
-        dtype: DType,
-        params: &Params,
-        alignment: u32,
-    ) -> Result<Self> {
-        let mut descriptor = Object::product(api)?;
-        descriptor.set(product::TRANSPOSE_A, 1i32)?;
-        let ([batch, m, n, k], is_fp8) = (params.sizes(), dtype == DType::F8E4M3);
-        // On rows that are not aligned, the library's bias epilogue rounds the product before it adds.
-        let adds_bias_as_matrix =
-            params.bias != 0 && !is_fp8 && !(n | k | (alignment as usize / 2)).is_multiple_of(8);
-        if params.bias != 0 && !adds_bias_as_matrix {
-            descriptor.set(product::EPILOGUE, product::EPILOGUE_BIAS)?;
-        }
-        if params.a_scale_step + params.b_scale_step > 0 {
-            if (params.a_scale_step == 0 && m > 1) || (params.b_scale_step == 0 && n > 1) {
-                return Err(Error::unsupported(
-                    "cuBLASLt cannot mix per-tensor and per-channel scales",
-                ));
-            }
-            for mode in product::SCALE_MODES {
-                let too_old =
-                    |_| Error::unsupported("per-channel scales need cuBLASLt 12.9 or later");
-                descriptor
-                    .set(mode, product::SCALE_PER_CHANNEL)
-                    .map_err(too_old)?;
-            }
-        }
-        if !(params.a_scales | params.b_scales).is_multiple_of(16) {
+    fn new(api: &Api, handle: &Object, gemm: &Gemm) -> Result<Self> {
+        let is_fp8 = gemm.dtype == DType::F8E4M3;
+        if is_fp8 && gemm.is_b_transposed {
             return Err(Error::unsupported(
-                "cuBLASLt needs scales aligned to 16 bytes",
+                "cuBLASLt needs b stored as [N, K] in fp8",
             ));
         }
-        point_at(&mut descriptor, params, adds_bias_as_matrix)?;
-        let matrices = |dtype, rows: usize, columns: usize, pitch| -> Result<Object> {
-            let mut matrices = Object::layout(api, dtype, rows, columns, pitch)?;
-            matrices.set(layout::BATCH, batch as i32)?;
-            matrices.set(
-                layout::BATCH_STRIDE,
-                if batch > 1 {
-                    (rows * columns) as i64
-                } else {
-                    0
-                },
-            )?;
-            Ok(matrices)
-        };
-        let out_dtype = super::mm::out_dtype(dtype);
-        let added = matrices(out_dtype, n, m, if adds_bias_as_matrix { 0 } else { n })?;
-        let layouts = [
-            matrices(dtype, k, n, k)?,
-            matrices(dtype, k, m, k)?,
-            added,
-            matrices(out_dtype, n, m, n)?,
-        ];
+        let [_, _, n, k] = gemm.sizes();
+        let alignment = alignment(gemm);
+        // On rows that are not aligned, the library's bias epilogue rounds the product before it adds.
+        let is_aligned = (n | k).is_multiple_of(PACK_WIDTH) && alignment as usize >= VECTOR_BYTES;
+        let adds_bias_as_matrix = gemm.params.bias != 0 && !is_fp8 && !is_aligned;
 
+        let mut plan = Self {
+            product: describe_product(api, gemm, adds_bias_as_matrix)?,
+            layouts: Layouts::new(api, gemm, adds_bias_as_matrix)?,
+            adds_bias_as_matrix,
+            candidates: Vec::new(),
+        };
+        plan.candidates = match plan.ask_heuristic(api, handle, alignment) {
+            Err(Error::Vendor {
+                code: INVALID_VALUE,
+                ..
+            }) if !gemm.is_contiguous => {
+                return Err(Error::unsupported("cuBLASLt does not take these strides"));
+            }
+            outcome => outcome?,
+        };
+        Ok(plan)
+    }
+
+    fn ask_heuristic(&self, api: &Api, handle: &Object, alignment: u32) -> Result<Vec<Heuristic>> {
         let mut wishes = Object::preference(api)?;
         wishes.set(preference::WORKSPACE_BYTES, WORKSPACE_BYTES as u64)?;
         // Adding partial sums in the output's dtype would not be fp32 accumulation.
         wishes.set(preference::REDUCTIONS, preference::REDUCE_IN_COMPUTE_TYPE)?;
-        preference::ALIGNMENTS
-            .into_iter()
-            .try_for_each(|attribute| wishes.set(attribute, alignment))?;
-        let (mut candidates, mut found) = (vec![Heuristic::default(); CANDIDATES], 0);
-        let [b, a, added, out] = layouts.each_ref().map(|layout| layout.raw);
+        for attribute in preference::ALIGNMENTS {
+            wishes.set(attribute, alignment)?;
+        }
+
+        let mut candidates = vec![Heuristic::default(); CANDIDATES];
+        let mut found = 0;
         // SAFETY: every object is live, and there is room for `CANDIDATES` results.
         let status = unsafe {
-            let (count, results) = (CANDIDATES as i32, candidates.as_mut_ptr());
             (api.cublasLtMatmulAlgoGetHeuristic)(
                 handle.raw,
-                descriptor.raw,
-                b,
-                a,
-                added,
-                out,
+                self.product.raw,
+                self.layouts.b.raw,
+                self.layouts.a.raw,
+                self.layouts.added.raw,
+                self.layouts.out.raw,
                 wishes.raw,
-                count,
-                results,
+                CANDIDATES as i32,
+                candidates.as_mut_ptr(),
                 &mut found,
             )
         };
         api.check("cublasLtMatmulAlgoGetHeuristic", status)?;
         candidates.truncate(found as usize);
+        Ok(candidates)
+    }
+}
+
+fn describe_product(api: &Api, gemm: &Gemm, adds_bias_as_matrix: bool) -> Result<Object> {
+    let params = &gemm.params;
+    let mut descriptor = Object::product(api)?;
+    // Stored as [N, K], `B` is a column-major K×N matrix, which the product needs transposed.
+    descriptor.set(product::TRANSPOSE_A, i32::from(!gemm.is_b_transposed))?;
+    if params.bias != 0 && !adds_bias_as_matrix {
+        descriptor.set(product::EPILOGUE, product::EPILOGUE_BIAS)?;
+    }
+
+    let a_is_per_channel = params.a_scale_step != 0;
+    let b_is_per_channel = params.b_scale_step != 0;
+    if a_is_per_channel || b_is_per_channel {
+        let [_, m, n, _] = gemm.sizes();
+        if (!a_is_per_channel && m > 1) || (!b_is_per_channel && n > 1) {
+            return Err(Error::unsupported(
+                "cuBLASLt cannot mix per-tensor and per-channel scales",
+            ));
+        }
+        for mode in product::SCALE_MODES {
+            let too_old = |_| Error::unsupported("per-channel scales need cuBLASLt 12.9 or later");
+            descriptor
+                .set(mode, product::SCALE_PER_CHANNEL)
+                .map_err(too_old)?;
+        }
+    }
+    set_pointers(&mut descriptor, params, adds_bias_as_matrix)?;
+    Ok(descriptor)
+}
+
+impl Layouts {
+    fn new(api: &Api, gemm: &Gemm, adds_bias_as_matrix: bool) -> Result<Self> {
+        let params = &gemm.params;
+        let [batch, m, n, k] = gemm.sizes();
+        let out_dtype = super::mm::out_dtype(gemm.dtype);
+        let describe = |operand: Operand, dtype: DType, rows: usize, columns: usize| {
+            let pitch = leading_dimension(operand, dtype, rows, columns)?;
+            let mut matrices = Object::layout(api, dtype, columns, rows, pitch)?;
+            matrices.set(layout::BATCH, batch as i32)?;
+            matrices.set(
+                layout::BATCH_STRIDE,
+                operand.batch_bytes as i64 / dtype.size() as i64,
+            )?;
+            Ok::<_, Error>(matrices)
+        };
         Ok(Self {
-            product: descriptor,
-            layouts,
-            adds_bias_as_matrix,
-            candidates,
+            a: describe(params.a, gemm.dtype, m, k)?,
+            b: if gemm.is_b_transposed {
+                describe(params.b, gemm.dtype, k, n)?
+            } else {
+                describe(params.b, gemm.dtype, n, k)?
+            },
+            added: if adds_bias_as_matrix {
+                Object::layout(api, out_dtype, n, m, 0)?
+            } else {
+                describe(params.out, out_dtype, m, n)?
+            },
+            out: describe(params.out, out_dtype, m, n)?,
         })
     }
+}
+
+/// The pitch of our rows in elements, which the library needs to be no less than a row even if there is only one.
+fn leading_dimension(operand: Operand, dtype: DType, rows: usize, columns: usize) -> Result<usize> {
+    let pitch = if rows == 1 {
+        columns
+    } else {
+        operand.pitch_bytes as usize / dtype.size()
+    };
+    if pitch < columns || i32::try_from(pitch).is_err() {
+        return Err(Error::unsupported(
+            "cuBLASLt needs rows that do not overlap, at a pitch below 2^31",
+        ));
+    }
+    Ok(pitch)
 }

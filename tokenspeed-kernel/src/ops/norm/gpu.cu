@@ -1,18 +1,20 @@
 // norm.rmsnorm: a block per row, which it keeps in registers if it fits, and otherwise reads twice.
 // module: rmsnorm sm_80 sm_90
+// module: rmsnorm_strided sm_80 sm_90 -DSTRIDED
 
 #include <tokenspeed/cache.cuh>
 #include <tokenspeed/reduce.cuh>
 #include <tokenspeed/rows.cuh>
+#include <tokenspeed/tensors.cuh>
 
 using namespace tokenspeed;
 
 // `Params` of gpu.rs.
 struct Params {
-    const u16* x;
+    Matrix<const u16> x;
+    Matrix<u16> out;
+    Matrix<u16> residual;
     const u16* weight;
-    u16* out;
-    u16* residual;
     u32 n;
     float eps;
 };
@@ -25,16 +27,25 @@ TS_DEVICE void prefetch_inputs(const Params& p) {
         prefetch_to_l2(p.weight, bytes);
 }
 
+// An element of this block's row. Contiguous tensors share one offset, which saves registers.
+template <class Element>
+TS_DEVICE Element* element_of(const Matrix<Element>& matrix, const Params& p, u32 column = 0) {
+#ifdef STRIDED
+    return matrix.data + (blockIdx.x * matrix.pitch + column);
+#else
+    return matrix.data + (size_t(blockIdx.x) * p.n + column);
+#endif
+}
+
 template <class T, int WIDTH, bool HAS_RESIDUAL>
 TS_DEVICE void normalize(const Params& p) {
     using Tile = RowTile<T, WIDTH>;
     using Values = Pack<T, WIDTH>;
-    const size_t row_start = size_t(blockIdx.x) * p.n;
     Tile x;
     Tile residual;
     const auto load = [&](u32 first) {
-        x.load(p.x + row_start, first, p.n);
-        if constexpr (HAS_RESIDUAL) residual.load(p.residual + row_start, first, p.n);
+        x.load(element_of(p.x, p), first, p.n);
+        if constexpr (HAS_RESIDUAL) residual.load(element_of(p.residual, p), first, p.n);
     };
     const auto value = [&](int pack, int i) {
         return HAS_RESIDUAL ? x.packs[pack][i] + residual.packs[pack][i] : x.packs[pack][i];
@@ -64,13 +75,12 @@ TS_DEVICE void normalize(const Params& p) {
             const u32 column = Tile::column(first, pack);
             if (column >= p.n) break;
             if constexpr (HAS_RESIDUAL) weight.packs[pack] = Values::load(p.weight + column);
-            const size_t at = row_start + column;
             const Values normalized =
                 Values::of([&](int i) { return value(pack, i) * factor * weight.packs[pack][i]; });
-            normalized.store(p.out + at);
+            normalized.store(element_of(p.out, p, column));
             if constexpr (HAS_RESIDUAL) {
                 const Values sum = Values::of([&](int i) { return value(pack, i); });
-                sum.store(p.residual + at);
+                sum.store(element_of(p.residual, p, column));
             }
         }
     }

@@ -5,21 +5,22 @@ use crate::{
     Device, Result,
     cuda::{Module, embed_ptx},
     kernel,
-    ops::{
-        define::addresses,
-        launch::{block_per_row, launch, pack_width},
-    },
+    launch::{Matrix, block_per_row, cuda_struct, launch, pack_width},
 };
 
-static MODULE: Module = embed_ptx!("rmsnorm", sm_80, sm_90);
+static CONTIGUOUS: Module = embed_ptx!("rmsnorm", sm_80, sm_90);
+static STRIDED: Module = embed_ptx!("rmsnorm_strided", sm_80, sm_90);
 
-/// `Params` of gpu.cu.
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct Params {
-    tensors: [u64; 4],
-    n: u32,
-    eps: f32,
+cuda_struct! {
+    /// `Params` of gpu.cu.
+    struct Params {
+        x: Matrix,
+        out: Matrix,
+        residual: Matrix,
+        weight: u64,
+        n: u32,
+        eps: f32,
+    }
 }
 
 #[kernel(
@@ -32,36 +33,55 @@ struct Params {
     supports = ["residual"],
 )]
 fn cuda_rmsnorm(device: &Device, op: RmsNorm<'_>) -> Result<()> {
-    let tensors = addresses(
-        device,
-        [
-            op.x(),
-            op.weight(),
-            op.out(),
-            op.residual().unwrap_or(op.out()),
+    let m = op.x().dims()[0];
+    let n = op.weight().len();
+    let x = Matrix::new(device, op.x())?;
+    let out = Matrix::new(device, op.out())?;
+    let residual = match op.residual() {
+        Some(residual) => Matrix::new(device, residual)?,
+        None => Matrix::default(),
+    };
+    let weight = op.weight().cuda_address(device)?;
+
+    let is_contiguous = op.x().is_contiguous()
+        && op.out().is_contiguous()
+        && op
+            .residual()
+            .is_none_or(|residual| residual.is_contiguous());
+    let module = if is_contiguous { &CONTIGUOUS } else { &STRIDED };
+    let width = pack_width(
+        &[
+            n,
+            x.pitch as usize,
+            out.pitch as usize,
+            residual.pitch as usize,
         ],
-    )?;
-    let (m, n) = (op.x().dims()[0], op.weight().len());
-    let (width, prefix) = (
-        pack_width(n, &tensors),
-        if op.residual().is_some() { "add_" } else { "" },
+        &[x.data, out.data, residual.data, weight],
     );
-    let (name, params) = (
-        format!("{prefix}rmsnorm_{}_{width}", op.x().dtype()),
-        Params {
-            tensors,
-            n: n as u32,
-            eps: op.eps(),
-        },
-    );
-    // SAFETY: `RmsNorm` checked the sizes, and the width suits the addresses.
-    unsafe {
-        launch(
-            device,
-            &MODULE,
-            &name,
-            block_per_row(device, m, n / width),
-            &[&params],
-        )
+    let prefix = if op.residual().is_some() { "add_" } else { "" };
+    let name = format!("{prefix}rmsnorm_{}_{width}", op.x().dtype());
+
+    let grid = block_per_row(device, m, n / width);
+    let params = Params {
+        x,
+        out,
+        residual,
+        weight,
+        n: n as u32,
+        eps: op.eps(),
+    };
+    // SAFETY: `RmsNorm` checked the sizes, and the module and the width suit the addresses and pitches.
+    unsafe { launch(device, module, &name, grid, &[&params]) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{launch::check_struct, ops::launch::source};
+
+    #[test]
+    #[ignore = "needs NVRTC, which `cargo xtask ci` fetches"]
+    fn the_structs_match_the_cuda_source() -> Result<()> {
+        check_struct::<Params>(&source("norm/gpu.cu"))
     }
 }

@@ -1,28 +1,64 @@
 //! `quantization.fp8_with_scale` on a GPU.
 
+use std::str::FromStr;
+
 use super::{Fp8WithScale, Granularity, resident};
 use crate::{
     Device, Error, Result,
     cuda::{Launch, Module, embed_ptx},
     kernel,
-    ops::{
-        define::addresses,
-        launch::{block_per_row, launch, pack_width},
+    launch::{
+        Matrix, PACK_WIDTH, PACKS_PER_THREAD, block_per_row, cuda_struct, launch, pack_width,
     },
+    ops::launch::numbers_after,
 };
 
-static PORTABLE: Module = embed_ptx!("quantize", sm_80);
-static MODULE: Module = embed_ptx!("quantize", sm_80, sm_89, sm_90);
+static CONTIGUOUS: Module = embed_ptx!("quantize", sm_80, sm_89, sm_90);
+static STRIDED: Module = embed_ptx!("quantize_strided", sm_80, sm_89, sm_90);
+static PORTABLE_CONTIGUOUS: Module = embed_ptx!("quantize", sm_80);
+static PORTABLE_STRIDED: Module = embed_ptx!("quantize_strided", sm_80);
 
-/// `Params` of gpu.cu.
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct Params {
-    tensors: [u64; 3],
-    partials: u64,
-    len: u64,
-    k: u32,
-    span: u32,
+/// Of `measure_tensor` and `quantize_tensor`. Each thread of the second reads one block's partial, so it
+/// bounds the blocks too.
+const TENSOR_THREADS: usize = 1024;
+/// As many as a multiprocessor has threads for.
+const TENSOR_BLOCKS_PER_PROCESSOR: usize = 2;
+/// Of `quantize_groups`.
+const GROUP_THREADS: usize = 128;
+
+cuda_struct! {
+    /// `Params` of gpu.cu.
+    struct Params {
+        x: Matrix,
+        out: Matrix,
+        scales: Matrix,
+        partials: u64,
+        len: u64,
+        k: u32,
+        span: u32,
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Config {
+    /// Code for sm_80, which converts to fp8 by hand and keeps nothing on the chip.
+    Portable,
+    /// One scale per tensor in two launches, which keep nothing on the chip.
+    TwoLaunches,
+    /// One scale per tensor in one launch, of at most so many blocks.
+    Resident { max_blocks: usize },
+}
+
+impl FromStr for Config {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "portable" => Ok(Self::Portable),
+            "two_launches" => Ok(Self::TwoLaunches),
+            _ => numbers_after(["blocks"], name).map(|[max_blocks]| Self::Resident { max_blocks }),
+        }
+    }
 }
 
 /// The configuration `portable` converts without the fp8 instructions of sm_89. For one scale per
@@ -38,69 +74,104 @@ struct Params {
     configs = ["portable", "two_launches", "blocks2"],
 )]
 fn cuda_fp8_with_scale(device: &Device, op: Fp8WithScale<'_>) -> Result<()> {
-    if op.granularity() == Granularity::Tensor
-        && !matches!(device.config(), Some("portable" | "two_launches"))
+    let config = device.config_as()?.unwrap_or(Config::Resident {
+        max_blocks: usize::MAX,
+    });
+    if let Config::Resident { max_blocks } = config
+        && op.granularity() == Granularity::Tensor
     {
-        match resident::quantize(device, &op) {
+        match resident::quantize(device, &op, max_blocks) {
             Err(Error::Unsupported(_)) => {}
             outcome => return outcome,
         }
     }
-    let (tensors, len, k) = (
-        addresses(device, [op.x(), op.out(), op.scales()])?,
-        op.x().len(),
-        op.x().dims()[1],
-    );
-    let span = if op.granularity() == Granularity::TokenGroup {
-        Granularity::GROUP
+    quantize(device, &op, config == Config::Portable)
+}
+
+fn quantize(device: &Device, op: &Fp8WithScale<'_>, is_portable: bool) -> Result<()> {
+    let len = op.x().len();
+    let k = op.x().dims()[1];
+    let x = Matrix::new(device, op.x())?;
+    let out = Matrix::new(device, op.out())?;
+    let (scales, span) = if op.granularity() == Granularity::TokenGroup {
+        (Matrix::new(device, op.scales())?, Granularity::GROUP)
     } else {
-        k
+        let column = Matrix {
+            data: op.scales().cuda_address(device)?,
+            pitch: 1,
+        };
+        (column, k)
     };
-    let (scratch, width) = (
-        device.cuda_scratch(1024 * size_of::<f32>())?,
-        pack_width(k, &tensors[..2]),
-    );
-    let module = if device.config() == Some("portable") {
-        &PORTABLE
-    } else {
-        &MODULE
-    };
+    let scratch = device.cuda_scratch(TENSOR_THREADS * size_of::<f32>())?;
     let params = Params {
-        tensors,
+        x,
+        out,
+        scales,
         partials: scratch.address(),
         len: len as u64,
         k: k as u32,
         span: span as u32,
     };
-    // SAFETY: `Fp8WithScale` checked the sizes, the width suits the addresses, and at most 1024 blocks have a partial.
-    let run = |module, name, grid| unsafe {
-        launch(
-            device,
-            module,
-            &format!("{name}_{}_{width}", op.x().dtype()),
-            grid,
-            &[&params],
-        )
+
+    let width = pack_width(
+        &[k, x.pitch as usize, out.pitch as usize],
+        &[x.data, out.data],
+    );
+    let run = |module: &Module, kernel: &str, grid: Launch| {
+        let name = format!("{kernel}_{}_{width}", op.x().dtype());
+        // SAFETY: `Fp8WithScale` checked the sizes, the module and the width suit the addresses and pitches,
+        // and at most `TENSOR_THREADS` blocks have a partial.
+        unsafe { launch(device, module, &name, grid, &[&params]) }
     };
+    // For the kernels that take the tensor as one long row.
+    let is_contiguous =
+        op.x().is_contiguous() && op.out().is_contiguous() && op.scales().is_contiguous();
+    let flat_module = module_for(is_portable, is_contiguous);
+
     match op.granularity() {
         Granularity::Tensor => {
-            let grid = Launch::new(
-                len.div_ceil(1024 * width)
-                    .min(2 * device.info().processors)
-                    .min(1024),
-                1024,
-            );
-            run(module, "measure_tensor", grid).and_then(|()| run(module, "quantize_tensor", grid))
+            let resident_blocks = TENSOR_BLOCKS_PER_PROCESSOR * device.info().processors;
+            let blocks = len
+                .div_ceil(TENSOR_THREADS * width)
+                .min(resident_blocks)
+                .min(TENSOR_THREADS);
+            let grid = Launch::new(blocks, TENSOR_THREADS as u32);
+            run(flat_module, "measure_tensor", grid)?;
+            run(flat_module, "quantize_tensor", grid)
         }
-        Granularity::TokenGroup if width == 8 && k.is_multiple_of(span) => run(
-            module,
-            "quantize_groups",
-            Launch::new(len.div_ceil(128 * 32), 128),
-        ),
-        _ => run(
-            module,
-            "quantize_spans",
-            block_per_row(device, op.scales().len(), span / width),
-        ),
+        Granularity::TokenGroup if width == PACK_WIDTH && k.is_multiple_of(span) => {
+            let blocks = len.div_ceil(GROUP_THREADS * PACKS_PER_THREAD * PACK_WIDTH);
+            run(
+                flat_module,
+                "quantize_groups",
+                Launch::new(blocks, GROUP_THREADS as u32),
+            )
+        }
+        _ => {
+            // This kernel takes any pitch, so only one of the modules has it.
+            let grid = block_per_row(device, op.scales().len(), span / width);
+            run(module_for(is_portable, true), "quantize_spans", grid)
+        }
+    }
+}
+
+fn module_for(is_portable: bool, is_contiguous: bool) -> &'static Module {
+    match (is_portable, is_contiguous) {
+        (false, true) => &CONTIGUOUS,
+        (false, false) => &STRIDED,
+        (true, true) => &PORTABLE_CONTIGUOUS,
+        (true, false) => &PORTABLE_STRIDED,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{launch::check_struct, ops::launch::source};
+
+    #[test]
+    #[ignore = "needs NVRTC, which `cargo xtask ci` fetches"]
+    fn the_structs_match_the_cuda_source() -> Result<()> {
+        check_struct::<Params>(&source("quantization/gpu.cu"))
     }
 }

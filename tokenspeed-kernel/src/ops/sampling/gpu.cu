@@ -5,6 +5,7 @@
 #include <tokenspeed/math.cuh>
 #include <tokenspeed/rows.cuh>
 #include <tokenspeed/sync.cuh>
+#include <tokenspeed/tensors.cuh>
 
 using namespace tokenspeed;
 
@@ -16,8 +17,8 @@ constexpr int BLOCK_PACKS = PACKS_PER_THREAD * THREADS;
 
 // `Params` of gpu.rs.
 struct Params {
-    const void* logits;
-    int* out;
+    Matrix<const void> logits;
+    Indices out;
     u64* partials;  // each block's best key
     u32* counters;  // one per row
     u32 n;
@@ -25,7 +26,7 @@ struct Params {
 };
 
 // A sort key: larger for a larger value, then for a lower index. That of NaN is 0, which reads as
-// the index of all ones.
+// `Indices::NONE`.
 TS_DEVICE u64 key_of(float value, u32 index) {
     const u32 bits = __float_as_uint(value + 0.f);  // -0 becomes 0
     const bool is_negative = bits >> 31;
@@ -91,7 +92,7 @@ TS_DEVICE void argmax(const Params& p) {
     __shared__ u64 warp_keys[WARPS];
     const u32 row = blockIdx.x / p.splits;
     const u32 split = blockIdx.x % p.splits;
-    const auto* logits = static_cast<const typename T::Bits*>(p.logits) + size_t(row) * p.n;
+    const auto* logits = static_cast<const typename T::Bits*>(p.logits.data) + row * p.logits.pitch;
 
     warp_keys[warp_index()] = warp_max(scan_row<T>(logits, split, p));
     __syncthreads();
@@ -101,7 +102,7 @@ TS_DEVICE void argmax(const Params& p) {
         if (!is_last_block(p.counters + row, p.splits)) return;
         key = warp_max(__ldcg(p.partials + row * p.splits + min(lane_index(), p.splits - 1)));
     }
-    if (threadIdx.x == 0) p.out[row] = index_of(key);
+    if (threadIdx.x == 0) p.out.store(row, index_of(key));
 }
 
 #define KERNEL(name, T)                                                  \

@@ -4,11 +4,17 @@
 // through its own ring, so no barrier holds up the loads. Chunks are dealt in turn to the warps of
 // several blocks, the splits, which is even for any length. The last split to finish merges them
 // all.
-// module: decode sm_80 sm_90
+//
+// The first module is for caches whose slots are all evenly spaced, by the same 32-bit stride in
+// both. The second takes any aligned strides, and the third any at all.
+// module: decode sm_80 sm_90 -DEVEN_SLOTS
+// module: decode_strided sm_80 sm_90
+// module: decode_unaligned sm_80 sm_90 -DUNALIGNED
 
 #include <tokenspeed/async_copy.cuh>
 #include <tokenspeed/dependent_launch.cuh>
 #include <tokenspeed/sync.cuh>
+#include <tokenspeed/tensors.cuh>
 
 #include "warp.cuh"
 
@@ -20,12 +26,13 @@ constexpr int UNIT_QUERIES = MMA_M;
 
 // `Params` of decode.rs.
 struct Params {
-    const u16* q;
-    const u16* k_cache;
-    const u16* v_cache;
-    u16* out;
-    const int* page_table;
-    const int* seq_lens;
+    HeadTensor<const u16> q;
+    PagedCache<const u16> k_cache;
+    PagedCache<const u16> v_cache;
+    HeadTensor<u16> out;
+    Indices page_table;
+    u64 table_pitch;
+    Indices seq_lens;
     float* partials;  // for each unit, split and query
     u32* counters;    // for each unit
     HeadParams heads;
@@ -34,6 +41,49 @@ struct Params {
     u32 table_width;
     u32 splits;
 };
+
+// Where a token lies in the caches. The offset of one that is not present is 0.
+#ifdef EVEN_SLOTS
+// One shuffle and one multiplication serve both caches.
+struct CachePlace {
+    int slot;  // counted over all pages; -1 if not present
+
+    TS_DEVICE CachePlace(const Params& p, bool is_present, u32 page, u32 slot_in_page)
+        : slot(is_present ? int(page * p.page_size + slot_in_page) : -1) {}
+
+    TS_DEVICE CachePlace of_lane(int lane) const {
+        CachePlace theirs = *this;
+        theirs.slot = __shfl_sync(ALL_LANES, slot, lane);
+        return theirs;
+    }
+    TS_DEVICE bool is_present() const { return slot >= 0; }
+    TS_DEVICE u64 key_offset(const Params& p) const {
+        return u64(u32(max(slot, 0))) * u32(p.k_cache.slot_stride);
+    }
+    TS_DEVICE u64 value_offset(const Params& p) const { return key_offset(p); }
+};
+#else
+struct CachePlace {
+    int page;  // -1 if not present
+    u32 slot_in_page;
+
+    TS_DEVICE CachePlace(const Params&, bool is_present, u32 page, u32 slot_in_page)
+        : page(is_present ? int(page) : -1), slot_in_page(is_present ? slot_in_page : 0) {}
+
+    TS_DEVICE CachePlace of_lane(int lane) const {
+        CachePlace theirs = *this;
+        theirs.page = __shfl_sync(ALL_LANES, page, lane);
+        theirs.slot_in_page = __shfl_sync(ALL_LANES, slot_in_page, lane);
+        return theirs;
+    }
+    TS_DEVICE bool is_present() const { return page >= 0; }
+    TS_DEVICE u64 offset_in(const PagedCache<const u16>& cache) const {
+        return u32(max(page, 0)) * cache.page_stride + slot_in_page * cache.slot_stride;
+    }
+    TS_DEVICE u64 key_offset(const Params& p) const { return offset_in(p.k_cache); }
+    TS_DEVICE u64 value_offset(const Params& p) const { return offset_in(p.v_cache); }
+};
+#endif
 
 // Four elements of one query's attention over some of the keys.
 template <int DIM>
@@ -63,8 +113,8 @@ struct Partial {
     template <class T>
     TS_DEVICE void store_normalized(u16* out) const {
         const float factor = row_sum == 0 ? 0 : __frcp_rn(row_sum);
-        *reinterpret_cast<uint2*>(out) = {T::narrow_pair(acc.x * factor, acc.y * factor),
-                                          T::narrow_pair(acc.z * factor, acc.w * factor)};
+        store_two_pairs(out, {T::narrow_pair(acc.x * factor, acc.y * factor),
+                              T::narrow_pair(acc.z * factor, acc.w * factor)});
     }
 };
 
@@ -107,26 +157,26 @@ struct Block {
     const Work work;
     u8* shared;
 
-    TS_DEVICE size_t first_query_offset() const {
-        return (size_t(work.sequence) * p.heads.q + work.first_head) * DIM;
+    // Where element `at` of the unit's queries goes.
+    TS_DEVICE u16* out_at(int at) const {
+        return p.out.head(work.sequence, work.first_head + at / DIM) + at % DIM;
     }
 
-    // Where element `at` of the unit's queries goes.
-    TS_DEVICE u16* out_at(int at) const { return p.out + first_query_offset() + at; }
-
-    // Lane i holds the cache slot of the chunk's key i % 16, or -1 for zeros.
-    TS_DEVICE void copy_chunk(u32 stage, int own_slot) const {
+    // Lane i gives the place in the caches of the chunk's key i % 16. A key that is not present
+    // gets zeros.
+    TS_DEVICE void copy_chunk(u32 stage, bool is_present, u32 page, u32 slot_in_page) const {
         const int lane = lane_index();
         const int vector = lane % Attention::ROW_VECTORS;
+        const u16* keys = p.k_cache.head(0, 0, work.kv_head) + vector * VECTOR_ELEMENTS;
+        const u16* values = p.v_cache.head(0, 0, work.kv_head) + vector * VECTOR_ELEMENTS;
+        const CachePlace own(p, is_present, page, slot_in_page);
 #pragma unroll
         for (int i = 0; i < CHUNK_KEYS * Attention::ROW_VECTORS / WARP_SIZE; ++i) {
             const int row = (WARP_SIZE * i + lane) / Attention::ROW_VECTORS;
-            const int slot = __shfl_sync(ALL_LANES, own_slot, row);
-            const size_t from =
-                size_t(max(slot, 0)) * (p.heads.kv * DIM) + (work.kv_head * DIM + vector * 8);
+            const CachePlace place = own.of_lane(row);
             const u32 to = stage + swizzled<Attention::ROW_BYTES>(row, vector);
-            copy_async(to, p.k_cache + from, slot >= 0);
-            copy_async(to + KEYS_BYTES, p.v_cache + from, slot >= 0);
+            copy_vector(to, keys + place.key_offset(p), place.is_present());
+            copy_vector(to + KEYS_BYTES, values + place.value_offset(p), place.is_present());
         }
     }
 
@@ -139,9 +189,9 @@ struct Block {
         // In keys, from one of this warp's chunks to its next.
         const u32 chunk_step = p.splits * warps * CHUNK_KEYS;
         const u32 ring = shared_address(shared) + warp * RING_BYTES;
-        const int* table = p.page_table + size_t(work.sequence) * p.table_width;
-        const auto page_of = [&](u32 first_key) -> u32 {
-            return table[min(first_key + lane % CHUNK_KEYS, max_len - 1) / p.page_size];
+        const Indices table = p.page_table.skip(work.sequence * p.table_pitch);
+        const auto page_of = [&](u32 first_key) {
+            return table.load(min(first_key + lane % CHUNK_KEYS, max_len - 1) / p.page_size);
         };
         follow_previous_kernel();
 
@@ -149,28 +199,31 @@ struct Block {
         // is volatile, so that the compiler cannot share it with the one below.
         u32 start = (work.split * warps + warp) * CHUNK_KEYS;
         if (p.heads.window != NO_WINDOW) {
-            const int len = *static_cast<const volatile int*>(p.seq_lens + work.sequence);
+            const int len = *static_cast<const volatile u32*>(p.seq_lens.skip(work.sequence).words);
             start += max(len, p.heads.window) - p.heads.window;
         }
         // Pages are looked up two chunks ahead of their copies.
-        u32 page = page_of(start);
-        u32 next_page = page_of(start + chunk_step);
-        u32 len = p.seq_lens[work.sequence];
-        attention.load_queries(p.q + first_query_offset(), DIM, work.queries);
-        bool is_out_of_range = len > max_len;
-        if (is_out_of_range) len = 0;
+        Index page = page_of(start);
+        Index next_page = page_of(start + chunk_step);
+        const Index given_len = p.seq_lens.load(work.sequence);
+        attention.load_queries(p.q.head(work.sequence, work.first_head), p.q.head_stride,
+                               work.queries);
+        bool is_out_of_range = !given_len.is_below(max_len + 1);
+        const u32 len = is_out_of_range ? 0 : given_len.low;
 
         const int chunks = start < len ? (len - start + chunk_step - 1) / chunk_step : 0;
-        // The rounds before chunk 0 only fill the pipeline.
+        // The rounds before chunk 0 only fill the pipeline. Behind the test that a for loop starts
+        // with, ptxas would delay the loads above until the length has arrived.
+        int chunk = 1 - STAGES;
 #pragma unroll 1
-        for (int chunk = 1 - STAGES; chunk < chunks; ++chunk) {
+        do {
             if (const int ahead = chunk + STAGES - 1; ahead < chunks) {
                 const u32 first_key = start + ahead * chunk_step;
                 const u32 key = first_key + lane % CHUNK_KEYS;
-                const int slot =
-                    key < len && page < p.pages ? int(page * p.page_size + key % p.page_size) : -1;
-                is_out_of_range |= key < len && page >= p.pages;
-                copy_chunk(ring + ahead % STAGES * STAGE_BYTES, slot);
+                const bool has_page = page.is_below(p.pages);
+                is_out_of_range |= key < len && !has_page;
+                copy_chunk(ring + ahead % STAGES * STAGE_BYTES, key < len && has_page, page.low,
+                           key % p.page_size);
                 page = next_page;
                 next_page = page_of(first_key + 2 * chunk_step);
             }
@@ -184,7 +237,7 @@ struct Block {
             attention.template attend<CHUNK_KEYS>(stage, stage + KEYS_BYTES, {0, 0},
                                                   {keys_left, keys_left}, p.heads.scale_log2);
             __syncwarp();
-        }
+        } while (++chunk < chunks);
         return is_out_of_range;
     }
 

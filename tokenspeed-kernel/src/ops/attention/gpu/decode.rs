@@ -1,33 +1,126 @@
 //! The decode kernel, and how it splits the keys.
 
+use std::str::FromStr;
+
 use super::HeadParams;
 use crate::{
     CudaScratch, Device, Error, Result,
     cuda::{Launch, Module, embed_ptx},
     kernel,
+    launch::{HeadTensor, Indices, PagedCache, WARP_SIZE, cuda_struct, launch, outer_strides},
     ops::{
         attention::Decode,
-        define::addresses,
-        launch::{aligned_addresses, config_numbers, launch},
+        launch::{HALF_BYTES, check_shared_memory, numbers_after},
     },
 };
 
-static MODULE: Module = embed_ptx!("decode", sm_80, sm_90);
+static EVEN_SLOTS: Module = embed_ptx!("decode", sm_80, sm_90);
+static STRIDED: Module = embed_ptx!("decode_strided", sm_80, sm_90);
+static UNALIGNED: Module = embed_ptx!("decode_unaligned", sm_80, sm_90);
 
-/// The keys of a chunk, and the query heads of a unit.
-const TILE: usize = 16;
+// These are the constants of the same names in decode.cu.
+const CHUNK_KEYS: usize = 16;
 const STAGES: usize = 3;
+const MAX_THREADS: usize = 256;
+const UNIT_QUERIES: usize = 16;
 
-/// `Params` of decode.cu.
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct Params {
-    tensors: [u64; 4],
-    indices: [u64; 2],
-    partials: u64,
-    counters: u64,
-    heads: HeadParams,
-    sizes: [u32; 4],
+/// What a query's partial has besides its accumulators, in floats.
+const PARTIAL_EXTRA_FLOATS: usize = 4;
+/// With at least so many multiprocessors for each unit, blocks are wide.
+const WIDE_PROCESSORS_PER_UNIT: usize = 4;
+
+cuda_struct! {
+    /// `Params` of decode.cu.
+    struct Params {
+        q: HeadTensor,
+        k_cache: PagedCache,
+        v_cache: PagedCache,
+        out: HeadTensor,
+        page_table: Indices,
+        table_pitch: u64,
+        seq_lens: Indices,
+        partials: u64,
+        counters: u64,
+        heads: HeadParams,
+        pages: u32,
+        page_size: u32,
+        table_width: u32,
+        splits: u32,
+    }
+}
+
+impl Params {
+    /// The fastest module that takes these addresses and strides.
+    fn module(&self) -> &'static Module {
+        let caches = [self.k_cache, self.v_cache];
+        let is_aligned = self.q.is_aligned(HALF_BYTES)
+            && self.out.is_aligned(HALF_BYTES)
+            && caches.iter().all(|cache| cache.is_aligned(HALF_BYTES));
+        if !is_aligned {
+            return &UNALIGNED;
+        }
+
+        let pages = self.pages as usize;
+        let page_size = self.page_size as usize;
+        let has_even_slots = caches
+            .iter()
+            .all(|cache| cache.has_even_slots(pages, page_size))
+            && self.k_cache.slot_stride == self.v_cache.slot_stride;
+        let fits_32_bits = u32::try_from(self.k_cache.slot_stride).is_ok()
+            && i32::try_from(pages * page_size).is_ok();
+        if has_even_slots && fits_32_bits {
+            &EVEN_SLOTS
+        } else {
+            &STRIDED
+        }
+    }
+}
+
+struct Config {
+    warps: usize,
+    /// What splitting aims at.
+    blocks_per_processor: usize,
+}
+
+impl Config {
+    /// Needs fewer splits, whose merging is not hidden.
+    const WIDE: Self = Self {
+        warps: 8,
+        blocks_per_processor: 1,
+    };
+    /// Evens out many sequences.
+    const NARROW: Self = Self {
+        warps: 4,
+        blocks_per_processor: 2,
+    };
+
+    fn choose(device: &Device, units: usize, ring_bytes: usize) -> Self {
+        let info = device.info();
+        let has_few_units = units <= info.processors / WIDE_PROCESSORS_PER_UNIT;
+        let wide_fits = Self::WIDE.warps * ring_bytes <= info.shared_bytes;
+        if has_few_units && wide_fits {
+            Self::WIDE
+        } else {
+            Self::NARROW
+        }
+    }
+}
+
+impl FromStr for Config {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let [warps, blocks_per_processor] = numbers_after(["w", "b"], name)?;
+        if warps * WARP_SIZE > MAX_THREADS {
+            return Err(Error::invalid(format!(
+                "a block has at most {MAX_THREADS} threads"
+            )));
+        }
+        Ok(Self {
+            warps,
+            blocks_per_processor,
+        })
+    }
 }
 
 /// A configuration is the warps of a block, and the blocks per multiprocessor that splitting aims at.
@@ -43,51 +136,60 @@ struct Params {
     configs = ["w2b4", "w4b1", "w4b2", "w8b1"],
 )]
 fn mma_decode(device: &Device, op: Decode<'_>) -> Result<()> {
-    let (heads, info) = (op.heads(), device.info());
-    let tensors = aligned_addresses(device, [op.q(), op.k_cache(), op.v_cache(), op.out()])?;
-    let (pages, page_size, table_width) = (
-        op.k_cache().dims()[0],
-        op.page_size(),
-        op.page_table().dims()[1],
-    );
-    let units = op.seq_lens().len() * heads.kv * heads.group().div_ceil(TILE);
-    let ring_bytes = STAGES * 2 * TILE * 2 * heads.dim;
-    // Wide blocks need fewer splits, whose joining is not hidden. Narrow ones even out many sequences.
-    let is_wide = units <= info.processors / 4 && 8 * ring_bytes <= info.shared_bytes;
-    let [warps, blocks_per_processor] =
-        config_numbers(device).unwrap_or(if is_wide { [8, 1] } else { [4, 2] });
-    let shared_bytes = warps * ring_bytes;
-    if shared_bytes > info.shared_bytes {
-        return Err(Error::unsupported(
-            "needs more shared memory than the device has",
-        ));
-    }
+    let heads = op.heads();
+    let page_size = op.page_size();
+    let table_width = op.page_table().dims()[1];
+    let units = op.seq_lens().len() * heads.kv * heads.group().div_ceil(UNIT_QUERIES);
+    // A warp's stages each hold a chunk's keys and values.
+    let ring_bytes = STAGES * 2 * CHUNK_KEYS * heads.dim * HALF_BYTES;
+    let config = device
+        .config_as()?
+        .unwrap_or_else(|| Config::choose(device, units, ring_bytes));
+    let shared_bytes = config.warps * ring_bytes;
+    check_shared_memory(device, shared_bytes)?;
 
     // By the table and not by `seq_len`: a graph keeps its grid while the sequences grow.
-    let (most_keys, resident) = (
-        heads.visible(table_width * page_size).len(),
-        blocks_per_processor * info.processors,
-    );
-    let splits =
-        (resident.min(CudaScratch::COUNTERS) / units).clamp(1, most_keys.div_ceil(warps * TILE));
-    let scratch = device.cuda_scratch(resident * TILE * (heads.dim + 4) * size_of::<f32>())?;
+    let max_keys = heads.visible(table_width * page_size).len();
+    let useful_splits = max_keys.div_ceil(config.warps * CHUNK_KEYS).max(1);
+    let resident_blocks = config.blocks_per_processor * device.info().processors;
+    let splits = (resident_blocks.min(CudaScratch::COUNTERS) / units).clamp(1, useful_splits);
+    let partial_bytes = UNIT_QUERIES * (heads.dim + PARTIAL_EXTRA_FLOATS) * size_of::<f32>();
+    let scratch = device.cuda_scratch(resident_blocks * partial_bytes)?;
+
+    let [table_pitch] = outer_strides(op.page_table())?;
     let params = Params {
-        tensors,
-        indices: addresses(device, [op.page_table(), op.seq_lens()])?,
+        q: HeadTensor::new(device, op.q())?,
+        k_cache: PagedCache::new(device, op.k_cache())?,
+        v_cache: PagedCache::new(device, op.v_cache())?,
+        out: HeadTensor::new(device, op.out())?,
+        page_table: Indices::new(device, op.page_table())?,
+        table_pitch,
+        seq_lens: Indices::new(device, op.seq_lens())?,
         partials: scratch.address(),
         counters: scratch.counters(),
         heads: heads.into(),
-        sizes: [pages, page_size, table_width, splits].map(|size| size as u32),
+        pages: op.k_cache().dims()[0] as u32,
+        page_size: page_size as u32,
+        table_width: table_width as u32,
+        splits: splits as u32,
     };
-    let grid = Launch::new(units * splits, 32 * warps as u32).shared_bytes(shared_bytes as u32);
-    // SAFETY: `Decode` checked the sizes, the kernel checks each index, and split units have at most `resident` blocks.
-    unsafe {
-        launch(
-            device,
-            &MODULE,
-            &format!("decode_{}_{}", op.q().dtype(), heads.dim),
-            grid,
-            &[&params],
-        )
+    let name = format!("decode_{}_{}", op.q().dtype(), heads.dim);
+    let threads = config.warps * WARP_SIZE;
+    let grid = Launch::new(units * splits, threads as u32).shared_bytes(shared_bytes as u32);
+    // SAFETY: `Decode` checked the sizes, the module suits the strides, the kernel checks each index, and
+    // split units have at most `resident_blocks` blocks.
+    unsafe { launch(device, params.module(), &name, grid, &[&params]) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{launch::check_struct, ops::launch::source};
+
+    #[test]
+    #[ignore = "needs NVRTC, which `cargo xtask ci` fetches"]
+    fn the_structs_match_the_cuda_source() -> Result<()> {
+        check_struct::<HeadParams>(&source("attention/gpu/decode.cu"))?;
+        check_struct::<Params>(&source("attention/gpu/decode.cu"))
     }
 }

@@ -4,34 +4,28 @@ mod decode;
 mod prefill;
 
 use super::Heads;
-use crate::ops::define::MAX_SIZE;
+use crate::{launch::cuda_struct, ops::define::MAX_SIZE};
 
-/// `Heads` of softmax.cuh.
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct HeadParams {
-    q: i32,
-    kv: i32,
-    window: i32,
-    scale_log2: f32,
+/// `NO_WINDOW` of softmax.cuh.
+const NO_WINDOW: usize = MAX_SIZE;
+
+cuda_struct! {
+    /// `HeadParams` of softmax.cuh.
+    struct HeadParams {
+        q: i32,
+        kv: i32,
+        window: i32,
+        scale_log2: f32,
+    }
 }
 
 impl From<Heads> for HeadParams {
-    fn from(
-        Heads {
-            q,
-            kv,
-            scale,
-            window,
-            ..
-        }: Heads,
-    ) -> Self {
-        let window = window.unwrap_or(MAX_SIZE).min(MAX_SIZE);
+    fn from(heads: Heads) -> Self {
         Self {
-            q: q as i32,
-            kv: kv as i32,
-            window: window as i32,
-            scale_log2: scale * std::f32::consts::LOG2_E,
+            q: heads.q as i32,
+            kv: heads.kv as i32,
+            window: heads.window.unwrap_or(NO_WINDOW).min(NO_WINDOW) as i32,
+            scale_log2: heads.scale * std::f32::consts::LOG2_E,
         }
     }
 }

@@ -1,23 +1,23 @@
 // What the prefill kernels share: their arguments, and which queries a block takes.
 #pragma once
 
+#include <tokenspeed/tensors.cuh>
+
 #include "softmax.cuh"
 
 // `Params` of prefill.rs.
 struct Params {
-    const u16* q;
-    const u16* k;
-    const u16* v;
-    u16* out;
-    const int* cu_seqlens;
+    HeadTensor<const u16> q;
+    HeadTensor<const u16> k;
+    HeadTensor<const u16> v;
+    HeadTensor<u16> out;
+    Indices cu_seqlens;
     HeadParams heads;
     int batch;
     int tokens;
 
     // A sequence's first token, kept inside the tensors.
-    TS_DEVICE u32 start_of(u32 sequence) const {
-        return min(u32(cu_seqlens[sequence]), u32(tokens));
-    }
+    TS_DEVICE u32 start_of(u32 sequence) const { return cu_seqlens.load(sequence).at_most(tokens); }
 };
 
 // ROWS queries of one head of one sequence.

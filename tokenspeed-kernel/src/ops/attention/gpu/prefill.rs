@@ -2,43 +2,63 @@
 
 use super::HeadParams;
 use crate::{
-    Device, Result,
+    Device, Error, Result,
     cuda::{Launch, Module, embed_ptx},
     kernel,
+    launch::{HeadTensor, Indices, TensorMapSpec, cuda_struct, launch},
     ops::{
         attention::MhaPrefill,
-        launch::{aligned_addresses, launch, tensor_map},
+        launch::{
+            HALF_BYTES, STAGE_BARRIER_BYTES, SWIZZLE_ALIGNMENT, SWIZZLE_BYTES, WARPGROUP_SIZE,
+        },
     },
 };
 
-static PORTABLE: Module = embed_ptx!("prefill_mma", sm_80, sm_90);
-static HOPPER: Module = embed_ptx!("prefill_wgmma", sm_90a);
+static MMA: Module = embed_ptx!("prefill_mma", sm_80, sm_90);
+static MMA_UNALIGNED: Module = embed_ptx!("prefill_mma_unaligned", sm_80, sm_90);
+static WGMMA: Module = embed_ptx!("prefill_wgmma", sm_90a);
 
-/// `Params` of prefill.cuh.
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct Params {
-    tensors: [u64; 4],
-    cu_seqlens: u64,
-    heads: HeadParams,
-    batch: i32,
-    tokens: i32,
+/// `TILE` of prefill_mma.cu.
+const MMA_TILE: usize = 64;
+const MMA_THREADS: u32 = 128;
+/// `TILE` of prefill_wgmma.cu.
+const WGMMA_TILE: usize = 128;
+const WGMMA_THREADS: u32 = 3 * WARPGROUP_SIZE as u32;
+/// The tiles of keys and of values that both kernels hold: two stages of each.
+const SLOTS: usize = 4;
+
+cuda_struct! {
+    /// `Params` of prefill.cuh.
+    struct Params {
+        q: HeadTensor,
+        k: HeadTensor,
+        v: HeadTensor,
+        out: HeadTensor,
+        cu_seqlens: Indices,
+        heads: HeadParams,
+        batch: i32,
+        tokens: i32,
+    }
 }
 
 impl Params {
     fn new(device: &Device, op: &MhaPrefill<'_>) -> Result<Self> {
         Ok(Self {
-            tensors: aligned_addresses(device, [op.q(), op.k(), op.v(), op.out()])?,
-            cu_seqlens: op.cu_seqlens().cuda_address(device)?,
+            q: HeadTensor::new(device, op.q())?,
+            k: HeadTensor::new(device, op.k())?,
+            v: HeadTensor::new(device, op.v())?,
+            out: HeadTensor::new(device, op.out())?,
+            cu_seqlens: Indices::new(device, op.cu_seqlens())?,
             heads: op.heads().into(),
             batch: op.cu_seqlens().len() as i32 - 1,
             tokens: op.q().dims()[0] as i32,
         })
     }
 
-    /// The blocks that `Tile` of prefill.cuh expects.
-    fn blocks(&self, rows: usize) -> usize {
-        ((self.tokens as usize).div_ceil(rows) + self.batch as usize - 1) * self.heads.q as usize
+    /// The blocks that `QueryTile` of prefill.cuh expects.
+    fn blocks(&self, tile: usize) -> usize {
+        let tiles = (self.tokens as usize).div_ceil(tile) + self.batch as usize - 1;
+        tiles * self.heads.q as usize
     }
 }
 
@@ -54,19 +74,18 @@ impl Params {
     supports = ["window", "scale"],
 )]
 fn mma_prefill(device: &Device, op: MhaPrefill<'_>) -> Result<()> {
-    let (params, dim) = (Params::new(device, &op)?, op.heads().dim);
-    // Two stages of 64 keys and values.
-    let grid = Launch::new(params.blocks(64), 128).shared_bytes((4 * 64 * 2 * dim) as u32);
-    // SAFETY: `MhaPrefill` checked the sizes, and the kernel keeps the offsets inside them.
-    unsafe {
-        launch(
-            device,
-            &PORTABLE,
-            &format!("mma_prefill_{}_{dim}", op.q().dtype()),
-            grid,
-            &[&params],
-        )
-    }
+    let params = Params::new(device, &op)?;
+    let tensors = [params.q, params.k, params.v, params.out];
+    let is_aligned = tensors.iter().all(|tensor| tensor.is_aligned(HALF_BYTES));
+    let module = if is_aligned { &MMA } else { &MMA_UNALIGNED };
+
+    let dim = op.heads().dim;
+    let name = format!("mma_prefill_{}_{dim}", op.q().dtype());
+    let shared_bytes = SLOTS * MMA_TILE * dim * HALF_BYTES;
+    let grid = Launch::new(params.blocks(MMA_TILE), MMA_THREADS).shared_bytes(shared_bytes as u32);
+    // SAFETY: `MhaPrefill` checked the sizes, the module suits the strides, and the kernel keeps the offsets
+    // inside the tensors.
+    unsafe { launch(device, module, &name, grid, &[&params]) }
 }
 
 #[kernel(
@@ -82,21 +101,54 @@ fn mma_prefill(device: &Device, op: MhaPrefill<'_>) -> Result<()> {
     supports = ["window", "scale"],
 )]
 fn wgmma_prefill(device: &Device, op: MhaPrefill<'_>) -> Result<()> {
-    let (params, heads) = (Params::new(device, &op)?, op.heads());
-    device.stream()?.context().bind_to_thread()?;
-    let map = |tensor: usize, count| {
-        tensor_map(
-            params.tensors[tensor],
-            2,
-            [heads.dim, count, op.q().dims()[0]],
-            [64, 1, 128],
-        )
+    let params = Params::new(device, &op)?;
+    if !params.out.is_aligned(HALF_BYTES) {
+        return Err(Error::unsupported(
+            "needs each head of out aligned to 16 bytes",
+        ));
+    }
+    let heads = op.heads();
+    let map_of = |tensor: HeadTensor, head_count: usize| {
+        let spec = TensorMapSpec {
+            address: tensor.data,
+            element_bytes: HALF_BYTES,
+            dims: [heads.dim, head_count, params.tokens as usize],
+            strides: [tensor.head_stride as usize, tensor.token_stride as usize],
+            box_dims: [SWIZZLE_BYTES / HALF_BYTES, 1, WGMMA_TILE],
+        };
+        spec.encode(device)
     };
-    let (q, k, v) = (map(0, heads.q)?, map(1, heads.kv)?, map(2, heads.kv)?);
-    // The queries and two stages of keys and values, with room to align them and for the barriers.
-    let grid = Launch::new(params.blocks(128), 384)
-        .shared_bytes((5 * 128 * 2 * heads.dim + 1024 + 128) as u32);
+    let q_map = map_of(params.q, heads.q)?;
+    let k_map = map_of(params.k, heads.kv)?;
+    let v_map = map_of(params.v, heads.kv)?;
+
+    // The queries and each slot have a tile and barriers.
+    let tile_bytes = WGMMA_TILE * heads.dim * HALF_BYTES;
+    let shared_bytes = SWIZZLE_ALIGNMENT + (1 + SLOTS) * (tile_bytes + STAGE_BARRIER_BYTES);
+    let grid =
+        Launch::new(params.blocks(WGMMA_TILE), WGMMA_THREADS).shared_bytes(shared_bytes as u32);
     let name = format!("wgmma_prefill_{}_{}", op.q().dtype(), heads.dim);
-    // SAFETY: as above, and the maps describe the op's tensors.
-    unsafe { launch(device, &HOPPER, &name, grid, &[&params, &q, &k, &v]) }
+    // SAFETY: `MhaPrefill` checked the sizes, the maps describe its tensors, `out` is aligned, and the
+    // kernel keeps the offsets inside it.
+    unsafe {
+        launch(
+            device,
+            &WGMMA,
+            &name,
+            grid,
+            &[&params, &q_map, &k_map, &v_map],
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{launch::check_struct, ops::launch::source};
+
+    #[test]
+    #[ignore = "needs NVRTC, which `cargo xtask ci` fetches"]
+    fn the_structs_match_the_cuda_source() -> Result<()> {
+        check_struct::<Params>(&source("attention/gpu/prefill_mma.cu"))
+    }
 }

@@ -1,6 +1,7 @@
 // Causal prefill on sm_80 and later. Four warps share each tile of keys, while the next is on its
 // way.
 // module: prefill_mma sm_80 sm_90
+// module: prefill_mma_unaligned sm_80 sm_90 -DUNALIGNED
 
 #include <tokenspeed/async_copy.cuh>
 #include <tokenspeed/dependent_launch.cuh>
@@ -35,10 +36,9 @@ TS_DEVICE void prefill(const Params& p) {
     const int first_query = tile.first_query + warp_index() * MMA_M;
     // A warp past the sequence's end repeats its last query.
     const int first_loaded = min(first_query, tile.sequence_len - 1);
-    const size_t pitch = size_t(p.heads.q) * DIM;
     Attention attention;
-    attention.load_queries(p.q + (tile.sequence_start + first_loaded) * pitch + tile.head * DIM,
-                           pitch, tile.sequence_len - first_loaded);
+    attention.load_queries(p.q.head(tile.sequence_start + first_loaded, tile.head),
+                           p.q.token_stride, tile.sequence_len - first_loaded);
 
     // Each round loads the tile of keys from `next` on, and attends to the one before it.
 #pragma unroll 1
@@ -51,11 +51,12 @@ TS_DEVICE void prefill(const Params& p) {
              row += ROWS_PER_PASS) {
             const int vector = threadIdx.x % Attention::ROW_VECTORS;
             const bool is_inside = next + row < tile.sequence_len;
-            const size_t token = tile.sequence_start + min(next + row, tile.sequence_len - 1);
-            const size_t from = (token * p.heads.kv + tile.kv_head) * DIM + vector * 8;
+            const u32 token = tile.sequence_start + min(next + row, tile.sequence_len - 1);
             const u32 offset = swizzled<Attention::ROW_BYTES>(row, vector);
-            copy_async(stage_of(next) + offset, p.k + from, is_inside);
-            copy_async(stage_of(next) + KEYS_BYTES + offset, p.v + from, is_inside);
+            copy_vector(stage_of(next) + offset,
+                        p.k.head(token, tile.kv_head) + vector * VECTOR_ELEMENTS, is_inside);
+            copy_vector(stage_of(next) + KEYS_BYTES + offset,
+                        p.v.head(token, tile.kv_head) + vector * VECTOR_ELEMENTS, is_inside);
         }
         commit_copies();
 
@@ -74,13 +75,11 @@ TS_DEVICE void prefill(const Params& p) {
         const float factor = __frcp_rn(attention.softmax.row_sum(half));
         const int query = first_query + lane / QUERY_LANES + 8 * half;
         if (query >= tile.sequence_len) continue;
-        u32* out = reinterpret_cast<u32*>(p.out + (tile.sequence_start + query) * pitch +
-                                          tile.head * DIM) +
-                   lane % QUERY_LANES;
+        u16* out = p.out.head(tile.sequence_start + query, tile.head) + lane % QUERY_LANES * 2;
 #pragma unroll
         for (int i = 0; i < DIM / MMA_N; ++i) {
             const float* pair = attention.acc + 4 * i + 2 * half;
-            out[4 * i] = T::narrow_pair(pair[0] * factor, pair[1] * factor);
+            store_pair(out + MMA_N * i, T::narrow_pair(pair[0] * factor, pair[1] * factor));
         }
     }
 }

@@ -181,8 +181,8 @@ struct Block {
 #pragma unroll 2
         for (int row = lane / ROW_VECTORS; row < min(MMA_M, tile.sequence_len - first_query);
              row += WARP_SIZE / ROW_VECTORS) {
-            const size_t token = tile.sequence_start + first_query + row;
-            uint4* out = reinterpret_cast<uint4*>(p.out + (token * p.heads.q + tile.head) * DIM);
+            const u32 token = tile.sequence_start + first_query + row;
+            uint4* out = reinterpret_cast<uint4*>(p.out.head(token, tile.head));
             out[vector] = *shared_pointer<const uint4>(staged(row, vector));
         }
     }

@@ -3,6 +3,7 @@
 
 #include <tokenspeed/swizzle.cuh>
 
+#include "access.cuh"
 #include "softmax.cuh"
 
 template <class T, int DIM>
@@ -18,15 +19,18 @@ struct WarpAttention {
 
     // Rows past `count` repeat the last one.
     TS_DEVICE void load_queries(const u16* first, size_t pitch, int count) {
-        const auto pairs_of = [&](int half) {
-            const u16* row = first + min(lane_index() / QUERY_LANES + 8 * half, count - 1) * pitch;
-            return reinterpret_cast<const u32*>(row) + threadIdx.x % QUERY_LANES;
+        const auto first_pair_of = [&](int half) {
+            const u32 query = min(lane_index() / QUERY_LANES + 8 * half, count - 1);
+            return first + query * pitch + threadIdx.x % QUERY_LANES * 2;
         };
-        const u32* upper = pairs_of(0);
-        const u32* lower = pairs_of(1);
+        const u16* upper = first_pair_of(0);
+        const u16* lower = first_pair_of(1);
 #pragma unroll
         for (int i = 0; i < DIM / MMA_K; ++i) {
-            queries[i] = {upper[8 * i], lower[8 * i], upper[8 * i + 4], lower[8 * i + 4]};
+            const int left = MMA_K * i;
+            const int right = left + MMA_K / 2;
+            queries[i] = {load_pair(upper + left), load_pair(lower + left),
+                          load_pair(upper + right), load_pair(lower + right)};
         }
     }
 

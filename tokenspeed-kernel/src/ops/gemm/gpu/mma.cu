@@ -2,6 +2,7 @@
 //
 // cp.async keeps two K blocks on their way to shared memory while a third is multiplied.
 // module: mma sm_80 sm_90
+// module: mma_transposed sm_80 sm_90 -DB_TRANSPOSED
 
 #include <tokenspeed/async_copy.cuh>
 #include <tokenspeed/dependent_launch.cuh>
@@ -33,7 +34,7 @@ __device__ __noinline__ void copy_bytes(u8* to, const u8* from, int count) {
 
 // Loads one K block of TILE rows of A or B. Zeros stand for what lies outside the matrix.
 template <int TILE>
-TS_DEVICE void load_tile(u8* tile, const u8* matrix, int first_row, int rows, i64 row_bytes,
+TS_DEVICE void load_tile(u8* tile, const Operand& matrix, int first_row, int rows, i64 row_bytes,
                          int k_block, bool is_aligned) {
     constexpr int ROWS_PER_PASS = THREADS / K_BLOCK_VECTORS;
     const int vector = threadIdx.x % K_BLOCK_VECTORS;
@@ -42,13 +43,42 @@ TS_DEVICE void load_tile(u8* tile, const u8* matrix, int first_row, int rows, i6
     for (int pass = 0; pass < TILE / ROWS_PER_PASS; ++pass) {
         const int row = threadIdx.x / K_BLOCK_VECTORS + pass * ROWS_PER_PASS;
         const bool is_inside = first_row + row < rows && offset < row_bytes;
-        const u8* from = is_inside ? matrix + (first_row + row) * row_bytes + offset : matrix;
+        const u8* from = is_inside ? matrix.row(first_row + row) + offset : matrix.data;
         u8* to = tile + swizzled<K_BLOCK_BYTES>(row, vector);
         if (is_aligned) {
             copy_async(shared_address(to), from, is_inside);
         } else {
             copy_bytes(to, from, is_inside ? min(i64(VECTOR_BYTES), row_bytes - offset) : 0);
         }
+    }
+}
+
+// One vector from a column of a matrix: the first `count` of its elements, then zeros.
+template <class Bits>
+__device__ __noinline__ void gather_vector(u8* to, const u8* from, u64 pitch_bytes, int count) {
+    constexpr int PER_WORD = sizeof(u32) / sizeof(Bits);
+    u32 words[4] = {};
+#pragma unroll
+    for (int i = 0; i < 4 * PER_WORD; ++i) {
+        const u32 element = i < count ? *reinterpret_cast<const Bits*>(from + i * pitch_bytes) : 0;
+        words[i / PER_WORD] |= element << (i % PER_WORD * 8 * sizeof(Bits));
+    }
+    *reinterpret_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
+}
+
+// `load_tile` for a B that is stored as [K, N]. Neighbouring lanes read neighbouring columns.
+template <class Bits, int TILE>
+TS_DEVICE void load_transposed_tile(u8* tile, const Params& p, int first_column, int k_block) {
+    constexpr int VECTOR_ELEMENTS = VECTOR_BYTES / sizeof(Bits);
+    const int row = threadIdx.x % TILE;
+    const int column = first_column + row;
+#pragma unroll 1
+    for (int vector = threadIdx.x / TILE; vector < K_BLOCK_VECTORS; vector += THREADS / TILE) {
+        const int k = (k_block * K_BLOCK_VECTORS + vector) * VECTOR_ELEMENTS;
+        const u8* from = p.b.row(k) + column * sizeof(Bits);
+        const int count = column < p.n ? p.k - k : 0;
+        gather_vector<Bits>(tile + swizzled<K_BLOCK_BYTES>(row, vector), from, p.b.pitch_bytes,
+                            count);
     }
 }
 
@@ -91,6 +121,7 @@ TS_DEVICE void store_tile(const Params& p, TileIndex tile,
     constexpr int PITCH = TILE + 8;
     static_assert(TILE * PITCH * sizeof(float) <= STAGES * 2 * TILE * K_BLOCK_BYTES,
                   "the tile fits in the stages");
+    static_assert(THREADS % TILE == 0, "a thread stores one column");
     const int lane = lane_index();
 
     __syncthreads();
@@ -105,12 +136,18 @@ TS_DEVICE void store_tile(const Params& p, TileIndex tile,
         }
     }
     __syncthreads();
+
+    const int column_in_tile = threadIdx.x % TILE;
+    const int column = tile.column * TILE + column_in_tile;
+    if (column >= p.n) return;
+    const float column_factor = p.column_factor(column);
+    const float bias = p.column_bias<Out>(column);
+    const int rows = min(TILE, p.m - tile.row * TILE);
 #pragma unroll 2
-    for (int at = threadIdx.x; at < TILE * TILE; at += THREADS) {
-        const int row = at / TILE;
-        const int column = at % TILE;
-        p.store<Out>(tile.row * TILE + row, tile.column * TILE + column,
-                     staged[row * PITCH + column]);
+    for (int row_in_tile = threadIdx.x / TILE; row_in_tile < rows; row_in_tile += THREADS / TILE) {
+        const int row = tile.row * TILE + row_in_tile;
+        const float sum = staged[row_in_tile * PITCH + column_in_tile];
+        p.out_row<Out>(row)[column] = Out::narrow(sum * p.row_factor(row) * column_factor + bias);
     }
 }
 
@@ -127,7 +164,7 @@ TS_DEVICE void mma_mm(const Params& batch) {
 
     const u32 tile_rows = ceil_div(batch.m, TILE);
     const u32 tile_columns = ceil_div(batch.n, TILE);
-    const Params p = batch.select_batch<T>(blockIdx.x / (tile_rows * tile_columns));
+    const Params p = batch.select_batch(blockIdx.x / (tile_rows * tile_columns));
     const TileIndex tile =
         grouped_tile(blockIdx.x % (tile_rows * tile_columns), tile_rows, tile_columns);
     const int lane = lane_index();
@@ -149,8 +186,13 @@ TS_DEVICE void mma_mm(const Params& batch) {
         if (const int ahead = k_block + STAGES - 1; ahead < k_blocks) {
             u8* stage = shared + ahead % STAGES * STAGE_BYTES;
             load_tile<TILE>(stage, p.a, tile.row * TILE, p.m, row_bytes, ahead, is_aligned);
-            load_tile<TILE>(stage + TILE_BYTES, p.b, tile.column * TILE, p.n, row_bytes, ahead,
-                            is_aligned);
+            if constexpr (IS_B_TRANSPOSED) {
+                load_transposed_tile<typename T::Bits, TILE>(stage + TILE_BYTES, p,
+                                                             tile.column * TILE, ahead);
+            } else {
+                load_tile<TILE>(stage + TILE_BYTES, p.b, tile.column * TILE, p.n, row_bytes, ahead,
+                                is_aligned);
+            }
         }
         commit_copies();
         if (k_block < 0) continue;
@@ -161,10 +203,9 @@ TS_DEVICE void mma_mm(const Params& batch) {
         if constexpr (BLOCK_SCALES) {
 #pragma unroll
             for (int i = 0; i < 2 * MMA_ROWS; ++i) {
-                const size_t row = min(tile.row * TILE + warp_row + 8 * i + lane / 4, p.m - 1);
-                const size_t b_block = tile.column * TILE / SCALE_BLOCK;
-                const float scale =
-                    p.a_scales[row * k_blocks + k_block] * p.b_scales[b_block * k_blocks + k_block];
+                const u32 row = min(tile.row * TILE + warp_row + 8 * i + lane / 4, p.m - 1);
+                const u32 b_block = tile.column * TILE / SCALE_BLOCK;
+                const float scale = p.a_scales.row(row)[k_block] * p.b_scales.row(b_block)[k_block];
 #pragma unroll
                 for (int j = 0; j < 2 * MMA_COLUMNS; ++j) {
                     const int element = i % 2 * 2 + j % 2;
@@ -179,9 +220,14 @@ TS_DEVICE void mma_mm(const Params& batch) {
                                       reinterpret_cast<float*>(shared), warp_row, warp_column);
 }
 
-#define KERNEL(name, T, TILE, BLOCK_SCALES)                                                     \
-    extern "C" __global__ void __launch_bounds__(THREADS, 2) mma_mm_##name##_##TILE(Params p) { \
-        mma_mm<T, TILE, BLOCK_SCALES>(p);                                                       \
+// Per SM. Shared memory has room for four small tiles, but fp8's conversions need more registers.
+template <class T, int TILE>
+constexpr int MIN_BLOCKS = sizeof(typename T::Bits) == 2 && TILE == 64 ? 4 : 2;
+
+#define KERNEL(name, T, TILE, BLOCK_SCALES)                                      \
+    extern "C" __global__ void __launch_bounds__(THREADS, (MIN_BLOCKS<T, TILE>)) \
+        mma_mm_##name##_##TILE(Params p) {                                       \
+        mma_mm<T, TILE, BLOCK_SCALES>(p);                                        \
     }
 
 KERNEL(fp16, Fp16, 64, false)

@@ -2,20 +2,38 @@
 #pragma once
 
 #include <tokenspeed/elements.cuh>
+#include <tokenspeed/tensors.cuh>
 
 using namespace tokenspeed;
 
 // A block scale covers this many elements of K, and for B as many rows.
 constexpr int SCALE_BLOCK = 128;
 
+// A module that is built with -DB_TRANSPOSED takes B as it is stored in [K, N].
+#ifdef B_TRANSPOSED
+constexpr bool IS_B_TRANSPOSED = true;
+#else
+constexpr bool IS_B_TRANSPOSED = false;
+#endif
+
+// `Operand` of params.rs: a batch of matrices. The stride of a dimension of size 1 is 0.
+struct Operand {
+    u8* data;
+    u64 pitch_bytes;
+    u64 batch_bytes;
+
+    TS_DEVICE u8* row(u32 index) const { return data + index * pitch_bytes; }
+    TS_DEVICE bool is_aligned() const { return (size_t(data) | pitch_bytes) % VECTOR_BYTES == 0; }
+};
+
 // `Params` of params.rs.
 struct Params {
-    const u8* a;
-    const u8* b;
-    void* out;
-    const void* bias;       // null if absent
-    const float* a_scales;  // null unless fp8
-    const float* b_scales;
+    Operand a;
+    Operand b;  // if transposed, its rows are those of [K, N]
+    Operand out;
+    const void* bias;              // null if absent
+    Matrix<const float> a_scales;  // null unless fp8. Only block scales have a pitch.
+    Matrix<const float> b_scales;
     int batch;
     int m;
     int n;
@@ -26,23 +44,23 @@ struct Params {
     int has_block_scales;
 
     // The arguments of one product of the batch.
-    template <class T>
-    TS_DEVICE Params select_batch(size_t index) const {
+    TS_DEVICE Params select_batch(u32 index) const {
         Params one = *this;
-        one.a += index * m * k * sizeof(typename T::Bits);
-        one.b += index * n * k * sizeof(typename T::Bits);
-        one.out = static_cast<typename T::Out::Bits*>(out) + index * m * n;
+        one.a.data += index * a.batch_bytes;
+        one.b.data += index * b.batch_bytes;
+        one.out.data += index * out.batch_bytes;
         return one;
     }
 
     // Alpha, the row's scale and a per-tensor scale of B. In these three, an index past the edge
     // reads the last value.
     TS_DEVICE float row_factor(int row) const {
-        if (!a_scales || has_block_scales) return alpha;
-        return alpha * a_scales[min(row, m - 1) * a_scale_step] * (b_scale_step ? 1.f : *b_scales);
+        if (!a_scales.data || has_block_scales) return alpha;
+        return alpha * a_scales.data[min(row, m - 1) * a_scale_step] *
+               (b_scale_step ? 1.f : *b_scales.data);
     }
     TS_DEVICE float column_factor(int column) const {
-        return b_scale_step ? b_scales[min(column, n - 1)] : 1.f;
+        return b_scale_step ? b_scales.data[min(column, n - 1)] : 1.f;
     }
     template <class Out>
     TS_DEVICE float column_bias(int column) const {
@@ -55,7 +73,7 @@ struct Params {
     // The first element of a row of the output.
     template <class Out>
     TS_DEVICE typename Out::Bits* out_row(int row) const {
-        return static_cast<typename Out::Bits*>(out) + size_t(row) * n;
+        return reinterpret_cast<typename Out::Bits*>(out.row(row));
     }
 
     // Applies the epilogue to one accumulator and stores it, unless it lies outside the output.
@@ -67,9 +85,11 @@ struct Params {
         out_row<Out>(row)[column] = Out::narrow(value);
     }
 
-    // Whether every row of A and B starts on 16 bytes.
+    // Whether every row of A and B is whole, aligned vectors. For a transposed B, that is only
+    // asked of A.
     TS_DEVICE bool rows_are_aligned(int element_bytes) const {
-        return (size_t(a) | size_t(b) | size_t(k) * element_bytes) % VECTOR_BYTES == 0;
+        const bool has_whole_vectors = u32(k) * element_bytes % VECTOR_BYTES == 0;
+        return has_whole_vectors && a.is_aligned() && (IS_B_TRANSPOSED || b.is_aligned());
     }
 };
 

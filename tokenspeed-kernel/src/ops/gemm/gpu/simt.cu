@@ -1,5 +1,6 @@
 // GEMM in true fp32, by fused multiply-adds: tensor cores would round the inputs to tf32.
 // module: simt sm_80
+// module: simt_transposed sm_80 -DB_TRANSPOSED
 
 #include <tokenspeed/reduce.cuh>
 
@@ -9,13 +10,26 @@ constexpr int THREADS = 256;
 constexpr int WARPS = THREADS / WARP_SIZE;
 
 // Four values of a row from column k on. Zeros stand for what lies outside the matrix.
-TS_DEVICE float4 load_four(const u8* matrix, int row, int rows, int k, const Params& p,
+TS_DEVICE float4 load_four(const Operand& matrix, int row, int rows, int k, const Params& p,
                            bool is_aligned) {
     if (row >= rows || k >= p.k) return {};
-    const float* from = reinterpret_cast<const float*>(matrix) + size_t(row) * p.k + k;
+    const float* from = reinterpret_cast<const float*>(matrix.row(row)) + k;
     if (is_aligned) return __ldg(reinterpret_cast<const float4*>(from));
     const auto element = [&](int i) { return k + i < p.k ? from[i] : 0.f; };
     return {from[0], element(1), element(2), element(3)};
+}
+
+// The same of B, which has a row for each column of the output.
+TS_DEVICE float4 load_four_of_b(int column, int k, const Params& p, bool is_aligned) {
+    if constexpr (IS_B_TRANSPOSED) {
+        const auto element = [&](int i) {
+            const bool is_inside = column < p.n && k + i < p.k;
+            return is_inside ? reinterpret_cast<const float*>(p.b.row(k + i))[column] : 0.f;
+        };
+        return {element(0), element(1), element(2), element(3)};
+    } else {
+        return load_four(p.b, column, p.n, k, p, is_aligned);
+    }
 }
 
 // A block computes 128×128 outputs, while the next K block is on its way. A thread takes 4×4 of
@@ -45,7 +59,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) simt_mm_tiled(Params p)
     float4 next[OPERANDS];
     const auto load_next = [&](int k) {
         next[A] = load_four(p.a, first_row + load_row, p.m, k + load_k, p, is_aligned);
-        next[B] = load_four(p.b, first_column + load_row, p.n, k + load_k, p, is_aligned);
+        next[B] = load_four_of_b(first_column + load_row, k + load_k, p, is_aligned);
     };
 
     float acc[OWN][OWN] = {};
@@ -111,8 +125,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) simt_mm_dots(Params p) {
         float4 a[TILE];
         float4 b[TILE];
 #pragma unroll
-        for (int i = 0; i < TILE; ++i)
-            b[i] = load_four(p.b, first_column + i, p.n, k, p, is_aligned);
+        for (int i = 0; i < TILE; ++i) b[i] = load_four_of_b(first_column + i, k, p, is_aligned);
 #pragma unroll
         for (int i = 0; i < TILE; ++i) a[i] = load_four(p.a, first_row + i, p.m, k, p, is_aligned);
 #pragma unroll

@@ -1,14 +1,52 @@
 //! The fp32 kernel.
 
-use super::params::Params;
+use std::str::FromStr;
+
+use super::params::Gemm;
 use crate::{
-    Device, Result,
+    Device, Error, Result,
     cuda::{Launch, Module, embed_ptx},
     kernel,
     ops::gemm::Mm,
 };
 
 static MODULE: Module = embed_ptx!("simt", sm_80);
+static TRANSPOSED: Module = embed_ptx!("simt_transposed", sm_80);
+
+/// `THREADS` of simt.cu.
+const THREADS: u32 = 256;
+/// With no more rows than this, most of a large tile would be wasted.
+const MAX_DOTS_M: usize = 32;
+
+/// One of the two kernels of simt.cu.
+struct Method {
+    entry: &'static str,
+    /// The side of a block's square of the output.
+    tile: usize,
+}
+
+impl Method {
+    const TILED: Self = Self {
+        entry: "simt_mm_tiled",
+        tile: 128,
+    };
+    const DOTS: Self = Self {
+        entry: "simt_mm_dots",
+        tile: 4,
+    };
+}
+
+impl FromStr for Method {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "tiled" => Ok(Self::TILED),
+            "dots" => Ok(Self::DOTS),
+            _ => Err(Error::invalid("expected tiled or dots")),
+        }
+    }
+}
 
 #[kernel(
     family = "gemm",
@@ -22,20 +60,22 @@ static MODULE: Module = embed_ptx!("simt", sm_80);
     configs = ["tiled", "dots"],
 )]
 fn simt_mm(device: &Device, op: Mm<'_>) -> Result<()> {
-    let (params, stream) = (Params::new(device, &op)?, device.stream()?);
-    let use_dots = device
-        .config()
-        .map_or(op.m() <= 32, |config| config == "dots");
-    let (name, tile) = if use_dots {
-        ("simt_mm_dots", 4)
+    let gemm = Gemm::of_mm(device, &op)?;
+    let default = if op.m() <= MAX_DOTS_M {
+        Method::DOTS
     } else {
-        ("simt_mm_tiled", 128)
+        Method::TILED
     };
-    let launch = Launch::new(op.m().div_ceil(tile) * op.n().div_ceil(tile), 256);
+    let method = device.config_as()?.unwrap_or(default);
+    let module = if gemm.is_b_transposed {
+        &TRANSPOSED
+    } else {
+        &MODULE
+    };
+
+    let stream = device.stream()?;
+    let function = module.function(stream, method.entry)?;
+    let blocks = op.m().div_ceil(method.tile) * op.n().div_ceil(method.tile);
     // SAFETY: `Mm` checked the sizes, and the kernel handles any alignment.
-    unsafe {
-        MODULE
-            .function(stream, name)?
-            .launch(stream, launch, &[&params])
-    }
+    unsafe { function.launch(stream, Launch::new(blocks, THREADS), &[&gemm.params]) }
 }

@@ -33,13 +33,13 @@ static_assert(PARTIAL_PITCH * sizeof(float) <= K_BLOCK_BYTES,
 // Copies one K block of `rows` rows, under a cache policy if one is given. cp.async runs at half
 // its rate unless 128 bytes land on one line, so rows are swizzled and not padded.
 template <int MAX_ROWS, class... Policy>
-TS_DEVICE void copy_k_block(u32 tile, const u8* matrix, int rows, size_t row_bytes, u32 k_block,
-                            Policy... policy) {
+TS_DEVICE void copy_k_block(u32 tile, const u8* matrix, u64 pitch_bytes, int rows, size_t row_bytes,
+                            u32 k_block, Policy... policy) {
     const int vector = threadIdx.x % K_BLOCK_VECTORS;
     const int half_warp = threadIdx.x / K_BLOCK_VECTORS % 2;
     const u32 offset = k_block * K_BLOCK_BYTES + VECTOR_BYTES * vector;
     const bool is_inside = offset < row_bytes;
-    const u8* from = matrix + half_warp * row_bytes + (is_inside ? offset : 0);
+    const u8* from = matrix + half_warp * pitch_bytes + (is_inside ? offset : 0);
 #pragma unroll
     for (int row = 0; row < MAX_ROWS; row += 2) {
         // A branch at every row would cost more than the predicated copies that it skips.
@@ -50,7 +50,7 @@ TS_DEVICE void copy_k_block(u32 tile, const u8* matrix, int rows, size_t row_byt
             swizzled<K_BLOCK_BYTES>(half_warp, vector) ^ (row % SWIZZLE_ROWS * VECTOR_BYTES);
         if (row + half_warp < rows)
             copy_async(tile + in_row_pair + row * K_BLOCK_BYTES, from, is_inside, policy...);
-        from += 2 * row_bytes;
+        from += 2 * pitch_bytes;
     }
 }
 
@@ -110,7 +110,7 @@ TS_DEVICE void skinny_mm(const Params& batch, const Staging& staging) {
     constexpr int A_FRAGMENTS = MAX_M / MMA_N;
     extern __shared__ __align__(128) u8 shared[];
 
-    const Params p = batch.select_batch<T>(blockIdx.y);
+    const Params p = batch.select_batch(blockIdx.y);
     const int lane = lane_index();
     const int warp = warp_index();
     const int warps = blockDim.x / WARP_SIZE;
@@ -123,10 +123,11 @@ TS_DEVICE void skinny_mm(const Params& batch, const Staging& staging) {
     const u32 stage_bytes = (b_rows + p.m) * K_BLOCK_BYTES;
     const u32 ring_bytes = staging.stages * stage_bytes;
     const u32 ring = shared_address(shared) + warp * ring_bytes;
-    const u8* b = p.b + first_column * row_bytes;
+    const u8* b = p.b.row(first_column);
 
     if (staging.prefetch_bytes && threadIdx.x < b_rows) {
-        prefetch_to_l2(b + threadIdx.x * row_bytes, min(row_bytes, size_t(staging.prefetch_bytes)));
+        prefetch_to_l2(b + threadIdx.x * p.b.pitch_bytes,
+                       min(row_bytes, size_t(staging.prefetch_bytes)));
     }
     wait_for_previous_kernel();
 
@@ -143,8 +144,9 @@ TS_DEVICE void skinny_mm(const Params& batch, const Staging& staging) {
     for (int k_block = warp - lead; k_block < k_blocks; k_block += warps) {
         if (const int ahead = k_block + lead; ahead < k_blocks) {
             const u32 stage = ring + stage_offset;
-            copy_k_block<MAX_B_ROWS>(stage, b, b_rows, row_bytes, ahead, b_policy);
-            copy_k_block<MAX_M>(stage + b_rows * K_BLOCK_BYTES, p.a, p.m, row_bytes, ahead);
+            copy_k_block<MAX_B_ROWS>(stage, b, p.b.pitch_bytes, b_rows, row_bytes, ahead, b_policy);
+            copy_k_block<MAX_M>(stage + b_rows * K_BLOCK_BYTES, p.a.data, p.a.pitch_bytes, p.m,
+                                row_bytes, ahead);
         }
         commit_copies();
         stage_offset = stage_offset + stage_bytes == ring_bytes ? 0 : stage_offset + stage_bytes;
@@ -202,10 +204,15 @@ TS_DEVICE void skinny_mm(const Params& batch, const Staging& staging) {
     }
 }
 
-#define KERNEL(name, T, MAX_M)                                            \
-    extern "C" __global__ void __launch_bounds__(MAX_WARPS* WARP_SIZE, 1) \
-        skinny_mm_##name##_##MAX_M(Params p, Staging staging) {           \
-        skinny_mm<T, MAX_M>(p, staging);                                  \
+// Per SM. Where registers allow two of the largest blocks, the next kernel can start beside this
+// one.
+template <class T, int MAX_M>
+constexpr int MIN_BLOCKS = sizeof(typename T::Bits) == 2 && MAX_M == MMA_N ? 2 : 1;
+
+#define KERNEL(name, T, MAX_M)                                                                 \
+    extern "C" __global__ void __launch_bounds__(MAX_WARPS* WARP_SIZE, (MIN_BLOCKS<T, MAX_M>)) \
+        skinny_mm_##name##_##MAX_M(Params p, Staging staging) {                                \
+        skinny_mm<T, MAX_M>(p, staging);                                                       \
     }
 
 KERNEL(fp16, Fp16, 8)

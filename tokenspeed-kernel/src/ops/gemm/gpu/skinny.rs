@@ -1,24 +1,105 @@
 //! The bandwidth-bound kernel for at most 16 rows.
 
-use super::{params::Params, staging::Staging};
+use std::str::FromStr;
+
+use super::{params::Gemm, staging::Staging};
 use crate::{
     DType, Device, Error, Result,
     cuda::{Launch, Module, embed_ptx},
     kernel,
+    launch::{WARP_SIZE, launch},
     ops::{
         gemm::{Bmm, Mm},
-        launch::{config_numbers, launch},
+        launch::{check_shared_memory, numbers_after},
     },
 };
 
-static PORTABLE: Module = embed_ptx!("skinny", sm_80);
 static MODULE: Module = embed_ptx!("skinny", sm_80, sm_89, sm_90);
+static PORTABLE: Module = embed_ptx!("skinny", sm_80);
 
-/// `CHUNK_BYTES` of skinny.cu.
-const CHUNK_BYTES: usize = 256;
+// These are the constants of the same names in skinny.cu.
+const K_BLOCK_BYTES: usize = 256;
+const MAX_B_ROWS: usize = 32;
+
+/// The rows of `A` that one MMA takes. A kernel is built for one or two of those.
+const MMA_N: usize = 8;
+const MAX_M: usize = 2 * MMA_N;
+/// The first architecture that converts fp8 in hardware.
+const FP8_ARCH: u32 = 89;
+/// Each block reads all of `A`, so only up to so many rows there allow blocks of half as many rows of `B`.
+const MAX_NARROW_M: usize = 4;
+/// A lone block of up to so many rows of `B` needs the most warps to keep enough loads in flight.
+const FEW_B_ROWS: usize = 8;
+
+/// The rings of one block.
+#[derive(Clone, Copy)]
+struct Rings {
+    warps: usize,
+    stages: usize,
+}
+
+impl Rings {
+    const fn new(warps: usize, stages: usize) -> Self {
+        Self { warps, stages }
+    }
+
+    fn choose(device: &Device, waves: usize, b_rows: usize, m: usize) -> Self {
+        let shared_bytes = device.info().shared_bytes;
+        // Over several waves, a second block per multiprocessor covers the start and end of the first.
+        let room = if waves == 1 {
+            shared_bytes
+        } else {
+            shared_bytes / 2
+        };
+        let preferred: &[Self] = match waves {
+            1 if b_rows <= FEW_B_ROWS => &[Self::new(16, 2), Self::new(8, 2)],
+            1 => &[Self::new(8, 2)],
+            _ => &[Self::new(8, 2), Self::new(4, 3)],
+        };
+        let fitting = preferred
+            .iter()
+            .find(|rings| rings.bytes(b_rows, m) <= room);
+        fitting.copied().unwrap_or(Self::new(4, 2))
+    }
+
+    fn bytes(self, b_rows: usize, m: usize) -> usize {
+        self.warps * self.stages * (b_rows + m) * K_BLOCK_BYTES
+    }
+}
+
+/// What is `None` is chosen for the problem.
+#[derive(Default)]
+struct Config {
+    max_b_rows: Option<usize>,
+    rings: Option<Rings>,
+    is_portable: bool,
+}
+
+impl FromStr for Config {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        if name == "portable" {
+            return Ok(Self {
+                is_portable: true,
+                ..Self::default()
+            });
+        }
+        match numbers_after(["r", "w", "s"], name)? {
+            [rows @ ..=MAX_B_ROWS, warps @ (4 | 8 | 16), stages @ 2..=4] => Ok(Self {
+                max_b_rows: Some(rows),
+                rings: Some(Rings { warps, stages }),
+                is_portable: false,
+            }),
+            _ => Err(Error::invalid(
+                "a block has up to 32 rows, 4, 8 or 16 warps, and 2 to 4 stages",
+            )),
+        }
+    }
+}
 
 /// A configuration is a block's most rows of `B`, its warps, and each one's stages.
-/// `portable` converts fp8 without the instructions of sm_89.
+/// `portable` is the code for sm_80, which converts fp8 by hand.
 #[kernel(
     family = "gemm",
     mode = "mm",
@@ -34,7 +115,7 @@ const CHUNK_BYTES: usize = 256;
     ],
 )]
 fn skinny_mm(device: &Device, op: Mm<'_>) -> Result<()> {
-    run(device, op.dtype(), Params::new(device, &op)?)
+    run(device, &Gemm::of_mm(device, &op)?)
 }
 
 #[kernel(
@@ -48,56 +129,51 @@ fn skinny_mm(device: &Device, op: Mm<'_>) -> Result<()> {
     constraints(M <= 16, K % 8 == 0),
 )]
 fn skinny_bmm(device: &Device, op: Bmm<'_>) -> Result<()> {
-    run(device, op.a().dtype(), Params::batched(device, &op)?)
+    run(device, &Gemm::of_bmm(device, &op)?)
 }
 
-fn run(device: &Device, dtype: DType, params: Params) -> Result<()> {
-    params.check_alignment(dtype)?;
-    let ([batch, m, n, _], info) = (params.sizes(), device.info());
-    let config = config_numbers(device);
-    // Whole waves of equal blocks. Each reads all of `A`, so only few rows there allow narrow ones.
-    let most_rows = config.map_or(if m <= 4 { 16 } else { 32 }, |[rows, _, _]| rows);
-    let waves = (batch * n).div_ceil(most_rows * info.processors);
-    let rows = (batch * n).div_ceil(waves * info.processors).min(n);
-    let bytes_for = |[warps, stages]: [usize; 2]| warps * stages * (rows + m) * CHUNK_BYTES;
-    // A lone block of few rows needs many warps to keep enough in flight. Over several waves, a second
-    // block per multiprocessor covers the start and end of the first.
-    let (wishes, room): (&[_], _) = match (waves, rows) {
-        (1, ..=8) => (&[[16, 2], [8, 2]], info.shared_bytes),
-        (1, _) => (&[[8, 2]], info.shared_bytes),
-        _ => (&[[8, 2], [4, 3]], info.shared_bytes / 2),
-    };
-    let chosen = wishes
-        .iter()
-        .copied()
-        .find(|&wish| bytes_for(wish) <= room)
-        .unwrap_or([4, 2]);
-    let [warps, stages] = config.map_or(chosen, |[_, warps, stages]| [warps, stages]);
-    let shared_bytes = bytes_for([warps, stages]);
-    if shared_bytes > info.shared_bytes {
-        return Err(Error::unsupported(
-            "needs more shared memory than the device has",
-        ));
-    }
-    let staging = Staging::new(device, rows, batch * n, stages);
-    let is_portable = device.config() == Some("portable");
-    let module = if is_portable { &PORTABLE } else { &MODULE };
-    let converts_by_hand = dtype == DType::F8E4M3 && (is_portable || info.arch < 89);
-    let most_m = if converts_by_hand {
-        16
+fn run(device: &Device, gemm: &Gemm) -> Result<()> {
+    gemm.check_alignment()?;
+    let config: Config = device.config_as()?.unwrap_or_default();
+    let info = device.info();
+    let [batch, m, n, _] = gemm.sizes();
+
+    // Whole waves of equal blocks.
+    let default_max_b_rows = if m <= MAX_NARROW_M {
+        MAX_B_ROWS / 2
     } else {
-        m.next_multiple_of(8)
+        MAX_B_ROWS
     };
-    let grid = Launch::grid([n.div_ceil(rows), batch, 1], 32 * warps as u32)
+    let max_b_rows = config.max_b_rows.unwrap_or(default_max_b_rows);
+    let all_b_rows = batch * n;
+    let waves = all_b_rows.div_ceil(max_b_rows * info.processors);
+    let b_rows = all_b_rows.div_ceil(waves * info.processors).min(n);
+
+    let rings = config
+        .rings
+        .unwrap_or_else(|| Rings::choose(device, waves, b_rows, m));
+    let shared_bytes = rings.bytes(b_rows, m);
+    check_shared_memory(device, shared_bytes)?;
+    let staging = Staging::new(device, b_rows, all_b_rows, rings.stages);
+
+    let module = if config.is_portable {
+        &PORTABLE
+    } else {
+        &MODULE
+    };
+    // Code that converts fp8 by hand has only the kernel for the most rows.
+    let converts_by_hand =
+        gemm.dtype == DType::F8E4M3 && (config.is_portable || info.arch < FP8_ARCH);
+    let max_m = if converts_by_hand {
+        MAX_M
+    } else {
+        m.next_multiple_of(MMA_N)
+    };
+    let name = format!("skinny_mm_{}_{max_m}", gemm.dtype);
+
+    let threads = rings.warps * WARP_SIZE;
+    let grid = Launch::grid([n.div_ceil(b_rows), batch, 1], threads as u32)
         .shared_bytes(shared_bytes as u32);
-    // SAFETY: the op checked the sizes, the addresses are aligned, and the registry checked that M ≤ 16.
-    unsafe {
-        launch(
-            device,
-            module,
-            &format!("skinny_mm_{dtype}_{most_m}"),
-            grid,
-            &[&params, &staging],
-        )
-    }
+    // SAFETY: the op checked the sizes, the rows are aligned, and the registry checked that M ≤ 16.
+    unsafe { launch(device, module, &name, grid, &[&gemm.params, &staging]) }
 }

@@ -63,8 +63,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         fence_barrier_init();
     }
     if (staging.prefetch_bytes && threadIdx.x < staging.rows) {
-        prefetch_to_l2(p.b + size_t(first_column + threadIdx.x) * p.k,
-                       min(p.k, staging.prefetch_bytes));
+        prefetch_to_l2(p.b.row(first_column + threadIdx.x), min(p.k, staging.prefetch_bytes));
     }
     __syncthreads();
     wait_for_previous_kernel();

@@ -1,28 +1,61 @@
 //! The bandwidth-bound fp8 kernel for Hopper.
 
-use super::{params::Params, staging::Staging, tiling::ROW_BYTES};
+use std::str::FromStr;
+
+use super::{params::Gemm, staging::Staging};
 use crate::{
-    Device, Result,
+    Device, Error, Result,
     cuda::{Launch, Module, embed_ptx},
     kernel,
+    launch::{WARP_SIZE, launch},
     ops::{
         gemm::Mm,
-        launch::{config_numbers, launch, tensor_map},
+        launch::{
+            STAGE_BARRIER_BYTES, SWIZZLE_ALIGNMENT, SWIZZLE_BYTES, WARPGROUP_SIZE, numbers_after,
+        },
     },
 };
 
 static MODULE: Module = embed_ptx!("swapped", sm_90a);
 
-/// `SLICES`, `MAX_STAGES` and `MAX_M` of swapped.cu.
-const SLICES: usize = 4;
+// These are the constants of the same names in swapped.cu and its headers.
+const BLOCK_K: usize = SWIZZLE_BYTES;
+const STAGE_K_BLOCKS: usize = 4;
 const MAX_STAGES: usize = 6;
 const MAX_M: usize = 16;
-/// The rows of a wgmma.
-const MAX_ROWS: usize = 64;
-/// The ring is aligned to 1,024 bytes, and a wgmma reads all its rows even from the last slice.
-const SPARE_BYTES: usize = 1024 + MAX_ROWS * ROW_BYTES;
-/// The barriers, and what the system takes of each block.
-const STATIC_BYTES: usize = 1024 + 16 * MAX_STAGES;
+const THREADS: usize = WARPGROUP_SIZE + 2 * WARP_SIZE;
+const WGMMA_M: usize = 64;
+const SWIZZLE_ROWS: usize = 8;
+
+/// The ring must be aligned, and a wgmma reads all its rows even from the last K block.
+const SPARE_BYTES: usize = SWIZZLE_ALIGNMENT + WGMMA_M * BLOCK_K;
+/// What the system takes of each block's shared memory.
+const RESERVED_BYTES: usize = 1024;
+const STATIC_BYTES: usize = RESERVED_BYTES + MAX_STAGES * STAGE_BARRIER_BYTES;
+/// A second block per multiprocessor covers the start and end of the first.
+const MAX_BLOCKS_PER_PROCESSOR: usize = 2;
+
+struct Config {
+    max_stages: usize,
+}
+
+impl Default for Config {
+    /// With more in flight, the stages arrive together and their products are all left for the end.
+    fn default() -> Self {
+        Self { max_stages: 3 }
+    }
+}
+
+impl FromStr for Config {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let [max_stages] = numbers_after(["s"], name)?;
+        Ok(Self {
+            max_stages: max_stages.min(MAX_STAGES),
+        })
+    }
+}
 
 /// A wgmma takes as long for few rows as for 64, so a narrow `B` is left to `skinny_mm`.
 ///
@@ -41,33 +74,43 @@ const STATIC_BYTES: usize = 1024 + 16 * MAX_STAGES;
     configs = ["s2", "s4", "s6"],
 )]
 fn swapped_mm(device: &Device, op: Mm<'_>) -> Result<()> {
-    let (params, info) = (Params::new(device, &op)?, device.info());
-    params.check_alignment(op.dtype())?;
-    // Whole waves of equal blocks. A second block per multiprocessor covers the start and end of the first.
-    let [_, m, n, k] = params.sizes();
-    let waves = n.div_ceil(MAX_ROWS * info.processors);
-    let (rows, room) = (
-        n.div_ceil(waves * info.processors),
-        info.shared_bytes / waves.min(2),
-    );
-    // With more in flight, the stages arrive together and their products are all left for the end.
-    let [most_stages] = config_numbers(device).unwrap_or([3]);
-    let stage_bytes = SLICES * (rows.next_multiple_of(8) + MAX_M) * ROW_BYTES;
-    let stages = most_stages.min((room - SPARE_BYTES - STATIC_BYTES) / stage_bytes);
-    let staging = Staging::new(device, rows, n, stages);
-    device.stream()?.context().bind_to_thread()?;
-    let a = tensor_map(params.a, 1, [k, m, 1], [ROW_BYTES, m, 1])?;
-    let b = tensor_map(params.b, 1, [k, n, 1], [ROW_BYTES, rows, 1])?;
-    let grid = Launch::new(n.div_ceil(rows), 192)
-        .shared_bytes((SPARE_BYTES + stages * stage_bytes) as u32);
-    // SAFETY: the op checked the sizes, the addresses are aligned, and the registry checked that M ≤ 16.
+    let gemm = Gemm::of_mm(device, &op)?;
+    gemm.check_alignment()?;
+    let config: Config = device.config_as()?.unwrap_or_default();
+    let info = device.info();
+    let [_, m, n, k] = gemm.sizes();
+
+    // Whole waves of equal blocks.
+    let waves = n.div_ceil(WGMMA_M * info.processors);
+    let b_rows = n.div_ceil(waves * info.processors);
+    let block_bytes = info.shared_bytes / waves.min(MAX_BLOCKS_PER_PROCESSOR);
+    let stage_bytes = STAGE_K_BLOCKS * (b_rows.next_multiple_of(SWIZZLE_ROWS) + MAX_M) * BLOCK_K;
+    let stages = config
+        .max_stages
+        .min((block_bytes - SPARE_BYTES - STATIC_BYTES) / stage_bytes);
+    let staging = Staging::new(device, b_rows, n, stages);
+
+    let params = gemm.params;
+    let element_bytes = gemm.dtype.size();
+    let a_map = params
+        .a
+        .tensor_map_spec(element_bytes, [k, m, 1], [BLOCK_K, m])
+        .encode(device)?;
+    let b_map = params
+        .b
+        .tensor_map_spec(element_bytes, [k, n, 1], [BLOCK_K, b_rows])
+        .encode(device)?;
+
+    let shared_bytes = SPARE_BYTES + stages * stage_bytes;
+    let grid = Launch::new(n.div_ceil(b_rows), THREADS as u32).shared_bytes(shared_bytes as u32);
+    // SAFETY: the op checked the sizes, the rows are aligned, and the registry checked that M ≤ 16.
     unsafe {
         launch(
             device,
             &MODULE,
             "swapped_mm_fp8",
             grid,
-            &[&a, &b, &params, &staging],
+            &[&a_map, &b_map, &params, &staging],
         )
     }
 }

@@ -4,9 +4,14 @@
 // A cluster of two blocks takes two tiles of the same columns, and each multicasts half of B. Where
 // the tiles are too few for the device, K is split, and the last warp to finish its rows adds the
 // parts.
+//
+// A B that is stored as [K, N] stays so in shared memory, in panels of 64 columns, and wgmma reads
+// it MN-major.
 // module: wgmma_fp16 sm_90a -DTYPE=Fp16
 // module: wgmma_bf16 sm_90a -DTYPE=Bf16
 // module: wgmma_fp8 sm_90a -DTYPE=Fp8 -DHAS_BLOCK_SCALES
+// module: wgmma_fp16_transposed sm_90a -DTYPE=Fp16 -DB_TRANSPOSED
+// module: wgmma_bf16_transposed sm_90a -DTYPE=Bf16 -DB_TRANSPOSED
 
 #include <tokenspeed/dependent_launch.cuh>
 
@@ -14,6 +19,10 @@
 
 // What a K block has of each row.
 constexpr int K_BLOCK_BYTES = SWIZZLE_BYTES;
+
+// Of a transposed B. A panel takes the bytes that its columns would take as rows.
+constexpr int PANEL_COLUMNS = SWIZZLE_BYTES / sizeof(u16);
+constexpr int PANEL_BYTES = PANEL_COLUMNS * K_BLOCK_BYTES;
 
 // The first warpgroup produces, with one thread of each of these warps.
 constexpr int B_PRODUCER_WARP = 0;
@@ -35,6 +44,15 @@ constexpr u16 BOTH_BLOCKS = 0b11;
 // The widest tile for which K can be split.
 constexpr int MAX_SPLIT_TILE_N = 128;
 
+// A row of block scales. The compiler cannot see how its address came about, or the main loop would
+// work it out again for each K block.
+TS_DEVICE const float* scales_of(const Matrix<const float>& scales, u32 row) {
+    const float* first = scales.row(row);
+    asm("" : "+l"(first));
+    __builtin_assume(__isGlobal(first));
+    return first;
+}
+
 template <class T, int TILE_M, int TILE_N, bool BLOCK_SCALES>
 struct Block {
     using Out = typename T::Out;
@@ -51,6 +69,8 @@ struct Block {
     static_assert(TILE_N >= STORE_COLUMNS && TILE_N % (2 * SWIZZLE_ROWS) == 0,
                   "each half of B's tile is whole swizzle patterns");
     static_assert(!BLOCK_SCALES || BLOCK_K == SCALE_BLOCK, "a K block has one block scale");
+    static_assert(!IS_B_TRANSPOSED || (!IS_FP8 && TILE_N % PANEL_COLUMNS == 0),
+                  "an MN-major tile is whole panels of 16-bit elements");
 
     const Params& p;
     const Schedule& schedule;
@@ -75,8 +95,32 @@ struct Block {
 
     template <class Work>
     TS_DEVICE void for_each_own_job(Work work) const {
-        // A tile must start where a block scale of B does.
-        for_each_job<TILE_M, TILE_N, BLOCK_K, BLOCK_SCALES>(p, schedule, work);
+        // A tile must start where a block scale of B does, and TMA's innermost coordinate on 16
+        // bytes.
+        constexpr bool FIXED_COLUMNS = BLOCK_SCALES || IS_B_TRANSPOSED;
+        for_each_job<TILE_M, TILE_N, BLOCK_K, FIXED_COLUMNS>(p, schedule, work);
+    }
+
+    static TS_DEVICE void load_box(u32 to, const TensorMap& map, int3 at, Barrier full,
+                                   bool multicasts) {
+        if (multicasts) {
+            tma_load_multicast(to, map, at, full, BOTH_BLOCKS);
+        } else {
+            tma_load(to, map, at, full);
+        }
+    }
+
+    // The same part of a transposed B. `at` is {k, column, batch}, as it would be for a B that is
+    // not.
+    static TS_DEVICE void load_panels(u32 to, const TensorMap& map, int3 at, Barrier full,
+                                      bool multicasts) {
+        const int own_columns = multicasts ? TILE_N / 2 : TILE_N;
+#pragma unroll
+        for (int column = 0; column < TILE_N; column += PANEL_COLUMNS) {
+            if (column >= own_columns) break;
+            load_box(to + column / PANEL_COLUMNS * PANEL_BYTES, map, {at.y + column, at.x, at.z},
+                     full, multicasts);
+        }
     }
 
     // Loads every tile of A, or every tile of B.
@@ -96,10 +140,10 @@ struct Block {
                 const Barrier full = full_barrier(pipeline.stage);
                 full.arrive_and_expect(tile_bytes);
                 const u32 to = in_first_stage + pipeline.stage * STAGE_BYTES;
-                if (multicasts) {
-                    tma_load_multicast(to, map, at, full, BOTH_BLOCKS);
+                if (IS_B_TRANSPOSED && loads_b) {
+                    load_panels(to, map, at, full, multicasts);
                 } else {
-                    tma_load(to, map, at, full);
+                    load_box(to, map, at, full, multicasts);
                 }
                 pipeline.advance(schedule.stages);
             }
@@ -131,12 +175,20 @@ struct Block {
                                  bool accumulate) const {
         const u32 a_tile = stages + stage * STAGE_BYTES;
         const u64 a = k_major_descriptor(a_tile + warp / WARPGROUP_WARPS * WGMMA_M * K_BLOCK_BYTES);
-        const u64 b = k_major_descriptor(a_tile + A_TILE_BYTES + column * K_BLOCK_BYTES);
+        const u32 b_tile = a_tile + A_TILE_BYTES + column * K_BLOCK_BYTES;
+        const u64 b =
+            IS_B_TRANSPOSED ? mn_major_descriptor(b_tile, PANEL_BYTES) : k_major_descriptor(b_tile);
         wgmma_fence();
 #pragma unroll
         for (int step = 0; step < K_BLOCK_BYTES / MMA_K_BYTES; ++step) {
             const int offset = descriptor_offset(step * MMA_K_BYTES);
-            wgmma(T{}, acc, a + offset, b + offset, accumulate || step > 0);
+            if constexpr (IS_B_TRANSPOSED) {
+                constexpr int STEP_ROWS = MMA_K_BYTES / sizeof(u16);
+                const int b_offset = descriptor_offset(step * STEP_ROWS * SWIZZLE_BYTES);
+                wgmma_mn_major_b(T{}, acc, a + offset, b + b_offset, accumulate || step > 0);
+            } else {
+                wgmma(T{}, acc, a + offset, b + offset, accumulate || step > 0);
+            }
         }
         wgmma_commit();
     }
@@ -174,12 +226,12 @@ struct Block {
         const float* b_scales[PARTS];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            a_scales[half] = p.a_scales + size_t(min(upper_row + 8 * half, p.m - 1)) * k_blocks;
+            a_scales[half] = scales_of(p.a_scales, min(upper_row + 8 * half, p.m - 1));
         }
 #pragma unroll
         for (int part = 0; part < PARTS; ++part) {
             const int column = min(job.first_column + PART_N * part, p.n - 1);
-            b_scales[part] = p.b_scales + size_t(column / SCALE_BLOCK) * k_blocks;
+            b_scales[part] = scales_of(p.b_scales, column / SCALE_BLOCK);
         }
 
         // Scales are loaded a K block ahead, since every eighth comes from L2.
@@ -357,8 +409,10 @@ KERNEL(wgmma_block_mm, 128, 256, true)
 KERNEL(wgmma_block_mm, 128, 128, true)
 KERNEL(wgmma_block_mm, 64, 64, true)
 #else
-KERNEL(wgmma_mm, 128, 224, false)
 KERNEL(wgmma_mm, 128, 192, false)
+#endif
+#if !defined(HAS_BLOCK_SCALES) && !defined(B_TRANSPOSED)
+KERNEL(wgmma_mm, 128, 224, false)
 KERNEL(wgmma_mm, 128, 176, false)
 KERNEL(wgmma_mm, 128, 160, false)
 #endif

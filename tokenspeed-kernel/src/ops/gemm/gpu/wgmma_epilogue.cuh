@@ -83,14 +83,15 @@ TS_DEVICE void apply_factors_and_bias(float (&acc)[COUNT], const Params& p,
 
 // What `tma_store` does, for an output that TMA cannot address. `at` is {column, row, batch}.
 TS_DEVICE void store_by_elements(const Params& p, int3 at, u32 buffer) {
-    u16* out = static_cast<u16*>(p.out) + (size_t(at.z) * p.m + at.y) * p.n + at.x;
+    u8* box = p.out.row(at.y) + u32(at.z) * p.out.batch_bytes + at.x * sizeof(u16);
 #pragma unroll 1
     for (int i = lane_index(); i < min(MMA_M, p.m - at.y) * STORE_COLUMNS; i += WARP_SIZE) {
         const int row = i / STORE_COLUMNS;
         const int column = i % STORE_COLUMNS;
         const u16 value = *shared_pointer<const u16>(
             buffer + swizzled<SWIZZLE_BYTES>(row, column / 8) + column % 8 * 2);
-        if (at.x + column < p.n) out[size_t(row) * p.n + column] = value;
+        if (at.x + column < p.n)
+            reinterpret_cast<u16*>(box + row * p.out.pitch_bytes)[column] = value;
     }
 }
 

@@ -1,0 +1,55 @@
+// How the kernels for sm_80 and later touch global memory: by vectors, or in a module that is built
+// with -DUNALIGNED by single elements, which takes any address and stride.
+#pragma once
+
+#include <tokenspeed/async_copy.cuh>
+
+using namespace tokenspeed;
+
+#ifdef UNALIGNED
+constexpr bool IS_ALIGNED = false;
+#else
+constexpr bool IS_ALIGNED = true;
+#endif
+
+constexpr int VECTOR_ELEMENTS = VECTOR_BYTES / sizeof(u16);
+
+TS_DEVICE u32 load_pair(const u16* from) {
+    if constexpr (IS_ALIGNED) {
+        return *reinterpret_cast<const u32*>(from);
+    } else {
+        return from[0] | (u32(from[1]) << 16);
+    }
+}
+
+TS_DEVICE void store_pair(u16* to, u32 pair) {
+    if constexpr (IS_ALIGNED) {
+        *reinterpret_cast<u32*>(to) = pair;
+    } else {
+        to[0] = u16(pair);
+        to[1] = u16(pair >> 16);
+    }
+}
+
+TS_DEVICE void store_two_pairs(u16* to, uint2 pairs) {
+    if constexpr (IS_ALIGNED) {
+        *reinterpret_cast<uint2*>(to) = pairs;
+    } else {
+        store_pair(to, pairs.x);
+        store_pair(to + 2, pairs.y);
+    }
+}
+
+// As `copy_async`. By elements it is done on return, which the waits and barriers for cp.async also
+// cover.
+TS_DEVICE void copy_vector(u32 to, const u16* from, bool is_valid) {
+    if constexpr (IS_ALIGNED) {
+        copy_async(to, from, is_valid);
+    } else {
+        uint4 vector = {};
+        if (is_valid)
+            vector = {load_pair(from), load_pair(from + 2), load_pair(from + 4),
+                      load_pair(from + 6)};
+        *shared_pointer<uint4>(to) = vector;
+    }
+}
