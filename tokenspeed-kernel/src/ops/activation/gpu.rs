@@ -29,6 +29,7 @@ cuda_struct! {
     tags = ["portability", "determinism"],
     min_arch = 80,
     dtypes(fp16, bf16),
+    supports = ["strided"],
 )]
 fn cuda_silu_and_mul(device: &Device, op: SiluAndMul<'_>) -> Result<()> {
     let x = Matrix::new(device, op.x())?;

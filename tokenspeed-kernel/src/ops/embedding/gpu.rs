@@ -107,7 +107,7 @@ impl Params {
     tags = ["portability", "determinism"],
     min_arch = 80,
     dtypes(fp16, bf16),
-    supports = ["interleaved", "cache_write"],
+    supports = ["interleaved", "cache_write", "strided", "positions_dtype", "slots_dtype"],
 )]
 fn cuda_rope(device: &Device, op: Rope<'_>) -> Result<()> {
     let mut params = Params::new(device, &op)?;

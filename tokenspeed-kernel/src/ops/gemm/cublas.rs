@@ -109,7 +109,7 @@ fn is_installed() -> Result<()> {
     tags = ["baseline"],
     device = "cuda",
     available = is_installed,
-    supports = ["bias", "alpha", "scales"],
+    supports = ["bias", "alpha", "scales", "strided", "b_transposed"],
     configs = ["2", "3", "4", "5", "6", "7", "8"],
 )]
 fn cublas_mm(device: &Device, op: Mm<'_>) -> Result<()> {
@@ -124,6 +124,7 @@ fn cublas_mm(device: &Device, op: Mm<'_>) -> Result<()> {
     tags = ["baseline"],
     device = "cuda",
     available = is_installed,
+    supports = ["strided"],
     configs = ["2", "3", "4", "5", "6", "7", "8"],
 )]
 fn cublas_bmm(device: &Device, op: Bmm<'_>) -> Result<()> {

@@ -30,7 +30,7 @@ cuda_struct! {
     tags = ["portability", "determinism"],
     min_arch = 80,
     dtypes(fp16, bf16),
-    supports = ["residual"],
+    supports = ["residual", "strided"],
 )]
 fn cuda_rmsnorm(device: &Device, op: RmsNorm<'_>) -> Result<()> {
     let m = op.x().dims()[0];

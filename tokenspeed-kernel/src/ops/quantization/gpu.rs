@@ -70,7 +70,7 @@ impl FromStr for Config {
     tags = ["portability", "determinism"],
     min_arch = 80,
     dtypes(fp16, bf16),
-    supports = ["granularity"],
+    supports = ["granularity", "strided"],
     configs = ["portable", "two_launches", "blocks2"],
 )]
 fn cuda_fp8_with_scale(device: &Device, op: Fp8WithScale<'_>) -> Result<()> {

@@ -37,6 +37,7 @@ cuda_struct! {
     solution = "cuda",
     tags = ["portability", "determinism"],
     min_arch = 80,
+    supports = ["strided", "out_dtype"],
 )]
 fn cuda_argmax(device: &Device, op: Argmax<'_>) -> Result<()> {
     let logits = Matrix::new(device, op.logits())?;

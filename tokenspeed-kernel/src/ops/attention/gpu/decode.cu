@@ -205,6 +205,8 @@ struct Block {
         // Pages are looked up two chunks ahead of their copies.
         Index page = page_of(start);
         Index next_page = page_of(start + chunk_step);
+        // Keeps ptxas from waiting for the length before it has issued those two loads.
+        __syncwarp();
         const Index given_len = p.seq_lens.load(work.sequence);
         attention.load_queries(p.q.head(work.sequence, work.first_head), p.q.head_stride,
                                work.queries);

@@ -132,7 +132,7 @@ impl FromStr for Config {
     min_arch = 80,
     dtypes(fp16, bf16),
     constraints(head_dim == 64 || head_dim == 128),
-    supports = ["window", "scale"],
+    supports = ["window", "scale", "strided", "page_table_dtype", "seq_lens_dtype"],
     configs = ["w2b4", "w4b1", "w4b2", "w8b1"],
 )]
 fn mma_decode(device: &Device, op: Decode<'_>) -> Result<()> {

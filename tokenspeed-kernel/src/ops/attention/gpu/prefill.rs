@@ -71,7 +71,7 @@ impl Params {
     min_arch = 80,
     dtypes(fp16, bf16),
     constraints(head_dim == 64 || head_dim == 128),
-    supports = ["window", "scale"],
+    supports = ["window", "scale", "strided", "cu_seqlens_dtype"],
 )]
 fn mma_prefill(device: &Device, op: MhaPrefill<'_>) -> Result<()> {
     let params = Params::new(device, &op)?;
@@ -98,7 +98,7 @@ fn mma_prefill(device: &Device, op: MhaPrefill<'_>) -> Result<()> {
     max_arch = 90,
     dtypes(fp16, bf16),
     constraints(head_dim == 64 || head_dim == 128),
-    supports = ["window", "scale"],
+    supports = ["window", "scale", "strided", "cu_seqlens_dtype"],
 )]
 fn wgmma_prefill(device: &Device, op: MhaPrefill<'_>) -> Result<()> {
     let params = Params::new(device, &op)?;

@@ -69,7 +69,7 @@ impl FromStr for Tile {
     tags = ["portability", "determinism"],
     min_arch = 80,
     dtypes(fp16, bf16, fp8),
-    supports = ["bias", "alpha", "scales", "block_scales"],
+    supports = ["bias", "alpha", "scales", "block_scales", "strided", "b_transposed"],
     configs = ["64x64", "128x128"],
 )]
 fn mma_mm(device: &Device, op: Mm<'_>) -> Result<()> {
@@ -84,6 +84,7 @@ fn mma_mm(device: &Device, op: Mm<'_>) -> Result<()> {
     tags = ["portability", "determinism"],
     min_arch = 80,
     dtypes(fp16, bf16),
+    supports = ["strided"],
     configs = ["64x64", "128x128"],
 )]
 fn mma_bmm(device: &Device, op: Bmm<'_>) -> Result<()> {

@@ -100,7 +100,7 @@ pub struct Gemm {
 
 impl Gemm {
     pub fn of_mm(device: &Device, op: &Mm<'_>) -> Result<Self> {
-        let is_b_transposed = op.b().strides()[1] != 1;
+        let is_b_transposed = op.is_b_transposed();
         let mut params = Params {
             a: Operand::matrix(device, op.a())?,
             b: if is_b_transposed {

@@ -56,7 +56,7 @@ impl FromStr for Method {
     tags = ["portability", "determinism"],
     min_arch = 80,
     dtypes(fp32),
-    supports = ["bias", "alpha"],
+    supports = ["bias", "alpha", "strided", "b_transposed"],
     configs = ["tiled", "dots"],
 )]
 fn simt_mm(device: &Device, op: Mm<'_>) -> Result<()> {

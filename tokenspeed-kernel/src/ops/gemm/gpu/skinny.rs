@@ -109,7 +109,7 @@ impl FromStr for Config {
     min_arch = 80,
     dtypes(fp16, bf16, fp8),
     constraints(M <= 16, K % 8 == 0),
-    supports = ["bias", "alpha", "scales"],
+    supports = ["bias", "alpha", "scales", "strided"],
     configs = [
         "r32w4s2", "r32w4s3", "r32w8s2", "r32w16s2", "r16w4s3", "r16w8s2", "r8w8s2", "portable",
     ],
@@ -127,6 +127,7 @@ fn skinny_mm(device: &Device, op: Mm<'_>) -> Result<()> {
     min_arch = 80,
     dtypes(fp16, bf16),
     constraints(M <= 16, K % 8 == 0),
+    supports = ["strided"],
 )]
 fn skinny_bmm(device: &Device, op: Bmm<'_>) -> Result<()> {
     run(device, &Gemm::of_bmm(device, &op)?)

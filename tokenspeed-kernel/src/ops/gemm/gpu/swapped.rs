@@ -70,7 +70,7 @@ impl FromStr for Config {
     max_arch = 90,
     dtypes(fp8),
     constraints(M <= 16, N >= 3072, K % 16 == 0),
-    supports = ["bias", "alpha", "scales"],
+    supports = ["bias", "alpha", "scales", "strided"],
     configs = ["s2", "s4", "s6"],
 )]
 fn swapped_mm(device: &Device, op: Mm<'_>) -> Result<()> {

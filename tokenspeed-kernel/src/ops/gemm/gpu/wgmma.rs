@@ -53,7 +53,7 @@ struct ResidentClusters(usize);
     max_arch = 90,
     dtypes(fp16, bf16, fp8),
     constraints(K % 8 == 0),
-    supports = ["bias", "alpha", "scales", "block_scales"],
+    supports = ["bias", "alpha", "scales", "block_scales", "strided", "b_transposed"],
     configs = [
         "128x256c1k1", "128x256c2k1", "128x224c1k1", "128x192c1k1", "128x176c1k1", "128x160c1k1",
         "128x128c1k1", "128x128c1k2", "128x64c1k1", "128x64c1k2", "64x128c1k1", "64x128c1k2",
@@ -74,6 +74,7 @@ fn wgmma_mm(device: &Device, op: Mm<'_>) -> Result<()> {
     max_arch = 90,
     dtypes(fp16, bf16),
     constraints(K % 8 == 0),
+    supports = ["strided"],
     configs = ["128x256c2k1", "128x128c1k1", "64x128c1k1", "64x64c1k2"],
 )]
 fn wgmma_bmm(device: &Device, op: Bmm<'_>) -> Result<()> {
