@@ -48,8 +48,8 @@ impl<T: Send + Sync> PerProcess<T> {
                 self.value.load(Ordering::Acquire),
                 FORKS.load(Ordering::Relaxed),
             );
-            // SAFETY: a published value is never freed.
             if let Some((_, value)) =
+                // SAFETY: a published value is never freed.
                 unsafe { seen.as_ref() }.filter(|(made_at, _)| *made_at == forks)
             {
                 return value;

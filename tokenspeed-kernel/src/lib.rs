@@ -72,3 +72,26 @@ pub use registry::{Kernel, KernelBuilder, Prepared, Registry, registry};
 pub use shape::{Shape, Value};
 pub use tensor::{Layout, Rows, RowsMut, ScratchTensor, Tensor, View, ViewMut};
 pub use tokenspeed_macros::{Op, kernel, nvtx_range};
+
+/// Calls a `fn() -> Result<()>` before the registry is first read, so that a crate can register
+/// kernels at run time in any program that links it, the bench's worker included.
+///
+/// ```
+/// use tokenspeed_kernel::{Error, Kernel, OpTable, Result, ops::gemm::Mm, registry};
+///
+/// fn register() -> Result<()> {
+///     let builder = Kernel::builder(OpTable::of::<Mm>(), "declines");
+///     builder.register(|_, _| Err(Error::unsupported("takes nothing")))?;
+///     Ok(())
+/// }
+/// tokenspeed_kernel::register_at_start!(register);
+///
+/// assert_eq!(registry()?.kernel("declines")?.family(), "gemm");
+/// # Ok::<(), Error>(())
+/// ```
+#[macro_export]
+macro_rules! register_at_start {
+    ($function:expr) => {
+        $crate::__private::inventory::submit!($crate::__private::Registrar($function));
+    };
+}

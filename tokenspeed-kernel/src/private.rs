@@ -37,15 +37,13 @@ impl<'a, O: Op<'a>> Probe<O> {
         input.into_op()
     }
 
-    /// `local` borrows a variable of the caller, so `op` is passed at a shorter lifetime than it
-    /// came with. That compiles only if its type is covariant, and the kernel takes any lifetime.
+    /// The caller has `device` and `op` at two unrelated lifetimes, and both must shorten to `'a`.
+    /// That compiles only if the op is covariant, and the kernel takes it at any lifetime.
     pub fn run<R: Outcome>(
-        local: &'a (),
         device: &'a Device,
         op: O,
         kernel: impl FnOnce(&'a Device, O) -> R,
     ) -> Result<()> {
-        let () = local;
         kernel(device, op).into_result()
     }
 }
@@ -57,7 +55,7 @@ pub trait NotAnOp<T> {
         Err(Error::unsupported("the function takes no op"))
     }
 
-    fn run<F>(_: &(), _: &Device, _: T, _: F) -> Result<()> {
+    fn run<F>(_: &Device, _: T, _: F) -> Result<()> {
         Err(Error::unsupported("the function takes no op"))
     }
 }

@@ -60,6 +60,7 @@ pub fn kernel(options: TokenStream, item: TokenStream) -> TokenStream {
 /// | `bytes_with = some_fn` | A `fn(&Problem) -> Result<f64>`. Default: each operand once, or twice if in place. |
 /// | `requires(k <= experts)` | Conditions that every call must meet. |
 /// | `check = expression` | The same as a `Result<()>`, for a message of your own. May be repeated. |
+/// | `may_be_zero(n)` | A call does nothing if one of these sizes is zero, as it does if the first operand has no rows. |
 /// | `aliases = ["family.mode"]` | Other names in captures. |
 /// | `keys = [Key::flag("ragged").of_inputs()]` | Further keys of its shapes. |
 /// | `function = name` | Default: the mode. |
@@ -70,7 +71,6 @@ pub fn kernel(options: TokenStream, item: TokenStream) -> TokenStream {
 /// | `aliases = ["…"]`, `bounds = ["…"]` | As for `Key`. |
 /// | `default = expression` | Shapes may leave it out. It may use the sizes before it. |
 /// | `generated = expression` | Shapes do not have it, and a generated problem has this value. |
-/// | `may_be_zero` | A call then does nothing, as it does if the first operand has no rows. |
 ///
 /// | `#[input(…)]`, `#[output(…)]` or `#[in_place(…)]` on a view | Meaning |
 /// |---|---|

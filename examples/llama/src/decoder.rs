@@ -337,8 +337,8 @@ impl Generator<'_> {
             };
             let graph = match graph {
                 Some(graph) => graph,
-                // SAFETY: `self` owns or borrows every tensor for as long as it has the graph.
                 None if device.id().is_cuda() => {
+                    // SAFETY: `self` owns or borrows every tensor for as long as it has the graph.
                     graph.insert(unsafe { Graph::capture(&device, step) }?)
                 }
                 None => {

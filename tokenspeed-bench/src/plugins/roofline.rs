@@ -157,8 +157,8 @@ fn gpu_flops(device: &Device, element_size: usize) -> Result<f64> {
         module.function(stream, &format!("{}{name}", gpu::PROBE_PREFIX))?,
         blocks_per_processor * device.info().processors,
     );
-    // SAFETY: each probe reads at most 32 floats.
     let queue = || {
+        // SAFETY: each probe reads at most 32 floats.
         Ok(unsafe {
             function.launch(
                 stream,

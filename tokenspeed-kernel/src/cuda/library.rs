@@ -151,10 +151,10 @@ pub(crate) use functions;
 /// # Safety
 /// `pointer` must be null or a C string.
 pub(crate) unsafe fn c_text(pointer: *const c_char) -> String {
-    // SAFETY: the caller vouches for a pointer that is not null.
     if pointer.is_null() {
         "<unnamed>".into()
     } else {
+        // SAFETY: the caller vouches for a pointer that is not null.
         unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into()
     }
 }

@@ -171,8 +171,8 @@ impl DeviceInfo {
             )));
         }
         let device = result::device::get(ordinal as i32)?;
-        // SAFETY: `device` came from the driver.
         let attribute = |which| {
+            // SAFETY: `device` came from the driver.
             unsafe { result::device::get_attribute(device, which) }.map(|value| value as u64)
         };
         let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;

@@ -149,7 +149,8 @@ impl Padding {
         if self.is_odd {
             return (2 * self.operand + 1) * per_byte;
         }
-        let alignment = 1 << (width | KEPT_ALIGNMENT_BITS / dtype.bits()).trailing_zeros();
+        let alignment =
+            (1usize << width.max(1).trailing_zeros()).min(KEPT_ALIGNMENT_BITS / dtype.bits());
         (self.operand + 1) * alignment
     }
 }

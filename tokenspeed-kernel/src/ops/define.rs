@@ -1,7 +1,5 @@
 //! What the definitions of the built-in ops share.
 
-#[cfg(feature = "builtin")]
-pub use crate::launch::addresses;
 pub use crate::op::schema::MAX_SIZE;
 use crate::{DType, Error, Result, Shape, Tensor};
 

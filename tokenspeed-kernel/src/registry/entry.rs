@@ -17,7 +17,7 @@ pub struct Input<'a> {
 }
 
 enum Source<'a> {
-    Unbound(Bindings<'a>),
+    Unbound(Box<Bindings<'a>>),
     /// The address of an `Option` that holds an op of this type.
     Bound {
         type_id: TypeId,
@@ -29,7 +29,7 @@ enum Source<'a> {
 impl<'a> Input<'a> {
     pub(super) fn unbound(bindings: Bindings<'a>, prepared: Option<&'a PreparedValue>) -> Self {
         Self {
-            source: Source::Unbound(bindings),
+            source: Source::Unbound(Box::new(bindings)),
             prepared,
         }
     }
@@ -59,7 +59,7 @@ impl<'a> Input<'a> {
     #[inline(always)]
     pub(crate) fn into_op<O: Op<'a>>(self) -> Result<O> {
         let op = match self.source {
-            Source::Unbound(bindings) => return O::bind(bindings),
+            Source::Unbound(bindings) => return O::bind(*bindings),
             // SAFETY: `bound` made the slot, of this type up to a lifetime that outlives the call
             // and that the kernel assumes nothing about.
             Source::Bound { type_id, slot, .. } if type_id == typeid::of::<O>() => unsafe {

@@ -24,29 +24,6 @@ pub struct Registrar(pub fn() -> Result<()>);
 inventory::collect!(Registration);
 inventory::collect!(Registrar);
 
-/// Calls a `fn() -> Result<()>` before the registry is first read, so that a crate can register
-/// kernels at run time in any program that links it, the bench's worker included.
-///
-/// ```
-/// use tokenspeed_kernel::{Error, Kernel, OpTable, Result, ops::gemm::Mm, registry};
-///
-/// fn register() -> Result<()> {
-///     let builder = Kernel::builder(OpTable::of::<Mm>(), "declines");
-///     builder.register(|_, _| Err(Error::unsupported("takes nothing")))?;
-///     Ok(())
-/// }
-/// tokenspeed_kernel::register_at_start!(register);
-///
-/// assert_eq!(registry()?.kernel("declines")?.family(), "gemm");
-/// # Ok::<(), Error>(())
-/// ```
-#[macro_export]
-macro_rules! register_at_start {
-    ($function:expr) => {
-        $crate::__private::inventory::submit!($crate::__private::Registrar($function));
-    };
-}
-
 static CURRENT: Mutex<Option<&'static Registry>> = Mutex::new(None);
 static GENERATION: AtomicU64 = AtomicU64::new(0);
 

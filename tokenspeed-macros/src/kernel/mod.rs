@@ -70,7 +70,7 @@ pub fn expand(options: &Options, mut function: ItemFn) -> Result<ItemFn> {
 }
 
 /// The function that the registry calls. It recovers the op by a type id, which ignores lifetimes,
-/// so the op goes through a function in which its lifetime is unknown.
+/// so the op goes through a function in which its lifetime is unknown, and unrelated to the device's.
 fn entry(options: &Options, function: &ItemFn, op: &Type) -> TokenStream {
     let krate = quote!(::tokenspeed_kernel);
     let body = Ident::new("__tokenspeed_body", function.sig.output.span());
@@ -87,11 +87,6 @@ fn entry(options: &Options, function: &ItemFn, op: &Type) -> TokenStream {
         argument = Some(quote!(__prepared));
         look_up = Some(quote!(let __prepared = __input.prepared(#prepare)?;));
     }
-    // The compiler's error names this variable.
-    let local = Ident::new(
-        "an_op_must_be_covariant_in_its_lifetime",
-        Span::mixed_site(),
-    );
     quote! {
         fn __tokenspeed_entry<'a>(
             __device: &'a #krate::Device,
@@ -101,8 +96,7 @@ fn entry(options: &Options, function: &ItemFn, op: &Type) -> TokenStream {
             use #krate::__private::NotAnOp as _;
             #[inline(always)]
             fn __at_any_lifetime(device: &#krate::Device, op: #op, #parameter) -> #krate::Result<()> {
-                let #local = ();
-                #krate::__private::Probe::<#op>::run(&#local, device, op, #kernel)
+                #krate::__private::Probe::<#op>::run(device, op, #kernel)
             }
             #look_up
             __at_any_lifetime(__device, #krate::__private::Probe::<#op>::take(__input)?, #argument)

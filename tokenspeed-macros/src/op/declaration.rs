@@ -12,7 +12,7 @@ use super::fields::{Dims, Field, Operand, OperandField, ScalarField, ScalarKind}
 use crate::parse::{array, assigned, dtype, keys_in, list, refuse_repeats, strings, word};
 
 const OP_OPTIONS: &str = "family, mode, dtypes, reference, shapes, shapes_with, flops, flops_with, \
-                          bytes_with, requires, check, aliases, keys, function, manual_new";
+                          bytes_with, requires, check, may_be_zero, aliases, keys, function, manual_new";
 
 pub struct Declaration {
     pub name: Ident,
@@ -33,6 +33,7 @@ pub struct OpOptions {
     mode: Option<LitStr>,
     function: Option<Ident>,
     reference: Option<Expr>,
+    may_be_zero: Vec<Ident>,
     pub dtypes: Vec<Ident>,
     pub aliases: Vec<LitStr>,
     pub keys: Vec<Expr>,
@@ -201,7 +202,12 @@ impl Declaration {
             .and_then(|(_, main)| main.dims.listed().first());
         if let Some((index, _)) = rows.and_then(|dim| self.size_in(dim)) {
             let rows = &mut self.sizes[index];
-            rows.may_be_zero |= rows.generated.is_none();
+            rows.may_be_zero = rows.generated.is_none();
+        }
+        for name in &self.options.may_be_zero {
+            let unknown = || Error::new(name.span(), "this is not a size of the op");
+            let index = self.size_index(name).ok_or_else(unknown)?;
+            self.sizes[index].may_be_zero = true;
         }
         Ok(())
     }
@@ -328,6 +334,7 @@ impl OpOptions {
             "bytes_with" => self.bytes_with = Some(assigned(input)?),
             "requires" => self.requires = list(input, Expr::parse)?,
             "check" => self.checks.push(assigned(input)?),
+            "may_be_zero" => self.may_be_zero = list(input, Ident::parse)?,
             "manual_new" => self.manual_new = true,
             other => return Err(unknown_option(option.span(), other, OP_OPTIONS)),
         }
@@ -358,9 +365,8 @@ impl Parse for Size {
                 "bounds" => size.bounds = strings(input)?,
                 "default" => size.default = Some(assigned(input)?),
                 "generated" => size.generated = Some(assigned(input)?),
-                "may_be_zero" => size.may_be_zero = true,
                 other => {
-                    let known = "aliases, bounds, default, generated, may_be_zero";
+                    let known = "aliases, bounds, default, generated";
                     return Err(unknown_option(option.span(), other, known));
                 }
             }

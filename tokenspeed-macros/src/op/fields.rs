@@ -18,7 +18,7 @@ const OPERAND_OPTIONS: &str =
     "dims, dims_with, dtype, strided, transposed, weight, range, fill, when, part, role, manual";
 
 pub enum Field {
-    Operands(OperandField),
+    Operands(Box<OperandField>),
     Scalar(Box<ScalarField>),
 }
 
@@ -109,7 +109,8 @@ impl Field {
                 Ok(Self::Scalar(Box::new(scalar)))
             }
             ([], count) if count == 1 || (count > 1 && are_parts) => {
-                OperandField::new(name, docs, &field.ty, operands).map(Self::Operands)
+                let field = OperandField::new(name, docs, &field.ty, operands)?;
+                Ok(Self::Operands(Box::new(field)))
             }
             _ => Err(Error::new(
                 name.span(),

@@ -6,7 +6,7 @@ use syn::{Attribute, Ident, PathArguments, Type};
 
 use super::{
     declaration::Declaration,
-    fields::{Field, Operand, OperandField, ScalarField, inside_option},
+    fields::{Field, Operand, OperandField, ScalarField, ScalarKind, inside_option},
     schema::{bind_names, keys, off_value},
 };
 
@@ -132,7 +132,7 @@ fn conversions(op: &Declaration) -> TokenStream {
         }
     };
     let take = |field: &Field| match field {
-        Field::Scalar(scalar) if scalar.kind == super::fields::ScalarKind::Option => {
+        Field::Scalar(scalar) if scalar.kind == ScalarKind::Option => {
             let ScalarField {
                 field, name, ty, ..
             } = &**scalar;
@@ -278,12 +278,9 @@ fn constructor(op: &Declaration) -> TokenStream {
     let mut values = Vec::new();
     for field in &op.fields {
         values.push(match field {
-            Field::Operands(OperandField {
-                field,
-                is_optional: true,
-                ..
-            }) => {
-                quote!(#field: ::core::option::Option::None)
+            Field::Operands(field) if field.is_optional => {
+                let name = &field.field;
+                quote!(#name: ::core::option::Option::None)
             }
             Field::Operands(field) => {
                 let name = &field.field;

@@ -15,11 +15,16 @@ use crate::{
 /// # Ok::<(), tokenspeed_kernel::Error>(())
 /// ```
 #[derive(Debug, Op)]
-#[op(family = "gemm", mode = "bmm", dtypes(fp32, fp16, bf16))]
+#[op(
+    family = "gemm",
+    mode = "bmm",
+    dtypes(fp32, fp16, bf16),
+    may_be_zero(M, N)
+)]
 #[op(reference = reference, flops = 2 * B * M * N * K, shapes_with = shapes)]
 #[size(B, aliases = ["batch"])]
-#[size(M, may_be_zero)]
-#[size(N, may_be_zero)]
+#[size(M)]
+#[size(N)]
 #[size(K)]
 pub struct Bmm<'a> {
     /// `A[batch,M,K]`.

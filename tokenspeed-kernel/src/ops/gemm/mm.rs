@@ -36,10 +36,10 @@ const GENERATED_SCALES: Fill = Fill::Uniform(0.25, 0.75);
     dtypes(fp32, fp16, bf16, fp8),
     manual_new
 )]
-#[op(check = check_scales(dtype, scale_format, has_block_scales))]
+#[op(check = check_scales(dtype, scale_format, has_block_scales), may_be_zero(N))]
 #[op(reference = reference, flops = 2 * M * N * K, shapes_with = shapes)]
 #[size(M)]
-#[size(N, may_be_zero)]
+#[size(N)]
 #[size(K)]
 pub struct Mm<'a> {
     /// `A[M,K]`.

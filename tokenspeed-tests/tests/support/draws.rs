@@ -1,0 +1,172 @@
+//! Random problems for the built-in ops.
+
+use rand::{
+    RngExt, SeedableRng,
+    rngs::SmallRng,
+    seq::{IndexedRandom, SliceRandom},
+};
+use tokenspeed_kernel::{DType, KeyKind, OpTable, OperandSpec, Shape, shape};
+
+/// What the fastest GPU kernels need of a row's start.
+const ALIGNMENT_BYTES: usize = 16;
+
+pub struct Draws {
+    random: SmallRng,
+    /// Whether rows are whole multiples of 16 bytes.
+    has_aligned_rows: bool,
+}
+
+impl Draws {
+    /// With an even seed, rows are aligned.
+    pub fn new(seed: u64) -> Self {
+        Self {
+            random: SmallRng::seed_from_u64(seed),
+            has_aligned_rows: seed.is_multiple_of(2),
+        }
+    }
+
+    fn up_to(&mut self, limit: usize) -> usize {
+        self.random.random_range(1..=limit)
+    }
+
+    fn flag(&mut self) -> bool {
+        self.random.random()
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        *choices.choose(&mut self.random).unwrap()
+    }
+
+    fn row(&self, len: usize) -> usize {
+        len.next_multiple_of(if self.has_aligned_rows {
+            ALIGNMENT_BYTES
+        } else {
+            1
+        })
+    }
+
+    /// A ragged shape with options, for contiguous operands and int32 indices.
+    pub fn shape(&mut self, op: &str, dtype: DType) -> Shape {
+        let most_rows = self.pick(&[16, 300, 300]);
+        let m = self.up_to(most_rows);
+        let n = self.up_to(400).next_multiple_of(self.pick(&[1, 8]));
+        let k = self.up_to(700);
+        let k = self.row(k);
+        let batch = self.up_to(6);
+        match op {
+            "gemm.mm" => self.mm([m, n, k], dtype),
+            "gemm.bmm" => shape!(B = batch, M = m, N = n, K = k),
+            "norm.rmsnorm" => shape!(M = m, N = k * batch, residual = self.flag()),
+            "activation.silu_and_mul" => shape!(M = m, N = k * batch),
+            "sampling.argmax" => shape!(M = 5 * batch, N = k * m),
+            "quantization.fp8_with_scale" => {
+                let granularity = self.pick(&["token", "tensor", "token_group"]);
+                shape!(M = m, K = k * self.pick(&[1, 8]), granularity = granularity)
+            }
+            "embedding.rope" => {
+                let pairs = self.up_to(70);
+                let rotated_pairs = self.up_to(pairs);
+                self.heads(&[1, 3, 4, 18])
+                    .with("num_tokens", m)
+                    .with("head_size", self.row(2 * pairs))
+                    .with("rotary_dim", self.row(2 * rotated_pairs))
+                    .with("interleaved", self.flag())
+                    .with("cache_write", self.flag())
+            }
+            "attention.decode" => self
+                .attention(&[1, 3, 4, 18])
+                .with("batch", batch)
+                .with("seq_len", k * self.up_to(2))
+                .with("page_size", self.up_to(70))
+                .with("ragged", true),
+            "attention.mha_prefill" => self
+                .attention(&[1, 2])
+                .with("batch_size", batch)
+                .with("max_seqlen", n)
+                .with(
+                    "total_q",
+                    n + self.random.random_range(0..=(batch - 1) * n / 2),
+                ),
+            "mlp.decode" => shape!(
+                M = self.up_to(8),
+                hidden = 64 * batch,
+                intermediate = 64 * self.up_to(12),
+                blocks = self.up_to(3),
+            ),
+            _ => panic!("{op} needs ragged shapes"),
+        }
+    }
+
+    fn mm(&mut self, [m, n, k]: [usize; 3], dtype: DType) -> Shape {
+        let shape = shape!(M = m, N = n, K = k, bias = self.flag(), alpha = self.flag());
+        if dtype != DType::F8E4M3 {
+            return shape;
+        }
+        // Few rows of fp8 have a kernel for wide matrices.
+        let shape = shape.with("N", if m <= 16 { n * self.pick(&[1, 50]) } else { n });
+        match self.pick(&["tensor", "a_channel", "b_channel", "channel", "block"]) {
+            "block" => shape.with("block_scales", true),
+            format => shape.with("scales", format),
+        }
+    }
+
+    fn heads(&mut self, group_sizes: &[usize]) -> Shape {
+        let kv_heads = self.up_to(3);
+        shape!(
+            num_q_heads = kv_heads * self.pick(group_sizes),
+            num_kv_heads = kv_heads
+        )
+    }
+
+    fn attention(&mut self, group_sizes: &[usize]) -> Shape {
+        let mut shape = self.heads(group_sizes);
+        shape.set("head_dim", self.pick(&[64, 128]));
+        shape.set("scale", self.flag());
+        if self.flag() {
+            shape.set("window", self.up_to(300));
+        }
+        shape
+    }
+
+    /// The shape with any layout and index dtypes that the op allows.
+    pub fn storage(&mut self, op: &OpTable, mut shape: Shape) -> Shape {
+        for key in op.keys() {
+            match key.kind {
+                KeyKind::Choice(dtypes) if key.name.ends_with("_dtype") => {
+                    shape.set(key.name, self.pick(dtypes))
+                }
+                _ if key.name == "strided" => shape.set(key.name, self.flag()),
+                _ if key.name == "b_transposed" => {
+                    shape.set(key.name, self.random.random_ratio(1, 3))
+                }
+                _ => {}
+            }
+        }
+        shape
+    }
+
+    /// Gives padded operands other gaps, and stores their outer dimensions in any order.
+    pub fn scramble(&mut self, specs: &mut [OperandSpec]) {
+        let keeps_alignment = self.random.random_ratio(2, 3);
+        for spec in specs {
+            let Some(strides) = &mut spec.strides else {
+                continue;
+            };
+            let mut order = Vec::from_iter(0..strides.len());
+            order.sort_by_key(|&dim| strides[dim]);
+            order[1..].shuffle(&mut self.random);
+
+            let unit = if keeps_alignment {
+                ALIGNMENT_BYTES / spec.dtype.size()
+            } else {
+                1
+            };
+            let mut stride = 1;
+            for dim in order {
+                strides[dim] = stride;
+                stride = (stride * spec.dims[dim]).next_multiple_of(unit)
+                    + unit * self.random.random_range(0..4);
+            }
+        }
+    }
+}
