@@ -1,8 +1,10 @@
-//! A user's crate: a kernel of a built-in op, an op of its own, and a bench plugin.
+//! A user's crate: a kernel of a built-in op, ops of its own, a kernel that is registered at run
+//! time, and a bench plugin.
 #![forbid(unsafe_code)]
 
 pub mod scale;
 pub mod spread;
+pub mod topk;
 
 use tokenspeed_kernel::{Device, Result, kernel, ops::gemm::Mm};
 

@@ -1,4 +1,4 @@
-//! A new op, `out = 3 · x`, and a kernel of it.
+//! An op that is written by hand, `out = 3 · x`, and a kernel of it.
 
 use tokenspeed_kernel::{
     Bindings, DType, Device, DeviceInfo, Expected, Key, Op, OperandSpec, Operands, Problem,
