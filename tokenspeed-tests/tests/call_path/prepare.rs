@@ -1,9 +1,6 @@
 //! Weights in a kernel's own layout.
 
-use std::{
-    process::ExitCode,
-    sync::{Arc, Mutex},
-};
+use std::sync::{Arc, Mutex};
 
 use tokenspeed_bench::{App, DefaultPlugins};
 use tokenspeed_kernel::{
@@ -128,7 +125,7 @@ fn the_bench_prepares_outside_the_timing_and_again_for_fresh_values() -> Result<
     let status = App::new()
         .add_plugins(DefaultPlugins)
         .run_from(line.split(' '));
-    assert_eq!(status, ExitCode::SUCCESS);
+    assert_eq!(status, 0);
     // Two checks, a warm-up and the samples; then the check on fresh values.
     assert_eq!(
         *steps.lock().unwrap(),

@@ -3,8 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use tokenspeed_kernel::{
-    Args, DType, Device, Error, Kernel, OpTable, Problem, Result, ShapeCapture, View, ViewMut,
-    kernel,
+    Args, DType, Device, Error, Kernel, OpTable, Problem, Result, View, ViewMut, kernel,
     ops::{
         activation::{SiluAndMul, silu_and_mul},
         norm::{RmsNorm, rmsnorm},
@@ -44,12 +43,20 @@ fn a_closure_is_selected_and_captured_as_soon_as_it_is_registered() -> Result<()
         .register(move |_, mut args| fill_out(&mut args, marker))?;
 
     let folder = tempfile::tempdir().unwrap();
-    let _capture = shape_capture(folder.path().join("shapes.json"));
+    let path = folder.path().join("shapes.json");
+    let capture = shape_capture(&path);
     assert_eq!(activate(3)?, [7.0; 3]);
     assert_eq!(activate(4)?, [0.0; 4]);
-    let records = ShapeCapture::get().records()?;
-    let own = records.iter().find(|record| record.kernel_name == "marks");
-    assert_eq!(own.unwrap().shape_params, shape!(M = 1, N = 3));
+    drop(capture);
+    let records: Vec<serde_json::Value> =
+        serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    let own = records
+        .iter()
+        .find(|record| record["kernel_name"] == "marks");
+    assert_eq!(
+        own.unwrap()["shape_params"],
+        serde_json::json!({"M": 1, "N": 3})
+    );
     assert!(before.kernel("marks").is_err() && registry()?.kernel("marks").is_ok());
     Ok(())
 }

@@ -69,6 +69,11 @@ fn an_index_out_of_range_is_refused_by_name() {
 }
 
 #[test]
+fn views_of_fused_and_repeated_tensors_are_right() {
+    support::layouts::check_all(&Device::cpu());
+}
+
+#[test]
 fn foreign_values_stay_out_of_attention() {
     ops::check_foreign_values_stay_out(&Device::cpu());
 }
@@ -251,11 +256,11 @@ fn operands_that_do_not_fit_are_refused_by_name() {
     );
     assert_eq!(
         refusal(Mm::new(
-            tensor(DType::BF16, &[0, 4]).view(),
+            tensor(DType::BF16, &[2, 0]).view(),
             a.view(),
             out.view_mut()
         )),
-        "M must be a positive integer, not 0"
+        "K must be a positive integer, not 0"
     );
     assert!(refusal(Mm::new(fp8.view(), fp8.view(), out.view_mut())).contains("need scales"));
     let (one, three) = (tensor(DType::F32, &[1]), tensor(DType::F32, &[3]));

@@ -241,3 +241,22 @@ fn the_whole_loop_runs_on_the_model() {
         .run("plain-bench report s.json profile.hatchet -o r.html")
         .expect(0);
 }
+
+#[test]
+fn a_layer_has_four_products_for_a_prompt_as_for_one_token() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .run("@CAPTURE_SHAPES=1 llama --random-weights tiny --device cpu --max-tokens 2")
+        .expect(0);
+    let records = sandbox.json("shapes.json");
+    let products = crate::support::list(&records)
+        .iter()
+        .filter(|record| record["mode"] == "mm");
+    let widths =
+        Vec::from_iter(products.map(|record| record["shape_params"]["N"].as_u64().unwrap()));
+    // q, k and v; the output; gate and up; down. After two layers comes the head.
+    let layer = [512, 256, 640, 256];
+    let pass = [&layer[..], &layer, &[500]].concat();
+    assert_eq!(widths, pass.repeat(2));
+    assert!(records[1]["shape_params"]["M"].as_u64() > Some(1));
+}

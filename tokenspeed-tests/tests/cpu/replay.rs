@@ -40,7 +40,7 @@ fn captures_merge_and_are_weighed_by_their_calls() {
         record(
             "gemm.mm",
             "fp4_mm",
-            "torch.uint8",
+            "torch.float8_e5m2",
             json!({"K": 32, "M": 1, "N": 32}),
             None
         ),
@@ -116,7 +116,7 @@ fn captures_merge_and_are_weighed_by_their_calls() {
             .lines()
             .any(|line| line.contains("moe.apply") && line.contains("1.0%"))
     );
-    text.says("no kernel here takes the dtype torch.uint8");
+    text.says("no kernel here takes the dtype torch.float8_e5m2");
     sandbox
         .run(&format!("{line} --top 1"))
         .expect(0)

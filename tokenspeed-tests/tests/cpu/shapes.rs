@@ -81,7 +81,7 @@ fn a_bad_file_is_refused_with_its_line_and_cause() {
             "shapes.txt:2: the value 096 in column 4 has no name",
         ),
         ("M,N,K,m\n1,2,3,4\n", "shapes.txt:2: M is given twice"),
-        ("M,N,K,dtype\n1,2,3,fp4\n", "shapes.txt:2: unknown dtype"),
+        ("M,N,K,dtype\n1,2,3,fp6\n", "shapes.txt:2: unknown dtype"),
         (
             "M,N,K\n# old\n#REF!,2,3\n1,2,3\n",
             "shapes.txt:3: M=#REF! is not a positive integer",

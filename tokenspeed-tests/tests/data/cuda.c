@@ -93,6 +93,7 @@ int cuStreamSynchronize(void* stream) {
     gate = 0;
     return capture && stream == capturing_stream ? 900 : 0;
 }
+int cuStreamIsCapturing(void* stream, int* status) { return *status = capture && stream == capturing_stream, 0; }
 int cuCtxSynchronize() { return cuStreamSynchronize(0); }
 
 int cuStreamBeginCapture_v2(void* stream) {
@@ -140,7 +141,7 @@ int cuMemcpyDtoHAsync_v2(void* to, void* from, size_t bytes) { return memcpy(to,
 OK(cuInit) OK(cuCtxGetDevice) OK(cuCtxSetCurrent) OK(cuCtxPushCurrent_v2) OK(cuCtxPopCurrent_v2) OK(cuCtxWaitEvent)
 OK(cuDevicePrimaryCtxRelease_v2) OK(cuStreamDestroy_v2) OK(cuEventDestroy_v2) OK(cuEventSynchronize) OK(cuMemFreeHost)
 OK(cuModuleLoadData) OK(cuFuncGetAttribute) OK(cuFuncSetAttribute) OK(cuThreadExchangeStreamCaptureMode)
-OK(cuGraphDestroy) OK(cuGraphExecDestroy)
+OK(cuStreamWaitEvent) OK(cuEventQuery) OK(cuGraphDestroy) OK(cuGraphExecDestroy)
 
 int cuptiSubscribe(void** handle, void* function) { return *handle = callback = function, getenv("STAND_IN_HELD") ? 39 : 0; }
 int cuptiUnsubscribe() { return follows_calls = 0; }

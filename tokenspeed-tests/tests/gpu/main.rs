@@ -2,14 +2,17 @@
 
 mod megakernel;
 mod one_scale;
+mod streams;
 #[path = "../support/mod.rs"]
 mod support;
 
 use llama::{Config, Decoder, Source, Weights};
 use serde_json::Value;
 use support::{
-    Sandbox, frame, list,
-    ops::{self, Checks, op, ragged_shape},
+    Sandbox,
+    draws::Draws,
+    frame, list,
+    ops::{self, Checks, op},
     read_json, result_of, total,
 };
 use tokenspeed_bench::Workbench;
@@ -37,7 +40,7 @@ fn the_gpus_references_match_the_hosts_f64() {
         for (seed, &dtype) in
             (0..8).flat_map(|seed| op.dtypes().iter().map(move |dtype| (seed, dtype)))
         {
-            let shape = ragged_shape(&op.name(), seed, dtype);
+            let shape = Draws::new(seed).shape(&op.name(), dtype);
             let [on_host, on_gpu] = [Device::cpu(), gpu()].map(|device| {
                 let mut workbench =
                     Workbench::new(&device, op, op.problem(dtype, &shape).unwrap(), 5).unwrap();
@@ -113,7 +116,7 @@ macro_rules! test_op {
 }
 
 test_op! {
-    mm: "gemm.mm", 160;
+    mm: "gemm.mm", 320;
     bmm: "gemm.bmm", 100;
     decode: "attention.decode", 100;
     prefill: "attention.mha_prefill", 100;
@@ -130,6 +133,12 @@ test_op! {
 fn exact_indices_out_of_range_touch_nothing_else() {
     ops::check_indices_out_of_range(&gpu());
     ops::check_foreign_values_stay_out(&gpu());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn exact_views_of_fused_and_repeated_tensors_are_right() {
+    support::layouts::check_all(&gpu());
 }
 
 #[test]

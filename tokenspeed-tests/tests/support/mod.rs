@@ -1,6 +1,8 @@
 //! Running the test programs, and reading what they write.
 #![allow(dead_code, reason = "the CPU and GPU tests each use a part")]
 
+pub mod draws;
+pub mod layouts;
 pub mod ops;
 
 use std::{

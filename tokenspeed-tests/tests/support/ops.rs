@@ -1,119 +1,61 @@
 //! Checks of the built-in kernels that are the same on every device.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tokenspeed_bench::Workbench;
 use tokenspeed_kernel::{
-    DType, Device, Error, Kernel, OpTable, Operands, Purpose, Shape, registry, shape,
+    DType, Device, Error, Kernel, OpTable, OperandSpec, Operands, Problem, Purpose, Shape, Value,
+    registry, shape,
 };
+
+use super::draws::Draws;
 
 pub fn op(name: &str) -> &'static OpTable {
     registry().unwrap().op(name).unwrap()
 }
 
-/// A seeded ragged shape, with options. With an even seed, rows are aligned to 16 bytes.
-pub fn ragged_shape(op: &str, seed: u64, dtype: DType) -> Shape {
-    let mut state = seed;
-    let mut up_to = |limit: u64| {
-        state = state
-            .wrapping_mul(6364136223846793005)
-            .wrapping_add(1442695040888963407);
-        1 + (state >> 33) % limit
-    };
-    let row = |len: u64| len.next_multiple_of(if seed.is_multiple_of(2) { 16 } else { 1 });
-    let (m, n, k) = (
-        up_to(if seed.is_multiple_of(3) { 16 } else { 300 }),
-        up_to(400),
-        row(up_to(700)),
-    );
-    let (n, [first, second]) = (
-        n.next_multiple_of(7 * up_to(2) - 6),
-        [up_to(2) == 1, up_to(2) == 1],
-    );
-    let (kv_heads, batch, choice) = (up_to(3), up_to(6), up_to(60) as usize);
-    let heads = shape!(
-        num_q_heads = kv_heads * [1, 3, 4, 18][choice % 4],
-        num_kv_heads = kv_heads
-    );
-    let attention = heads
-        .clone()
-        .with("head_dim", 64 * up_to(2))
-        .with("scale", first);
-    let attention = if second {
-        attention.with("window", up_to(300))
-    } else {
-        attention
-    };
-    // Few rows of fp8 have a kernel for wide matrices.
-    let wide = if m <= 16 && dtype == DType::F8E4M3 {
-        n * [1, 50][choice / 5 % 2]
-    } else {
-        n
-    };
-    match op {
-        "gemm.mm" => match (
-            shape!(M = m, N = wide, K = k, bias = first, alpha = second),
-            dtype,
-            choice % 5,
-        ) {
-            (shape, DType::F8E4M3, 4) => shape.with("block_scales", true),
-            (shape, DType::F8E4M3, format) => shape.with(
-                "scales",
-                ["tensor", "a_channel", "b_channel", "channel"][format],
-            ),
-            (shape, ..) => shape,
-        },
-        "gemm.bmm" => shape!(B = batch, M = m, N = n, K = k),
-        "norm.rmsnorm" => shape!(M = m, N = k * batch, residual = first),
-        "activation.silu_and_mul" => shape!(M = m, N = k * batch),
-        "sampling.argmax" => shape!(M = 5 * batch, N = k * m),
-        "quantization.fp8_with_scale" => {
-            shape!(
-                M = m,
-                K = k * [1, 8][choice % 2],
-                granularity = ["token", "tensor", "token_group"][choice % 3]
-            )
-        }
-        "embedding.rope" => {
-            let (size, shape) = (
-                up_to(70),
-                heads
-                    .with("num_tokens", m)
-                    .with("interleaved", first)
-                    .with("cache_write", second),
-            );
-            shape
-                .with("head_size", row(2 * size))
-                .with("rotary_dim", row(2 * up_to(size)))
-        }
-        "attention.decode" => attention
-            .with("batch", batch)
-            .with("seq_len", k * up_to(2))
-            .with("page_size", up_to(70))
-            .with("ragged", true),
-        "attention.mha_prefill" => {
-            let shape = attention
-                .with("num_q_heads", kv_heads * up_to(2))
-                .with("batch_size", batch);
-            shape
-                .with("max_seqlen", n)
-                .with("total_q", n + up_to((batch - 1) * n / 2 + 1) - 1)
-        }
-        "mlp.decode" => shape!(
-            M = up_to(8),
-            hidden = 64 * batch,
-            intermediate = 64 * up_to(12),
-            blocks = kv_heads
-        ),
-        _ => panic!("{op} needs ragged shapes"),
-    }
+fn built_in(op: &OpTable) -> impl Iterator<Item = &'static Kernel> {
+    let kernels = registry().unwrap().kernels_of(op);
+    kernels.filter(|kernel| kernel.crate_name() == "tokenspeed_kernel")
 }
 
-fn built_in(op: &OpTable) -> impl Iterator<Item = &'static Kernel> {
-    registry()
+fn is_vendors(kernel: &Kernel) -> bool {
+    kernel.solution() == "cublas"
+}
+
+/// Whether this CPU lacks the instructions that a configuration names.
+fn lacks_instructions(config: Option<&str>) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    match config {
+        Some("avx512") => return !is_x86_feature_detected!("avx512bw"),
+        Some("avx2") => return !is_x86_feature_detected!("avx2"),
+        _ => {}
+    }
+    matches!(config, Some("avx512" | "avx2"))
+}
+
+/// What a call exercises of a kernel: its configuration, its dtype and each option.
+fn features(kernel: &Kernel, config: Option<&str>, problem: &Problem) -> Vec<String> {
+    let mut features = vec![
+        format!("@{}", config.unwrap_or("default")),
+        format!(" in {}", problem.dtype),
+    ];
+    for key in kernel
+        .op()
         .unwrap()
-        .kernels_of(op)
-        .filter(|kernel| kernel.crate_name() == "tokenspeed_kernel")
+        .keys()
+        .iter()
+        .filter(|key| key.is_option())
+    {
+        features.extend(problem.shape.get(key.name).map(|value| match value {
+            Value::Text(choice) if !is_vendors(kernel) => format!(" with {}={choice}", key.name),
+            _ => format!(" with {}", key.name),
+        }));
+    }
+    features
+        .iter()
+        .map(|feature| format!("{}{feature}", kernel.name()))
+        .collect()
 }
 
 /// Gathers every failure before it reports them, since a GPU is too dear to find one per run.
@@ -122,6 +64,9 @@ pub struct Checks {
     /// By kernel and dtype, the largest share of its tolerance that it used.
     most_used: BTreeMap<(&'static str, DType), f64>,
     failures: BTreeMap<&'static str, Vec<String>>,
+    /// The features that kernels declare and were offered, and those that they ran.
+    offered: BTreeSet<String>,
+    ran: BTreeSet<String>,
 }
 
 impl Checks {
@@ -136,35 +81,53 @@ impl Checks {
         guard_bytes: usize,
     ) {
         let problem = op.problem(dtype, shape).unwrap();
-        if !built_in(op).any(|kernel| {
-            kernel
-                .check_device(device.info())
-                .and(kernel.check_dtypes(&problem))
-                .is_ok()
-        }) {
-            return assert!(
-                dtype == DType::F32 && device.id().is_cuda(),
-                "no kernel takes {dtype} {}",
-                op.name()
-            );
-        }
-        let (mut workbench, mut has_run) = (
-            Workbench::with_guard_bytes(device, op, problem, seed, guard_bytes).unwrap(),
-            false,
+        let specs = op.operands(&problem).unwrap();
+        self.run_specs(device, op, problem, specs, seed, guard_bytes);
+    }
+
+    fn run_specs(
+        &mut self,
+        device: &Device,
+        op: &OpTable,
+        problem: Problem,
+        specs: Vec<OperandSpec>,
+        seed: u64,
+        guard_bytes: usize,
+    ) {
+        let dtype = problem.dtype;
+        let kernels = Vec::from_iter(
+            built_in(op).filter(|kernel| kernel.check(device.info(), &problem).is_ok()),
         );
-        for kernel in built_in(op) {
+        // On a GPU, few ops have fp32 kernels of ours.
+        let may_lack_ours =
+            dtype == DType::F32 && device.id().is_cuda() && !["mm", "argmax"].contains(&op.mode());
+        if kernels.is_empty() && may_lack_ours {
+            return;
+        }
+        let strides = Vec::from_iter(specs.iter().filter_map(|spec| spec.strides.clone()));
+        let case = format!(
+            "{dtype} {}, seed {seed}, strides {strides:?}",
+            problem.shape
+        );
+        let mut workbench =
+            Workbench::with_specs(device, op, problem.clone(), specs, seed, guard_bytes).unwrap();
+
+        let mut has_run_ours = false;
+        for kernel in kernels {
+            let configs = kernel.configs().iter().copied().map(Some);
             for config in [None]
                 .into_iter()
-                .chain(kernel.configs().iter().copied().map(Some))
+                .chain(configs)
+                .filter(|&config| !lacks_instructions(config))
             {
+                self.offered.extend(features(kernel, config, &problem));
                 let device = device.with_config(config).with_overlap(seed % 4 == 2);
-                let case = format!("{config:?} {dtype} {shape}, seed {seed}");
                 let findings = match workbench.check(|operands| kernel.run_on(&device, operands)) {
                     Err(tokenspeed_bench::Error::Kernel(Error::Unsupported(_))) => continue,
                     Err(error) => {
                         assert!(
                             device.synchronize().is_ok(),
-                            "{} {case}: {error}",
+                            "{} {config:?} {case}: {error}",
                             kernel.name()
                         );
                         vec![error.to_string()]
@@ -175,42 +138,65 @@ impl Checks {
                         verdict.findings()
                     }
                 };
-                has_run = true;
+                has_run_ours |= config.is_none() && !is_vendors(kernel);
+                self.ran.extend(features(kernel, config, &problem));
                 if !findings.is_empty() {
-                    self.failures
-                        .entry(kernel.name())
-                        .or_default()
-                        .push(format!("{case}: {:?}", &findings[..findings.len().min(3)]));
+                    self.fail(
+                        kernel.name(),
+                        format!(
+                            "{config:?} {case}: {:?}",
+                            &findings[..findings.len().min(3)]
+                        ),
+                    );
                 }
             }
         }
-        assert!(
-            has_run || dtype == DType::F32 && device.id().is_cuda(),
-            "no kernel ran {dtype} {shape}"
-        );
-    }
-
-    /// The op's own shapes for `verify`, in every dtype, on allocations of exactly their size.
-    pub fn run_default_shapes(&mut self, device: &Device, op: &OpTable) {
-        for &dtype in op.dtypes() {
-            op.shapes(Purpose::Verify, dtype, device.info())
-                .iter()
-                .for_each(|shape| self.run(device, op, dtype, shape, 1, 0));
+        if !has_run_ours && !may_lack_ours {
+            self.fail("selection", format!("no kernel of ours ran {case}"));
         }
     }
 
-    /// Each pair of seeds takes the op's next dtype.
+    fn fail(&mut self, kernel: &'static str, finding: String) {
+        self.failures.entry(kernel).or_default().push(finding);
+    }
+
+    /// The op's own shapes for `verify`, in every dtype, on allocations of exactly their size.
+    /// Each runs contiguous, and with one other way to store its operands.
+    pub fn run_default_shapes(&mut self, device: &Device, op: &OpTable) {
+        let storage_options = op.storage_options();
+        let mut storage_options = storage_options.iter().cycle();
+        for &dtype in op.dtypes() {
+            for mut shape in op.shapes(Purpose::Verify, dtype, device.info()) {
+                self.run(device, op, dtype, &shape, 1, 0);
+                if let Some(options) = storage_options.next() {
+                    options
+                        .iter()
+                        .for_each(|(key, value)| shape.set(key, value));
+                    self.run(device, op, dtype, &shape, 1, 0);
+                }
+            }
+        }
+    }
+
+    /// Random shapes, layouts and index dtypes. Each pair of seeds takes the op's next dtype.
+    /// Fails unless every kernel of the device ran, in each configuration, dtype and option.
     pub fn run_seeds(&mut self, device: &Device, op: &OpTable, seeds: std::ops::Range<u64>) {
         for seed in seeds {
             let dtype = op.dtypes()[seed as usize / 2 % op.dtypes().len()];
-            self.run(
-                device,
-                op,
-                dtype,
-                &ragged_shape(&op.name(), seed, dtype),
-                seed,
-                4096,
-            );
+            let mut draws = Draws::new(seed);
+            let shape = draws.shape(&op.name(), dtype);
+            let problem = op.problem(dtype, &draws.storage(op, shape)).unwrap();
+            let mut specs = op.operands(&problem).unwrap();
+            if problem.shape.flag("strided") {
+                draws.scramble(&mut specs);
+            }
+            self.run_specs(device, op, problem, specs, seed, 4096);
+        }
+        for kernel in built_in(op).filter(|kernel| kernel.check_device(device.info()).is_ok()) {
+            self.offered.insert(format!("{}@default", kernel.name()));
+        }
+        for feature in &self.offered - &self.ran {
+            self.fail("coverage", format!("{feature} never ran"));
         }
     }
 
@@ -229,21 +215,19 @@ impl Checks {
             "{}",
             self.failures.iter().map(summary).collect::<String>()
         );
-        let mut by_dtype = BTreeMap::new();
+        let mut by_dtype = BTreeMap::<DType, f64>::new();
         for ((_, dtype), used) in self.most_used {
-            by_dtype
-                .entry(dtype)
-                .and_modify(|most| *most = used.max(*most))
-                .or_insert(used);
+            let most = by_dtype.entry(dtype).or_default();
+            *most = used.max(*most);
         }
         by_dtype
     }
 }
 
-fn set_index(operands: &mut Operands, role: &str, at: usize, value: i32) {
+fn set_index(operands: &mut Operands, role: &str, at: usize, value: i64) {
     let tensor = operands.get_mut(role).unwrap();
     let mut bytes = tensor.to_bytes().unwrap();
-    bytes[4 * at..][..4].copy_from_slice(&value.to_ne_bytes());
+    tensor.dtype().encode_at(value as f64, &mut bytes, at);
     tensor.write_bytes(&bytes).unwrap();
 }
 
@@ -294,7 +278,14 @@ pub fn check_indices_out_of_range(device: &Device) {
         .with("head_size", 64)
         .with("num_tokens", 2)
         .with("cache_write", true);
-    for value in [1 << 20, -2, i32::MAX, i32::MIN] {
+    let narrow = [1 << 20, -2, i32::MAX, i32::MIN].map(|value| ("int32", value.into()));
+    // Cut to 32 bits, these two would be in range.
+    let wide = [
+        ("int64", (1 << 32) + 1),
+        ("int64", -(1 << 32)),
+        ("uint32", 1 << 31),
+    ];
+    for (index_dtype, value) in narrow.into_iter().chain(wide) {
         for (name, shape, role, at, output) in [
             ("attention.decode", &decode, "page_table", 20, "out"),
             ("attention.decode", &decode, "seq_lens", 1, "out"),
@@ -328,6 +319,11 @@ pub fn check_indices_out_of_range(device: &Device) {
                         "{error}"
                     ),
                 };
+            let dtype_key = op(name)
+                .keys()
+                .iter()
+                .find(|key| key.name == format!("{role}_dtype"));
+            let shape = &shape.clone().with(dtype_key.unwrap().name, index_dtype);
             run_spoilt(
                 device,
                 name,
