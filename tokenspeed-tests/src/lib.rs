@@ -11,6 +11,8 @@ macro_rules! pages {
 pages! {
     readme: "README.md",
     kernels: "docs/kernels.md",
+    tensors: "docs/tensors.md",
+    declaring_ops: "docs/declaring-ops.md",
     ops: "docs/ops.md",
     megakernels: "docs/megakernels.md",
     profiling: "docs/profiling.md",
