@@ -11,6 +11,7 @@ macro_rules! pages {
 pages! {
     readme: "README.md",
     kernels: "docs/kernels.md",
+    cuda: "docs/cuda.md",
     ops: "docs/ops.md",
     megakernels: "docs/megakernels.md",
     profiling: "docs/profiling.md",

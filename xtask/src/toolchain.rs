@@ -1,6 +1,9 @@
 //! The CUDA compiler that writes the committed PTX.
 
-use std::{path::PathBuf, process::Command};
+use std::{
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use anyhow::{Context, Result, ensure};
 use tokenspeed_kernel::cuda::{Library, nvrtc};
@@ -9,11 +12,12 @@ use crate::{run, target_dir};
 
 /// A driver rejects PTX that is newer than itself, so this is the oldest CUDA that we support.
 pub const VERSION: (u32, u32) = (12, 4);
-/// NVRTC, the headers, and `ptxas`.
-const WHEELS: [&str; 3] = [
+/// NVRTC, the headers, `ptxas`, and CUB with libcu++.
+const WHEELS: [&str; 4] = [
     "nvidia-cuda-nvrtc-cu12==12.4.127",
     "nvidia-cuda-runtime-cu12==12.4.127",
     "nvidia-cuda-nvcc-cu12==12.4.131",
+    "nvidia-cuda-cccl-cu12==12.4.127.post1",
 ];
 
 pub struct Toolchain {
@@ -33,32 +37,22 @@ impl Toolchain {
             return Ok(toolchain);
         }
         let wheels = target_dir().join(format!("cuda-{}.{}", VERSION.0, VERSION.1));
-        let open = || {
-            Self::around(&Library::open(
-                &wheels.join("nvidia/cuda_nvrtc/lib/libnvrtc.so.12"),
-            )?)
-        };
-        open().or_else(|_| {
-            eprintln!(
-                "Fetching NVRTC {}.{} into {}",
-                VERSION.0,
-                VERSION.1,
-                wheels.display()
-            );
-            let pip = [
-                "-m",
-                "pip",
-                "install",
-                "--quiet",
-                "--upgrade",
-                "--no-deps",
-                "--only-binary=:all:",
-                "--target",
-            ];
-            run(Command::new("python3").args(pip).arg(&wheels).args(WHEELS))
-                .context("cannot fetch NVRTC; install pip, or CUDA 12.4")?;
-            open()
-        })
+        if let Ok(toolchain) = Self::from_wheels(&wheels) {
+            return Ok(toolchain);
+        }
+        fetch_wheels(&wheels)?;
+        Self::from_wheels(&wheels)
+    }
+
+    fn from_wheels(folder: &Path) -> Result<Self> {
+        ensure!(
+            folder.join("nvidia/cuda_cccl").is_dir(),
+            "{} lacks CUB",
+            folder.display()
+        );
+        Self::around(&Library::open(
+            &folder.join("nvidia/cuda_nvrtc/lib/libnvrtc.so.12"),
+        )?)
     }
 
     /// Finds the rest beside the library, in a toolkit's layout or pip's.
@@ -79,4 +73,19 @@ impl Toolchain {
             ptxas,
         })
     }
+}
+
+fn fetch_wheels(folder: &Path) -> Result<()> {
+    eprintln!(
+        "Fetching NVRTC {}.{} into {}",
+        VERSION.0,
+        VERSION.1,
+        folder.display()
+    );
+    let mut pip = Command::new("python3");
+    pip.args(["-m", "pip", "install", "--quiet", "--upgrade", "--no-deps"])
+        .args(["--only-binary=:all:", "--target"])
+        .arg(folder)
+        .args(WHEELS);
+    run(&mut pip).context("cannot fetch NVRTC; install pip, or CUDA 12.4")
 }

@@ -91,11 +91,18 @@ fn sample_twice() -> Result<()> {
     Ok(())
 }
 
+/// Prints a file's machine code. The arguments after its path are `-IFOLDER` and `-DNAME=VALUE`.
 fn compile(path: &Path) -> Result<()> {
-    println!(
-        "{:?}",
-        source::compile_cached(path, &source::read(path)?, 90)?
-    );
+    let mut options = source::Options::default();
+    for argument in std::env::args().skip(3) {
+        if let Some(folder) = argument.strip_prefix("-I") {
+            options.include_paths.push(folder.into());
+        } else if let Some((name, value)) = argument.trim_start_matches("-D").split_once('=') {
+            options.defines.insert(name.into(), value.into());
+        }
+    }
+    let code = source::compile_cached_with(path, &source::read(path)?, 90, &options)?;
+    println!("{code:?}");
     Ok(())
 }
 

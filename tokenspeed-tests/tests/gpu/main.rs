@@ -4,6 +4,7 @@ mod megakernel;
 mod one_scale;
 #[path = "../support/mod.rs"]
 mod support;
+mod user_cuda;
 
 use llama::{Config, Decoder, Source, Weights};
 use serde_json::Value;

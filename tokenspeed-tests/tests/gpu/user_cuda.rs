@@ -52,7 +52,12 @@ fn include_paths_and_defines_select_variants() -> Result<()> {
         .include_path(sandbox.path("include"))
         .define("TENS", 1)
         .define("ONES", 2);
-    let with = |defines: &[(&str, i32)]| first_output(&device, module.function_with(device.stream()?, "fill", defines)?);
+    let with = |defines: &[(&str, i32)]| {
+        first_output(
+            &device,
+            module.function_with(device.stream()?, "fill", defines)?,
+        )
+    };
 
     assert_eq!(filled_by(&device, &module)?, 12);
     assert_eq!(with(&[("ONES", 3)])?, 13);
@@ -68,7 +73,10 @@ fn include_paths_and_defines_select_variants() -> Result<()> {
 #[test]
 #[ignore = "needs a GPU"]
 fn cub_and_cooperative_groups_run_beside_our_headers() -> Result<()> {
-    let includes: String = HEADERS.iter().map(|(header, _)| format!("#include <{header}>\n")).collect();
+    let includes: String = HEADERS
+        .iter()
+        .map(|(header, _)| format!("#include <{header}>\n"))
+        .collect();
     let kernel = r#"
         #include <cooperative_groups.h>
         #include <cub/block/block_reduce.cuh>
@@ -83,7 +91,10 @@ fn cub_and_cooperative_groups_run_beside_our_headers() -> Result<()> {
     let sandbox = Sandbox::new();
     sandbox.write("sum.cu", includes + kernel);
     let module = Module::from_path(sandbox.path("sum.cu")).define("THREADS", THREADS);
-    assert_eq!(filled_by(&gpu(), &module)?, (1..=THREADS as i32).sum::<i32>());
+    assert_eq!(
+        filled_by(&gpu(), &module)?,
+        (1..=THREADS as i32).sum::<i32>()
+    );
     Ok(())
 }
 
@@ -150,8 +161,14 @@ fn compiled_files_load_and_truncated_ones_are_errors() -> Result<()> {
             assert_eq!(filled_by(&device, &Module::from_cubin(bytes))?, 7, "{kind}");
         }
         std::fs::write(&path, &bytes[..bytes.len() - 20]).unwrap();
-        let error = filled_by(&device, &Module::from_path(&path)).unwrap_err().to_string();
-        let expected = if kind == "ptx" { "cuModuleLoadData" } else { "is truncated" };
+        let error = filled_by(&device, &Module::from_path(&path))
+            .unwrap_err()
+            .to_string();
+        let expected = if kind == "ptx" {
+            "cuModuleLoadData"
+        } else {
+            "is truncated"
+        };
         assert!(error.contains(expected), "{kind}: {error}");
     }
     Ok(())
