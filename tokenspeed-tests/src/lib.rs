@@ -13,6 +13,7 @@ pages! {
     kernels: "docs/kernels.md",
     tensors: "docs/tensors.md",
     declaring_ops: "docs/declaring-ops.md",
+    cuda: "docs/cuda.md",
     ops: "docs/ops.md",
     megakernels: "docs/megakernels.md",
     profiling: "docs/profiling.md",

@@ -5,6 +5,7 @@ mod one_scale;
 mod streams;
 #[path = "../support/mod.rs"]
 mod support;
+mod user_cuda;
 
 use llama::{Config, Decoder, Source, Weights};
 use serde_json::Value;
