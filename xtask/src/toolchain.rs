@@ -12,12 +12,12 @@ use crate::{run, target_dir};
 
 /// A driver rejects PTX that is newer than itself, so this is the oldest CUDA that we support.
 pub const VERSION: (u32, u32) = (12, 4);
-/// NVRTC, the headers, `ptxas`, and CUB with libcu++.
+/// NVRTC, the headers, `ptxas`, and CUB with libcu++. CUDA 12.4's own CUB does not compile under NVRTC.
 const WHEELS: [&str; 4] = [
     "nvidia-cuda-nvrtc-cu12==12.4.127",
     "nvidia-cuda-runtime-cu12==12.4.127",
     "nvidia-cuda-nvcc-cu12==12.4.131",
-    "nvidia-cuda-cccl-cu12==12.4.127.post1",
+    "nvidia-cuda-cccl-cu12==12.8.90",
 ];
 
 pub struct Toolchain {

@@ -90,15 +90,22 @@ fn our_headers_coexist_with_the_toolkits() {
         .iter()
         .map(|(header, _)| format!("#include <{header}>\n"))
         .collect();
+    // An installed CUDA 12.4 has a CUB that NVRTC cannot compile. The wheels of `cargo xtask ci` have a later one.
     let theirs = "#include <cuda_bf16.h>
         #include <cuda_fp16.h>
         #include <cooperative_groups.h>
-        #include <cub/block/block_reduce.cuh>\n";
+        #include <cub/version.cuh>
+        #define CUB_COMPILES (CUB_VERSION >= 200700)
+        #if CUB_COMPILES
+        #include <cub/block/block_reduce.cuh>
+        #endif\n";
     let kernel = r#"extern "C" __global__ void k(const __nv_bfloat16* x, float* out) {
+        *out = tokenspeed::silu(x[cooperative_groups::this_thread_block().thread_rank()]);
+        #if CUB_COMPILES
         using Reduce = cub::BlockReduce<float, 128>;
         __shared__ Reduce::TempStorage storage;
-        const float value = x[cooperative_groups::this_thread_block().thread_rank()];
-        *out = Reduce(storage).Sum(tokenspeed::silu(value));
+        *out = Reduce(storage).Sum(*out);
+        #endif
     }"#;
 
     let sandbox = Sandbox::new();

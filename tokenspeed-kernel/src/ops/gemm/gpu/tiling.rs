@@ -37,9 +37,9 @@ const SPLITS: [usize; 6] = [1, 2, 3, 4, 6, 8];
 const SHORT_JOB_K_BLOCKS: usize = 64;
 const SHORT_JOB_STAGES: usize = 10;
 
-/// A model of the kernel's time, with the rates of an H100. `--configs` times each tiling against its choice.
+/// A model of the kernel's time, fitted to timings on an H100. The bench's `--configs` times each tiling.
 mod h100 {
-    /// The tensor cores' time for one K block of one output: 128 FLOPs at the peak of one multiprocessor.
+    /// The tensor cores' time for one K block of one output: 128 FLOPs near the peak of one multiprocessor.
     pub const MMA_NS_PER_OUTPUT: f64 = 0.018;
     /// The time for one row of a K block, 128 bytes, from L2 to one multiprocessor.
     pub const LOAD_NS_PER_ROW: f64 = 1.05;

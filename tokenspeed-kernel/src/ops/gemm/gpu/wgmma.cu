@@ -224,14 +224,16 @@ struct Block {
         const int upper_row = job.first_row + MMA_M * warp + lane_index() / 4;
         const float* a_scales[2];
         const float* b_scales[PARTS];
+        if constexpr (BLOCK_SCALES) {
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            a_scales[half] = scales_of(p.a_scales, min(upper_row + 8 * half, p.m - 1));
-        }
+            for (int half = 0; half < 2; ++half) {
+                a_scales[half] = scales_of(p.a_scales, min(upper_row + 8 * half, p.m - 1));
+            }
 #pragma unroll
-        for (int part = 0; part < PARTS; ++part) {
-            const int column = min(job.first_column + PART_N * part, p.n - 1);
-            b_scales[part] = scales_of(p.b_scales, column / SCALE_BLOCK);
+            for (int part = 0; part < PARTS; ++part) {
+                const int column = min(job.first_column + PART_N * part, p.n - 1);
+                b_scales[part] = scales_of(p.b_scales, column / SCALE_BLOCK);
+            }
         }
 
         // Scales are loaded a K block ahead, since every eighth comes from L2.
