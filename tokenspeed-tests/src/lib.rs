@@ -12,6 +12,8 @@ pages! {
     readme: "README.md",
     kernels: "docs/kernels.md",
     cuda: "docs/cuda.md",
+    tensors: "docs/tensors.md",
+    declaring_ops: "docs/declaring-ops.md",
     ops: "docs/ops.md",
     megakernels: "docs/megakernels.md",
     profiling: "docs/profiling.md",
