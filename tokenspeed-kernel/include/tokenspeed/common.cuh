@@ -16,6 +16,10 @@ constexpr int WARP_SIZE = 32;
 constexpr u32 ALL_LANES = ~0u;
 // The widest access of one thread, and the alignment that it needs.
 constexpr int VECTOR_BYTES = 16;
+// A kernel reads its parameters through the constant cache, whose lines have 64 bytes. On sm_90
+// they start 16 bytes into one. Each further line is another miss, which shows in a kernel of a few
+// microseconds, so such a kernel puts what it always reads first.
+constexpr int FIRST_PARAM_LINE_BYTES = 48;
 
 TS_DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 

@@ -6,23 +6,36 @@ use crate::{
     cuda::{Launch, Module, embed_ptx},
     kernel,
     launch::{HeadTensor, Indices, Matrix, PACK_WIDTH, PagedCache, cuda_struct, launch},
-    ops::{define::MAX_SIZE, launch::HALF_BYTES},
+    ops::launch::HALF_BYTES,
 };
 
-static MODULE: Module = embed_ptx!("rope", sm_80, sm_90);
+static CONTIGUOUS: Module = embed_ptx!("rope", sm_80, sm_90);
+static STRIDED: Module = embed_ptx!("rope_strided", sm_80, sm_90);
 
 const THREADS: usize = 128;
 
 cuda_struct! {
-    /// `Params` of gpu.cu.
+    /// `Tensors` of gpu.cu.
     #[derive(Default)]
-    struct Params {
+    struct Tensors {
         q: HeadTensor,
         k: HeadTensor,
         v: HeadTensor,
         k_cache: PagedCache,
         v_cache: PagedCache,
         cos_sin: Matrix,
+        page_size: u32,
+    }
+
+    /// `Params` of gpu.cu.
+    #[derive(Default)]
+    struct Params {
+        q: u64,
+        k: u64,
+        v: u64,
+        k_cache: u64,
+        v_cache: u64,
+        cos_sin: u64,
         positions: Indices,
         slots: Indices,
         q_heads: u32,
@@ -31,19 +44,59 @@ cuda_struct! {
         rotary_dim: u32,
         table_rows: u32,
         capacity: u32,
-        page_size: u32,
         is_interleaved: u32,
         blocks_per_token: u32,
+        strided: Tensors,
+    }
+}
+
+impl Tensors {
+    fn new(device: &Device, op: &Rope<'_>) -> Result<Self> {
+        let mut tensors = Self {
+            q: HeadTensor::new(device, op.q())?,
+            k: HeadTensor::new(device, op.k())?,
+            cos_sin: Matrix::new(device, op.cos_sin())?,
+            ..Self::default()
+        };
+        let Some(write) = op.cache_write() else {
+            return Ok(tensors);
+        };
+
+        tensors.v = HeadTensor::new(device, &write.v)?;
+        tensors.k_cache = PagedCache::new(device, &write.k_cache)?;
+        tensors.v_cache = PagedCache::new(device, &write.v_cache)?;
+
+        let pages = write.k_cache.dims()[0];
+        let page_size = write.k_cache.dims()[1];
+        let has_even_slots = tensors.k_cache.has_even_slots(pages, page_size)
+            && tensors.v_cache.has_even_slots(pages, page_size);
+        if !has_even_slots {
+            tensors.page_size = page_size as u32;
+        }
+        Ok(tensors)
+    }
+
+    fn are_aligned(&self) -> bool {
+        [self.q, self.k, self.v]
+            .iter()
+            .all(|heads| heads.is_aligned(HALF_BYTES))
+            && self.k_cache.is_aligned(HALF_BYTES)
+            && self.v_cache.is_aligned(HALF_BYTES)
+            && self.cos_sin.is_aligned(size_of::<f32>())
     }
 }
 
 impl Params {
     /// All but `blocks_per_token`.
     fn new(device: &Device, op: &Rope<'_>) -> Result<Self> {
+        let tensors = Tensors::new(device, op)?;
         let mut params = Self {
-            q: HeadTensor::new(device, op.q())?,
-            k: HeadTensor::new(device, op.k())?,
-            cos_sin: Matrix::new(device, op.cos_sin())?,
+            q: tensors.q.data,
+            k: tensors.k.data,
+            v: tensors.v.data,
+            k_cache: tensors.k_cache.data,
+            v_cache: tensors.v_cache.data,
+            cos_sin: tensors.cos_sin.data,
             positions: Indices::new(device, op.positions())?,
             q_heads: op.q().dims()[1] as u32,
             kv_heads: op.k().dims()[1] as u32,
@@ -51,32 +104,17 @@ impl Params {
             rotary_dim: op.cos_sin().dims()[1] as u32,
             table_rows: op.cos_sin().dims()[0] as u32,
             is_interleaved: op.is_interleaved().into(),
+            strided: tensors,
             ..Self::default()
         };
-        let Some(write) = op.cache_write() else {
-            return Ok(params);
-        };
-
-        params.v = HeadTensor::new(device, &write.v)?;
-        params.slots = Indices::new(device, &write.slots)?;
-        params.k_cache = PagedCache::new(device, &write.k_cache)?;
-        params.v_cache = PagedCache::new(device, &write.v_cache)?;
-        // A negative int32, which the kernel reads as unsigned, must stay beyond the capacity.
-        let max_capacity = if write.slots.dtype() == DType::I32 {
-            1 << 31
-        } else {
-            u32::MAX as usize
-        };
-        params.capacity = write.capacity().min(max_capacity) as u32;
-
-        let pages = write.k_cache.dims()[0];
-        let page_size = write.k_cache.dims()[1];
-        let caches = [params.k_cache, params.v_cache];
-        if !caches
-            .iter()
-            .all(|cache| cache.has_even_slots(pages, page_size))
-        {
-            params.page_size = page_size as u32;
+        if let Some(write) = op.cache_write() {
+            params.slots = Indices::new(device, &write.slots)?;
+            // A negative int32, which the kernel reads as unsigned, must stay beyond the capacity.
+            let max_capacity = match write.slots.dtype() {
+                DType::I32 => 1 << 31,
+                _ => u32::MAX as usize,
+            };
+            params.capacity = write.capacity().min(max_capacity) as u32;
         }
         Ok(params)
     }
@@ -86,18 +124,24 @@ impl Params {
         let has_whole_packs = [self.head_size, self.rotary_dim]
             .iter()
             .all(|&size| (size as usize).is_multiple_of(2 * PACK_WIDTH));
-        let is_aligned = [self.q, self.k, self.v]
-            .iter()
-            .all(|heads| heads.is_aligned(HALF_BYTES))
-            && self.k_cache.is_aligned(HALF_BYTES)
-            && self.v_cache.is_aligned(HALF_BYTES)
-            && self.cos_sin.is_aligned(size_of::<f32>());
-        if has_whole_packs && is_aligned {
+        if has_whole_packs && self.strided.are_aligned() {
             PACK_WIDTH
         } else {
             1
         }
     }
+}
+
+fn module_for(op: &Rope<'_>) -> &'static Module {
+    let is_contiguous = op.q().is_contiguous()
+        && op.k().is_contiguous()
+        && op.cos_sin().is_contiguous()
+        && op.cache_write().is_none_or(|write| {
+            write.v.is_contiguous()
+                && write.k_cache.is_contiguous()
+                && write.v_cache.is_contiguous()
+        });
+    if is_contiguous { &CONTIGUOUS } else { &STRIDED }
 }
 
 #[kernel(
@@ -115,18 +159,19 @@ fn cuda_rope(device: &Device, op: Rope<'_>) -> Result<()> {
 
     let kv_tensors = if op.cache_write().is_some() { 2 } else { 1 };
     let heads = params.q_heads as usize + kv_tensors * params.kv_heads as usize;
-    let threads_per_token = heads * params.head_size as usize / (2 * width);
-    if threads_per_token > MAX_SIZE {
+    let elements_per_token = heads * params.head_size as usize;
+    if elements_per_token > u32::MAX as usize {
         return Err(Error::unsupported("a token's heads are too large"));
     }
+    let threads_per_token = elements_per_token / (2 * width);
     let blocks_per_token = threads_per_token.div_ceil(THREADS);
     params.blocks_per_token = blocks_per_token as u32;
 
     let name = format!("rope_{}_{width}", op.q().dtype());
     let tokens = op.q().dims()[0];
     let grid = Launch::new(tokens * blocks_per_token, THREADS as u32);
-    // SAFETY: `Rope` checked the sizes, the width suits the addresses and strides, and the kernel checks each index.
-    unsafe { launch(device, &MODULE, &name, grid, &[&params]) }
+    // SAFETY: `Rope` checked the sizes, the module and the width suit the addresses and strides, and the kernel checks each index.
+    unsafe { launch(device, module_for(&op), &name, grid, &[&params]) }
 }
 
 #[cfg(test)]
@@ -137,6 +182,7 @@ mod tests {
     #[test]
     #[ignore = "needs NVRTC, which `cargo xtask ci` fetches"]
     fn the_structs_match_the_cuda_source() -> Result<()> {
+        check_struct::<Tensors>(&source("embedding/gpu.cu"))?;
         check_struct::<Params>(&source("embedding/gpu.cu"))
     }
 }

@@ -5,18 +5,21 @@
 #include <tokenspeed/cache.cuh>
 #include <tokenspeed/reduce.cuh>
 #include <tokenspeed/rows.cuh>
-#include <tokenspeed/tensors.cuh>
 
 using namespace tokenspeed;
 
 // `Params` of gpu.rs.
 struct Params {
-    Matrix<const u16> x;
-    Matrix<u16> out;
-    Matrix<u16> residual;
+    const u16* x;
+    u16* out;
+    u16* residual;
     const u16* weight;
     u32 n;
     float eps;
+    // Only the module for strided tensors reads these. See FIRST_PARAM_LINE_BYTES.
+    u64 x_pitch;
+    u64 out_pitch;
+    u64 residual_pitch;
 };
 
 // With few rows the time is all latency, so the weights should not wait for the sum.
@@ -29,11 +32,11 @@ TS_DEVICE void prefetch_inputs(const Params& p) {
 
 // An element of this block's row. Contiguous tensors share one offset, which saves registers.
 template <class Element>
-TS_DEVICE Element* element_of(const Matrix<Element>& matrix, const Params& p, u32 column = 0) {
+TS_DEVICE Element* element_of(Element* data, u64 pitch, const Params& p, u32 column = 0) {
 #ifdef STRIDED
-    return matrix.data + (blockIdx.x * matrix.pitch + column);
+    return data + (blockIdx.x * pitch + column);
 #else
-    return matrix.data + (size_t(blockIdx.x) * p.n + column);
+    return data + (size_t(blockIdx.x) * p.n + column);
 #endif
 }
 
@@ -44,8 +47,9 @@ TS_DEVICE void normalize(const Params& p) {
     Tile x;
     Tile residual;
     const auto load = [&](u32 first) {
-        x.load(element_of(p.x, p), first, p.n);
-        if constexpr (HAS_RESIDUAL) residual.load(element_of(p.residual, p), first, p.n);
+        x.load(element_of(p.x, p.x_pitch, p), first, p.n);
+        if constexpr (HAS_RESIDUAL)
+            residual.load(element_of(p.residual, p.residual_pitch, p), first, p.n);
     };
     const auto value = [&](int pack, int i) {
         return HAS_RESIDUAL ? x.packs[pack][i] + residual.packs[pack][i] : x.packs[pack][i];
@@ -77,10 +81,10 @@ TS_DEVICE void normalize(const Params& p) {
             if constexpr (HAS_RESIDUAL) weight.packs[pack] = Values::load(p.weight + column);
             const Values normalized =
                 Values::of([&](int i) { return value(pack, i) * factor * weight.packs[pack][i]; });
-            normalized.store(element_of(p.out, p, column));
+            normalized.store(element_of(p.out, p.out_pitch, p, column));
             if constexpr (HAS_RESIDUAL) {
                 const Values sum = Values::of([&](int i) { return value(pack, i); });
-                sum.store(element_of(p.residual, p, column));
+                sum.store(element_of(p.residual, p.residual_pitch, p, column));
             }
         }
     }

@@ -14,12 +14,15 @@ static STRIDED: Module = embed_ptx!("rmsnorm_strided", sm_80, sm_90);
 cuda_struct! {
     /// `Params` of gpu.cu.
     struct Params {
-        x: Matrix,
-        out: Matrix,
-        residual: Matrix,
+        x: u64,
+        out: u64,
+        residual: u64,
         weight: u64,
         n: u32,
         eps: f32,
+        x_pitch: u64,
+        out_pitch: u64,
+        residual_pitch: u64,
     }
 }
 
@@ -63,12 +66,15 @@ fn cuda_rmsnorm(device: &Device, op: RmsNorm<'_>) -> Result<()> {
 
     let grid = block_per_row(device, m, n / width);
     let params = Params {
-        x,
-        out,
-        residual,
+        x: x.data,
+        out: out.data,
+        residual: residual.data,
         weight,
         n: n as u32,
         eps: op.eps(),
+        x_pitch: x.pitch,
+        out_pitch: out.pitch,
+        residual_pitch: residual.pitch,
     };
     // SAFETY: `RmsNorm` checked the sizes, and the module and the width suit the addresses and pitches.
     unsafe { launch(device, module, &name, grid, &[&params]) }

@@ -12,13 +12,21 @@ constexpr int GROUP = 128;
 
 // `Params` of gpu.rs.
 struct Params {
-    Matrix<const u16> x;
-    Matrix<u8> out;
-    Matrix<float> scales;
+    const u16* x_data;
+    u8* out_data;
+    float* scales_data;
     float* partials;  // for one scale per tensor: each block's largest magnitude
     u64 len;          // of the whole tensor
     u32 k;            // of a row
     u32 span;         // the part of a row that shares a scale
+    // Apart from their pointers, as most kernels do not read them. See FIRST_PARAM_LINE_BYTES.
+    u64 x_pitch;
+    u64 out_pitch;
+    u64 scales_pitch;
+
+    TS_DEVICE Matrix<const u16> x() const { return {x_data, x_pitch}; }
+    TS_DEVICE Matrix<u8> out() const { return {out_data, out_pitch}; }
+    TS_DEVICE Matrix<float> scales() const { return {scales_data, scales_pitch}; }
 };
 
 // Element `at` of a matrix of `columns` columns, counted as if all its rows were one. Only the
@@ -58,8 +66,8 @@ TS_DEVICE void quantize_spans(const Params& p) {
     const u32 span = blockIdx.x % spans_per_row;
     const u32 first_column = span * p.span;
     const u32 len = min(p.span, p.k - first_column);
-    const u16* from = p.x.row(row) + first_column;
-    u8* to = p.out.row(row) + first_column;
+    const u16* from = p.x().row(row) + first_column;
+    u8* to = p.out().row(row) + first_column;
 
     Tile x;
     float amax = 0;
@@ -71,7 +79,7 @@ TS_DEVICE void quantize_spans(const Params& p) {
     }
     const float scale = scale_for(block_reduce(amax, Max{}));
     const float factor = __frcp_rn(scale);
-    if (threadIdx.x == 0) p.scales.row(row)[span] = scale;
+    if (threadIdx.x == 0) p.scales().row(row)[span] = scale;
 
 #pragma unroll 1
     for (u32 first = 0; first < len; first += Tile::length()) {
@@ -98,7 +106,7 @@ TS_DEVICE void quantize_groups(const Params& p) {
     for (int i = 0; i < PACKS_PER_THREAD; ++i) {
         x.packs[i] = {};
         if (Tile::column(0, i) < len)
-            x.packs[i] = Pack<T, WIDTH>::load(flat(p.x, p.k, start + Tile::column(0, i)));
+            x.packs[i] = Pack<T, WIDTH>::load(flat(p.x(), p.k, start + Tile::column(0, i)));
     }
 #pragma unroll
     for (int i = 0; i < PACKS_PER_THREAD; ++i) {
@@ -106,8 +114,8 @@ TS_DEVICE void quantize_groups(const Params& p) {
             scale_for(warp_reduce<GROUP_LANES>(update_amax(0.f, x.packs[i]), Max{}));
         if (Tile::column(0, i) >= len) continue;
         const size_t at = start + Tile::column(0, i);
-        if (at % GROUP == 0) *flat(p.scales, p.k / GROUP, at / GROUP) = scale;
-        store_quantized(flat(p.out, p.k, at), x.packs[i], __frcp_rn(scale));
+        if (at % GROUP == 0) *flat(p.scales(), p.k / GROUP, at / GROUP) = scale;
+        store_quantized(flat(p.out(), p.k, at), x.packs[i], __frcp_rn(scale));
     }
 }
 
@@ -119,7 +127,7 @@ TS_DEVICE void measure_tensor(const Params& p) {
     float amax = 0;
 #pragma unroll 4
     for (size_t at = thread * WIDTH; at < p.len; at += step) {
-        amax = update_amax(amax, Pack<T, WIDTH>::load(flat(p.x, p.k, at)));
+        amax = update_amax(amax, Pack<T, WIDTH>::load(flat(p.x(), p.k, at)));
     }
     p.partials[blockIdx.x] = block_reduce(amax, Max{});
 }
@@ -129,7 +137,7 @@ TS_DEVICE void measure_tensor(const Params& p) {
 TS_DEVICE float tensor_scale(const Params& p) {
     const float partial = threadIdx.x < gridDim.x ? p.partials[threadIdx.x] : 0.f;
     const float scale = scale_for(block_reduce(partial, Max{}));
-    if (blockIdx.x == 0 && threadIdx.x == 0) *p.scales.data = scale;
+    if (blockIdx.x == 0 && threadIdx.x == 0) *p.scales_data = scale;
     return scale;
 }
 
@@ -142,7 +150,7 @@ TS_DEVICE void quantize_tensor(const Params& p) {
 #pragma unroll 1
     for (size_t from_end = (thread + 1) * WIDTH; from_end <= p.len; from_end += step) {
         const size_t at = p.len - from_end;
-        store_quantized(flat(p.out, p.k, at), Pack<T, WIDTH>::load(flat(p.x, p.k, at)),
+        store_quantized(flat(p.out(), p.k, at), Pack<T, WIDTH>::load(flat(p.x(), p.k, at)),
                         __frcp_rn(scale));
     }
 }

@@ -29,13 +29,16 @@ const GROUP_THREADS: usize = 128;
 cuda_struct! {
     /// `Params` of gpu.cu.
     struct Params {
-        x: Matrix,
-        out: Matrix,
-        scales: Matrix,
+        x_data: u64,
+        out_data: u64,
+        scales_data: u64,
         partials: u64,
         len: u64,
         k: u32,
         span: u32,
+        x_pitch: u64,
+        out_pitch: u64,
+        scales_pitch: u64,
     }
 }
 
@@ -104,13 +107,16 @@ fn quantize(device: &Device, op: &Fp8WithScale<'_>, is_portable: bool) -> Result
     };
     let scratch = device.cuda_scratch(TENSOR_THREADS * size_of::<f32>())?;
     let params = Params {
-        x,
-        out,
-        scales,
+        x_data: x.data,
+        out_data: out.data,
+        scales_data: scales.data,
         partials: scratch.address(),
         len: len as u64,
         k: k as u32,
         span: span as u32,
+        x_pitch: x.pitch,
+        out_pitch: out.pitch,
+        scales_pitch: scales.pitch,
     };
 
     let width = pack_width(

@@ -18,12 +18,14 @@ constexpr int BLOCK_PACKS = PACKS_PER_THREAD * THREADS;
 // `Params` of gpu.rs.
 struct Params {
     Matrix<const void> logits;
-    Indices out;
+    u32* out;
     u64* partials;  // each block's best key
     u32* counters;  // one per row
     u32 n;
-    u32 splits;  // at most 32
+    u16 splits;  // at most 32
+    u16 out_is_wide;
 };
+static_assert(sizeof(Params) <= FIRST_PARAM_LINE_BYTES);
 
 // A sort key: larger for a larger value, then for a lower index. That of NaN is 0, which reads as
 // `Indices::NONE`.
@@ -100,9 +102,9 @@ TS_DEVICE void argmax(const Params& p) {
     if (p.splits > 1) {
         if (threadIdx.x == 0) p.partials[blockIdx.x] = key;
         if (!is_last_block(p.counters + row, p.splits)) return;
-        key = warp_max(__ldcg(p.partials + row * p.splits + min(lane_index(), p.splits - 1)));
+        key = warp_max(__ldcg(p.partials + row * p.splits + min(lane_index(), p.splits - 1u)));
     }
-    if (threadIdx.x == 0) p.out.store(row, index_of(key));
+    if (threadIdx.x == 0) Indices{p.out, p.out_is_wide}.store(row, index_of(key));
 }
 
 #define KERNEL(name, T)                                                  \

@@ -23,11 +23,12 @@ cuda_struct! {
     /// `Params` of gpu.cu.
     struct Params {
         logits: Matrix,
-        out: Indices,
+        out: u64,
         partials: u64,
         counters: u64,
         n: u32,
-        splits: u32,
+        splits: u16,
+        out_is_wide: u16,
     }
 }
 
@@ -54,11 +55,12 @@ fn cuda_argmax(device: &Device, op: Argmax<'_>) -> Result<()> {
 
     let params = Params {
         logits,
-        out,
+        out: out.words,
         partials: scratch.address(),
         counters: scratch.counters(),
         n: n as u32,
-        splits: splits as u32,
+        splits: splits as u16,
+        out_is_wide: out.is_wide as u16,
     };
     let name = format!("argmax_{dtype}");
     let grid = Launch::new(m * splits, THREADS);

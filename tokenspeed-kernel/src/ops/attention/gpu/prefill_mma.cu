@@ -18,12 +18,34 @@ constexpr int STEP_KEYS = 32;
 
 static_assert(TILE % STEP_KEYS == 0, "a step stays inside one stage");
 
+// Fills a stage, from the sequence's key `first_key` on. Rows past its end become zeros.
+template <class Attention>
+TS_DEVICE void copy_keys_and_values(u32 stage, const Params& p, const QueryTile<TILE>& tile,
+                                    int first_key) {
+    constexpr int KEYS_BYTES = TILE * Attention::ROW_BYTES;
+    constexpr int ROWS_PER_PASS = THREADS / Attention::ROW_VECTORS;
+    const int first_row = threadIdx.x / Attention::ROW_VECTORS;
+    const int vector = threadIdx.x % Attention::ROW_VECTORS;
+    const u32 token = tile.sequence_start + first_key + first_row;
+    const u16* key = p.k.head(token, tile.kv_head) + vector * VECTOR_ELEMENTS;
+    const u16* value = p.v.head(token, tile.kv_head) + vector * VECTOR_ELEMENTS;
+#pragma unroll
+    for (int pass = 0; pass < TILE / ROWS_PER_PASS; ++pass) {
+        const int row = first_row + pass * ROWS_PER_PASS;
+        const bool is_inside = first_key + row < tile.sequence_len;
+        const u32 to = stage + swizzled<Attention::ROW_BYTES>(row, vector);
+        copy_vector(to, is_inside ? key : p.k.data, is_inside);
+        copy_vector(to + KEYS_BYTES, is_inside ? value : p.v.data, is_inside);
+        key += ROWS_PER_PASS * p.k.token_stride;
+        value += ROWS_PER_PASS * p.v.token_stride;
+    }
+}
+
 template <class T, int DIM>
 TS_DEVICE void prefill(const Params& p) {
     using Attention = WarpAttention<T, DIM>;
     // A stage is a tile of keys and then their values.
     constexpr int KEYS_BYTES = TILE * Attention::ROW_BYTES;
-    constexpr int ROWS_PER_PASS = THREADS / Attention::ROW_VECTORS;
     extern __shared__ __align__(128) u8 shared[];
     const auto stage_of = [&](int key) {
         return shared_address(shared) + key / TILE % STAGES * 2 * KEYS_BYTES;
@@ -46,18 +68,7 @@ TS_DEVICE void prefill(const Params& p) {
         wait_for_copies<0>();
         __syncthreads();
         const bool has_next = next <= tile.first_query;
-#pragma unroll 1
-        for (int row = threadIdx.x / Attention::ROW_VECTORS; row < TILE && has_next;
-             row += ROWS_PER_PASS) {
-            const int vector = threadIdx.x % Attention::ROW_VECTORS;
-            const bool is_inside = next + row < tile.sequence_len;
-            const u32 token = tile.sequence_start + min(next + row, tile.sequence_len - 1);
-            const u32 offset = swizzled<Attention::ROW_BYTES>(row, vector);
-            copy_vector(stage_of(next) + offset,
-                        p.k.head(token, tile.kv_head) + vector * VECTOR_ELEMENTS, is_inside);
-            copy_vector(stage_of(next) + KEYS_BYTES + offset,
-                        p.v.head(token, tile.kv_head) + vector * VECTOR_ELEMENTS, is_inside);
-        }
+        if (has_next) copy_keys_and_values<Attention>(stage_of(next), p, tile, next);
         commit_copies();
 
 #pragma unroll 1

@@ -65,6 +65,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) simt_mm_tiled(Params p)
     float acc[OWN][OWN] = {};
     int stage = 0;
     load_next(0);
+    // Twice, so that each stage's addresses are constants.
+#pragma unroll 2
     for (int k = 0; k < p.k; k += BLOCK_K) {
 #pragma unroll
         for (int operand = 0; operand < OPERANDS; ++operand) {
