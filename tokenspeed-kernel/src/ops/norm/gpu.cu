@@ -24,10 +24,9 @@ struct Params {
 
 // With few rows the time is all latency, so the weights should not wait for the sum.
 TS_DEVICE void prefetch_inputs(const Params& p) {
+    if (threadIdx.x != 0 || blockIdx.x != 0) return;
     const u32 bytes = 2 * p.n;
-    const bool is_first_thread = threadIdx.x == 0 && blockIdx.x == 0;
-    if (is_first_thread && (size_t(p.weight) | bytes) % VECTOR_BYTES == 0)
-        prefetch_to_l2(p.weight, bytes);
+    if ((size_t(p.weight) | bytes) % VECTOR_BYTES == 0) prefetch_to_l2(p.weight, bytes);
 }
 
 // An element of this block's row. Contiguous tensors share one offset, which saves registers.

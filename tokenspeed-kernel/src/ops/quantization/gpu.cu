@@ -19,7 +19,7 @@ struct Params {
     u64 len;          // of the whole tensor
     u32 k;            // of a row
     u32 span;         // the part of a row that shares a scale
-    // Apart from their pointers, as most kernels do not read them. See FIRST_PARAM_LINE_BYTES.
+    // Only the module for strided tensors reads these. See FIRST_PARAM_LINE_BYTES.
     u64 x_pitch;
     u64 out_pitch;
     u64 scales_pitch;
@@ -40,6 +40,16 @@ TS_DEVICE Element* flat(Matrix<Element> matrix, u32 columns, size_t at) {
 #endif
 }
 
+// A row of a matrix of `columns` columns.
+template <class Element>
+TS_DEVICE Element* row_of(Matrix<Element> matrix, u32 columns, u32 row) {
+#ifdef STRIDED
+    return matrix.row(row);
+#else
+    return matrix.data + size_t(row) * columns;
+#endif
+}
+
 // The larger of `amax` and the pack's largest magnitude.
 template <class T, int WIDTH>
 TS_DEVICE float update_amax(float amax, Pack<T, WIDTH> pack) {
@@ -57,7 +67,7 @@ TS_DEVICE void store_quantized(u8* to, Pack<T, WIDTH> pack, float factor) {
     }
 }
 
-// A block per span, at any pitch.
+// A block per span.
 template <class T, int WIDTH>
 TS_DEVICE void quantize_spans(const Params& p) {
     using Tile = RowTile<T, WIDTH>;
@@ -66,8 +76,8 @@ TS_DEVICE void quantize_spans(const Params& p) {
     const u32 span = blockIdx.x % spans_per_row;
     const u32 first_column = span * p.span;
     const u32 len = min(p.span, p.k - first_column);
-    const u16* from = p.x().row(row) + first_column;
-    u8* to = p.out().row(row) + first_column;
+    const u16* from = row_of(p.x(), p.k, row) + first_column;
+    u8* to = row_of(p.out(), p.k, row) + first_column;
 
     Tile x;
     float amax = 0;
@@ -79,7 +89,7 @@ TS_DEVICE void quantize_spans(const Params& p) {
     }
     const float scale = scale_for(block_reduce(amax, Max{}));
     const float factor = __frcp_rn(scale);
-    if (threadIdx.x == 0) p.scales().row(row)[span] = scale;
+    if (threadIdx.x == 0) row_of(p.scales(), spans_per_row, row)[span] = scale;
 
 #pragma unroll 1
     for (u32 first = 0; first < len; first += Tile::length()) {
@@ -155,9 +165,7 @@ TS_DEVICE void quantize_tensor(const Params& p) {
     }
 }
 
-#ifndef STRIDED
 TS_ROW_KERNELS(quantize_spans, Params)
-#endif
 TS_ROW_KERNELS(measure_tensor, Params)
 TS_ROW_KERNELS(quantize_tensor, Params)
 TS_PACKED_ROW_KERNELS(quantize_groups, Params)

@@ -123,16 +123,15 @@ fn quantize(device: &Device, op: &Fp8WithScale<'_>, is_portable: bool) -> Result
         &[k, x.pitch as usize, out.pitch as usize],
         &[x.data, out.data],
     );
-    let run = |module: &Module, kernel: &str, grid: Launch| {
+    let is_contiguous =
+        op.x().is_contiguous() && op.out().is_contiguous() && op.scales().is_contiguous();
+    let module = module_for(is_portable, is_contiguous);
+    let run = |kernel: &str, grid: Launch| {
         let name = format!("{kernel}_{}_{width}", op.x().dtype());
         // SAFETY: `Fp8WithScale` checked the sizes, the module and the width suit the addresses and pitches,
         // and at most `TENSOR_THREADS` blocks have a partial.
         unsafe { launch(device, module, &name, grid, &[&params]) }
     };
-    // For the kernels that take the tensor as one long row.
-    let is_contiguous =
-        op.x().is_contiguous() && op.out().is_contiguous() && op.scales().is_contiguous();
-    let flat_module = module_for(is_portable, is_contiguous);
 
     match op.granularity() {
         Granularity::Tensor => {
@@ -142,21 +141,16 @@ fn quantize(device: &Device, op: &Fp8WithScale<'_>, is_portable: bool) -> Result
                 .min(resident_blocks)
                 .min(TENSOR_THREADS);
             let grid = Launch::new(blocks, TENSOR_THREADS as u32);
-            run(flat_module, "measure_tensor", grid)?;
-            run(flat_module, "quantize_tensor", grid)
+            run("measure_tensor", grid)?;
+            run("quantize_tensor", grid)
         }
         Granularity::TokenGroup if width == PACK_WIDTH && k.is_multiple_of(span) => {
             let blocks = len.div_ceil(GROUP_THREADS * PACKS_PER_THREAD * PACK_WIDTH);
-            run(
-                flat_module,
-                "quantize_groups",
-                Launch::new(blocks, GROUP_THREADS as u32),
-            )
+            run("quantize_groups", Launch::new(blocks, GROUP_THREADS as u32))
         }
         _ => {
-            // This kernel takes any pitch, so only one of the modules has it.
             let grid = block_per_row(device, op.scales().len(), span / width);
-            run(module_for(is_portable, true), "quantize_spans", grid)
+            run("quantize_spans", grid)
         }
     }
 }
