@@ -74,12 +74,14 @@ impl Layout {
     }
 
     /// The size of each dimension, outermost first.
+    #[inline]
     pub fn dims(&self) -> &[usize] {
         &self.dims
     }
 
     /// The elements from one index to the next, in each dimension. A dimension of size 1 has the
     /// stride that it would have with no gap.
+    #[inline]
     pub fn strides(&self) -> &[usize] {
         &self.strides
     }
@@ -90,6 +92,7 @@ impl Layout {
     }
 
     /// The number of elements.
+    #[inline]
     pub fn len(&self) -> usize {
         self.dims.iter().product()
     }

@@ -9,7 +9,7 @@ use std::{
 
 use cudarc::driver::{DevicePtr, DevicePtrMut, DeviceSlice};
 
-use super::{Layout, Rows, RowsMut, byte_len, layout::Origin, strides};
+use super::{Layout, Rows, RowsMut, layout::Origin, strides};
 use crate::{
     DType, Device, DeviceId, Element, Error, Result,
     device::usage::{Access, Usage},
@@ -39,6 +39,7 @@ impl<'a> View<'a> {
     }
 
     /// Views host memory.
+    #[inline]
     pub fn from_slice<T: Element>(values: &'a [T], dims: &[usize]) -> Result<Self> {
         let address = values.as_ptr() as u64;
         slice_layout::<T>(DeviceId::Cpu, address, values.len(), dims).map(Self::of)
@@ -167,6 +168,7 @@ impl<'a> ViewMut<'a> {
     }
 
     /// Views host memory.
+    #[inline]
     pub fn from_slice<T: Element>(values: &'a mut [T], dims: &[usize]) -> Result<Self> {
         let address = values.as_mut_ptr() as u64;
         slice_layout::<T>(DeviceId::Cpu, address, values.len(), dims).map(Self::of)
@@ -313,13 +315,14 @@ fn slice_layout<T: Element>(
     len: usize,
     dims: &[usize],
 ) -> Result<Layout> {
-    let needed = byte_len(T::DTYPE, dims)? / size_of::<T>();
+    let layout = Layout::contiguous(device, address, T::DTYPE, dims)?;
+    let needed = layout.len();
     if needed != len {
         return Err(Error::invalid(format!(
             "dims {dims:?} need {needed} elements, but the memory holds {len}"
         )));
     }
-    Layout::contiguous(device, address, T::DTYPE, dims)
+    Ok(layout)
 }
 
 fn cudarc_layout<T: Element>(

@@ -45,12 +45,13 @@ pub fn op_impl(op: &Declaration) -> TokenStream {
                 ::core::option::Option::Some(__SCHEMA);
 
             fn describe(&self) -> __krate::Problem {
-                __SCHEMA.describe(&self.__layouts(), &self.__scalars())
+                __SCHEMA.describe::<{ __SCHEMA.sizes.len() }>(&self.__layouts(), &self.__scalars())
             }
 
             #[inline]
             fn checked_problem(&self) -> __krate::Result<__krate::Problem> {
-                __SCHEMA.checked_problem(&self.__layouts(), &self.__scalars())
+                self.__check()?;
+                ::core::result::Result::Ok(__krate::Op::describe(self))
             }
 
             fn operands(problem: &__krate::Problem) -> __krate::Result<::std::vec::Vec<__krate::OperandSpec>> {
@@ -103,7 +104,8 @@ fn flops(op: &Declaration) -> TokenStream {
     // A product of four sizes fits.
     let bindings = bind_names(op, &count, &values, quote!(u128));
     quote! {
-        let #values = __SCHEMA.values(__problem)?;
+        let __call = __SCHEMA.generate(__problem)?;
+        let #values = __call.values();
         #bindings
         ::core::result::Result::Ok((#count) as f64)
     }
@@ -456,8 +458,12 @@ fn checked(op: &Declaration) -> TokenStream {
         fn checked(mut self) -> __krate::Result<Self> {
             #batch_check
             #(#folds)*
-            __SCHEMA.check(&self.__layouts(), &self.__scalars())?;
+            self.__check()?;
             ::core::result::Result::Ok(self)
+        }
+
+        fn __check(&self) -> __krate::Result<()> {
+            __SCHEMA.check::<{ __SCHEMA.sizes.len() }>(&self.__layouts(), &self.__scalars())
         }
 
         #[inline]

@@ -1,6 +1,7 @@
 //! Checking a call against its declaration, and describing it.
-
-use smallvec::SmallVec;
+//!
+//! This runs on every call. It is inlined into each op, whose declaration is a constant there, so
+//! that the loops over it become a few comparisons. `SIZES` is the number of sizes that it declares.
 
 use super::{
     Dim, MAX_SIZE, OperandDType, OperandDecl, OperandDims, Presence, STRIDED, ScalarKind, Schema,
@@ -14,29 +15,34 @@ use crate::{
 
 /// A call's operands in the order of their declarations; `None` for one that is absent.
 type Layouts<'a> = &'a [Option<&'a Layout>];
+/// Its scalars, likewise.
+type Scalars<'a> = &'a [Option<Scalar>];
 
 impl Schema {
     /// Says what is wrong with a call, if anything is.
-    pub fn check(&self, layouts: Layouts<'_>, scalars: &[Option<Scalar>]) -> Result<()> {
-        self.checked_values(layouts, scalars).map(drop)
-    }
-
-    /// As [`check`](Self::check), and then [`describe`](Self::describe).
-    pub fn checked_problem(
+    #[inline(always)]
+    pub fn check<const SIZES: usize>(
         &self,
         layouts: Layouts<'_>,
-        scalars: &[Option<Scalar>],
-    ) -> Result<Problem> {
-        let values = self.checked_values(layouts, scalars)?;
-        Ok(self.problem_of(layouts, &values))
+        scalars: Scalars<'_>,
+    ) -> Result<()> {
+        let sizes = self.sizes_of::<SIZES>(layouts, scalars);
+        self.check_call(layouts, &self.values_of(layouts, &sizes, scalars))
     }
 
     /// The dtype and shape of a call, whether or not it is valid.
-    pub fn describe(&self, layouts: Layouts<'_>, scalars: &[Option<Scalar>]) -> Problem {
-        self.problem_of(layouts, &self.values_of_call(layouts, scalars))
+    #[inline(always)]
+    pub fn describe<const SIZES: usize>(
+        &self,
+        layouts: Layouts<'_>,
+        scalars: Scalars<'_>,
+    ) -> Problem {
+        let sizes = self.sizes_of::<SIZES>(layouts, scalars);
+        self.problem_of(layouts, &self.values_of(layouts, &sizes, scalars))
     }
 
     /// The dims that operand `index` has once its leading dimensions are folded, if that changes them.
+    #[inline(always)]
     pub fn folded_dims(&self, index: usize, layout: &Layout) -> Option<Dims> {
         let rank = self.operands[index].rank()?;
         let dims = layout.dims();
@@ -50,6 +56,7 @@ impl Schema {
     }
 
     /// Refuses batch dimensions that hold as many rows as another operand's, but differ from them.
+    #[inline(always)]
     pub fn check_batch_dims(&self, layouts: Layouts<'_>) -> Result<()> {
         let mut batched = self.present(layouts).filter_map(|(operand, layout)| {
             let leading = layout.dims().len().checked_sub(operand.rank()? - 1)?;
@@ -74,6 +81,7 @@ impl Schema {
         check_known("scalar", args.scalars().map(|(name, _)| name), names)
     }
 
+    #[inline(always)]
     fn present<'a>(
         &self,
         layouts: Layouts<'a>,
@@ -83,8 +91,13 @@ impl Schema {
     }
 
     /// Each size takes its value from the first place that has it.
-    fn values_of_call(&self, layouts: Layouts<'_>, scalars: &[Option<Scalar>]) -> Values {
-        let mut sizes = SmallVec::<[Option<usize>; _]>::from_elem(None, self.sizes.len());
+    #[inline(always)]
+    fn sizes_of<const SIZES: usize>(
+        &self,
+        layouts: Layouts<'_>,
+        scalars: Scalars<'_>,
+    ) -> [Option<usize>; SIZES] {
+        let mut sizes = [None; SIZES];
         for (declared, scalar) in self.scalars.iter().zip(scalars) {
             if let (ScalarKind::Size(index), Some(Scalar::Int(size))) = (&declared.kind, scalar) {
                 sizes[*index] = Some(*size as usize);
@@ -100,28 +113,40 @@ impl Schema {
                 }
             }
         }
+        sizes
+    }
+
+    #[inline(always)]
+    fn values_of<'a>(
+        &self,
+        layouts: Layouts<'_>,
+        sizes: &'a [Option<usize>],
+        scalars: Scalars<'a>,
+    ) -> Values<'a> {
         Values {
             dtype: layouts[0].map_or(self.dtypes[0], Layout::dtype),
             sizes,
-            scalars: SmallVec::from_slice(scalars),
+            scalars,
         }
     }
 
-    fn checked_values(&self, layouts: Layouts<'_>, scalars: &[Option<Scalar>]) -> Result<Values> {
+    #[inline(always)]
+    fn check_call(&self, layouts: Layouts<'_>, values: &Values<'_>) -> Result<()> {
         for (operand, layout) in self.present(layouts) {
             operand.check_rank(layout)?;
         }
-        let values = self.values_of_call(layouts, scalars);
-        let does_nothing = self.check_sizes(&values)?;
+        let does_nothing = self.check_sizes(values)?;
         let main_role = self.operands[0].role;
         check_dtype(main_role, values.dtype, self.dtypes)?;
 
         let device = layouts[0].map(Layout::device);
         for (operand, layout) in self.operands.iter().zip(layouts) {
-            operand.check_presence(layout.is_some(), &values)?;
+            operand.check_presence(layout.is_some(), values)?;
             let Some(layout) = layout else { continue };
-            operand.check_dtype_and_dims(layout, &values)?;
-            operand.check_strides(layout)?;
+            operand.check_dtype_and_dims(layout, values)?;
+            if !layout.is_contiguous() {
+                operand.check_strides(layout)?;
+            }
             if let Some(device) = device.filter(|&device| device != layout.device()) {
                 return Err(Error::invalid(format!(
                     "{} is on {}, but {main_role} is on {device}",
@@ -131,15 +156,16 @@ impl Schema {
             }
         }
         if !does_nothing {
-            self.check_options(&values)?;
-            (self.check)(&values)?;
+            self.check_options(values)?;
+            (self.check)(values)?;
         }
-        Ok(values)
+        Ok(())
     }
 
     /// Whether the call is empty. Any of its sizes may then be zero, as in an empty page table.
-    fn check_sizes(&self, values: &Values) -> Result<bool> {
-        let sizes = || self.sizes.iter().zip(&values.sizes);
+    #[inline(always)]
+    fn check_sizes(&self, values: &Values<'_>) -> Result<bool> {
+        let sizes = || self.sizes.iter().zip(values.sizes);
         if sizes().all(|(_, size)| size.is_none_or(|size| (1..=MAX_SIZE).contains(&size))) {
             return Ok(false);
         }
@@ -153,8 +179,9 @@ impl Schema {
     }
 
     /// An integer option goes into the shape, where it must be positive.
-    fn check_options(&self, values: &Values) -> Result<()> {
-        for (declared, &scalar) in self.scalars.iter().zip(&values.scalars) {
+    #[inline(always)]
+    fn check_options(&self, values: &Values<'_>) -> Result<()> {
+        for (declared, &scalar) in self.scalars.iter().zip(values.scalars) {
             if let (ScalarKind::Option { off, .. }, Some(Scalar::Int(value @ ..=0))) =
                 (&declared.kind, scalar)
                 && scalar != off()
@@ -168,14 +195,15 @@ impl Schema {
         Ok(())
     }
 
-    fn problem_of(&self, layouts: Layouts<'_>, values: &Values) -> Problem {
+    #[inline(always)]
+    fn problem_of(&self, layouts: Layouts<'_>, values: &Values<'_>) -> Problem {
         let mut shape = Shape::new();
         for (index, size) in self.sizes.iter().enumerate() {
             if size.generated.is_none() {
                 shape.push(size.name, values.size(index));
             }
         }
-        for (declared, &scalar) in self.scalars.iter().zip(&values.scalars) {
+        for (declared, &scalar) in self.scalars.iter().zip(values.scalars) {
             let ScalarKind::Option { key, off } = &declared.kind else {
                 continue;
             };
@@ -204,6 +232,7 @@ impl Schema {
 }
 
 impl OperandDecl {
+    #[inline(always)]
     fn rank(&self) -> Option<usize> {
         match self.dims {
             OperandDims::Listed(_, dims) => Some(dims.len()),
@@ -211,7 +240,7 @@ impl OperandDecl {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn check_rank(&self, layout: &Layout) -> Result<()> {
         match self.dims {
             OperandDims::Listed(text, dims) if dims.len() != layout.dims().len() => {
@@ -225,8 +254,8 @@ impl OperandDecl {
         }
     }
 
-    #[inline]
-    fn check_presence(&self, is_present: bool, values: &Values) -> Result<()> {
+    #[inline(always)]
+    fn check_presence(&self, is_present: bool, values: &Values<'_>) -> Result<()> {
         let Presence::When(condition, is_needed) = self.presence else {
             return Ok(());
         };
@@ -243,30 +272,46 @@ impl OperandDecl {
         }
     }
 
-    #[inline]
-    fn check_dtype_and_dims(&self, layout: &Layout, values: &Values) -> Result<()> {
+    #[inline(always)]
+    fn check_dtype_and_dims(&self, layout: &Layout, values: &Values<'_>) -> Result<()> {
         let dtype = match self.dtype {
             OperandDType::OfProblem => values.dtype,
             OperandDType::Computed(dtype) => dtype(values)?,
             OperandDType::OneOf(_, dtypes) => check_dtype(self.role, layout.dtype(), dtypes)?,
         };
-        let dims = self.expected_dims(values)?;
-        if layout.dtype() == dtype && layout.dims().iter().eq(&dims) {
+        if layout.dtype() == dtype && self.has_expected_dims(layout, values)? {
             return Ok(());
         }
-        Err(Error::invalid(format!(
+        Err(self.mismatch(layout, dtype, &self.expected_dims(values)?))
+    }
+
+    /// The rank has been checked.
+    #[inline(always)]
+    fn has_expected_dims(&self, layout: &Layout, values: &Values<'_>) -> Result<bool> {
+        let listed = match self.dims {
+            OperandDims::Listed(_, listed) => listed,
+            OperandDims::Computed(dims) => return Ok(*dims(values)? == *layout.dims()),
+        };
+        for (index, dim) in listed.iter().enumerate() {
+            if dim.size(values)? != layout.dims()[index] {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    #[cold]
+    fn mismatch(&self, layout: &Layout, dtype: DType, dims: &[usize]) -> Error {
+        Error::invalid(format!(
             "{} must be {dtype} {dims:?}, not {} {:?}",
             self.role,
             layout.dtype(),
             layout.dims()
-        )))
+        ))
     }
 
-    #[inline]
+    /// For a layout that is not contiguous.
     fn check_strides(&self, layout: &Layout) -> Result<()> {
-        if layout.is_contiguous() {
-            return Ok(());
-        }
         let (has_rows, has_gaps) = match self.transposition(layout) {
             Some(Transposed { has_gaps }) => (true, has_gaps),
             None => (layout.strides().last() == Some(&1), true),
@@ -297,7 +342,7 @@ impl OperandDecl {
     }
 
     /// Sets the options that this operand turns on.
-    #[inline]
+    #[inline(always)]
     fn describe(&self, layout: &Layout, shape: &mut Shape) {
         if let Presence::Optional(key) = self.presence {
             shape.set(key, true);
@@ -325,7 +370,7 @@ struct Transposed {
     has_gaps: bool,
 }
 
-#[inline]
+#[inline(always)]
 fn check_dtype(role: &str, dtype: DType, allowed: &[DType]) -> Result<DType> {
     if allowed.contains(&dtype) {
         return Ok(dtype);

@@ -11,7 +11,6 @@ mod call;
 mod problem;
 
 pub use problem::Inputs;
-use smallvec::SmallVec;
 
 use super::{Args, Fill, Key, Scalar, ScalarValue, scalar};
 use crate::{DType, Error, Result};
@@ -25,7 +24,7 @@ pub const STRIDED: Key = Key::flag("strided");
 pub const ODD_PITCH: Key = Key::flag("odd_pitch").of_inputs();
 
 /// An expression of the declaration.
-pub type Formula<T> = fn(&Values) -> Result<T>;
+pub type Formula<T> = fn(&Values<'_>) -> Result<T>;
 
 #[derive(Debug)]
 pub struct Schema {
@@ -129,14 +128,14 @@ pub enum ScalarKind {
 
 /// The dtype, sizes and scalars of one call, in the order of their declarations.
 #[derive(Debug)]
-pub struct Values {
+pub struct Values<'a> {
     pub dtype: DType,
     /// `None` for a size that only an absent operand has.
-    sizes: SmallVec<[Option<usize>; 12]>,
-    scalars: SmallVec<[Option<Scalar>; 4]>,
+    sizes: &'a [Option<usize>],
+    scalars: &'a [Option<Scalar>],
 }
 
-impl Values {
+impl Values<'_> {
     #[inline]
     pub fn size(&self, index: usize) -> usize {
         self.sizes[index].unwrap_or(0)
@@ -155,8 +154,7 @@ impl Schema {
 }
 
 impl OperandDecl {
-    #[inline]
-    fn expected_dims(&self, values: &Values) -> Result<crate::tensor::strides::Dims> {
+    fn expected_dims(&self, values: &Values<'_>) -> Result<crate::tensor::strides::Dims> {
         let listed = match self.dims {
             OperandDims::Listed(_, listed) => listed,
             OperandDims::Computed(dims) => return dims(values),
@@ -167,7 +165,7 @@ impl OperandDecl {
 
 impl Dim {
     #[inline]
-    fn size(&self, values: &Values) -> Result<usize> {
+    fn size(&self, values: &Values<'_>) -> Result<usize> {
         match *self {
             Self::Size { index, plus } => Ok(values.size(index) + plus),
             Self::Computed(size) => size(values),

@@ -9,34 +9,53 @@ use super::{
     Values, check_range,
 };
 use crate::{
-    Device, Error, Problem, Result, Shape, Value,
+    DType, Device, Error, Problem, Result, Shape, Value,
     op::{Args, Bindings, Fill, OperandSpec, Operands, Scalar, ScalarValue, spec::Padding},
 };
 
+/// What holds the [`Values`] of a generated problem.
+#[derive(Debug)]
+pub struct Generated {
+    dtype: DType,
+    sizes: SmallVec<[Option<usize>; 12]>,
+    scalars: SmallVec<[Option<Scalar>; 4]>,
+}
+
+impl Generated {
+    pub fn values(&self) -> Values<'_> {
+        Values {
+            dtype: self.dtype,
+            sizes: &self.sizes,
+            scalars: &self.scalars,
+        }
+    }
+}
+
 impl Schema {
     /// The sizes and scalars of a generated problem, or why it is no valid problem.
-    pub fn values(&self, problem: &Problem) -> Result<Values> {
-        let mut values = Values {
+    pub fn generate(&self, problem: &Problem) -> Result<Generated> {
+        let mut call = Generated {
             dtype: problem.dtype,
             sizes: SmallVec::from_elem(None, self.sizes.len()),
             scalars: SmallVec::new(),
         };
-        for (size, value) in self.sizes.iter().zip(&mut values.sizes) {
+        for (size, value) in self.sizes.iter().zip(&mut call.sizes) {
             if size.generated.is_none() {
                 *value = Some(check_range(size.name, problem.shape.size(size.name)?)?);
             }
         }
         for scalar in self.scalars {
-            let value = scalar.value_in(&problem.shape, &values)?;
-            values.scalars.push(value);
+            let value = scalar.value_in(&problem.shape, &call.values())?;
+            call.scalars.push(value);
         }
         for (index, size) in self.sizes.iter().enumerate() {
             if let Some(generated) = size.generated {
-                values.sizes[index] = Some(check_range(size.name, generated(&values)?)?);
+                let value = generated(&call.values())?;
+                call.sizes[index] = Some(check_range(size.name, value)?);
             }
         }
-        (self.check)(&values)?;
-        Ok(values)
+        (self.check)(&call.values())?;
+        Ok(call)
     }
 
     /// [`Op::operands`](crate::Op::operands).
@@ -45,7 +64,8 @@ impl Schema {
         if shape.flag(ODD_PITCH.name) && !shape.flag(STRIDED.name) {
             return Err(Error::invalid("odd_pitch needs strided=true"));
         }
-        let values = self.values(problem)?;
+        let call = self.generate(problem)?;
+        let values = call.values();
         let mut specs = Vec::new();
         for (index, operand) in self.operands.iter().enumerate() {
             let is_present = match operand.presence {
@@ -79,7 +99,7 @@ impl Schema {
         if args.problem().is_ok() {
             return Ok(args);
         }
-        for (declared, generated) in self.scalars.iter().zip(self.values(problem)?.scalars) {
+        for (declared, generated) in self.scalars.iter().zip(self.generate(problem)?.scalars) {
             let value = args.erased_scalar(declared.name).or(generated);
             args.set_scalar(declared.name, value);
         }
@@ -96,13 +116,13 @@ impl Schema {
         device: &'a Device,
         operands: &'a Operands,
     ) -> Result<Inputs<'a>> {
-        let mut values = self.values(operands.problem())?;
+        let mut call = self.generate(operands.problem())?;
         for &(name, value) in &operands.scalars {
-            values.scalars[self.scalar_index(name)?] = Some(value);
+            call.scalars[self.scalar_index(name)?] = Some(value);
         }
         Ok(Inputs {
             schema: self,
-            values,
+            call,
             device,
             operands,
         })
@@ -116,7 +136,7 @@ impl Schema {
 
 impl ScalarDecl {
     /// `earlier` has the sizes of the shape, and the scalars before this one.
-    fn value_in(&self, shape: &Shape, earlier: &Values) -> Result<Option<Scalar>> {
+    fn value_in(&self, shape: &Shape, earlier: &Values<'_>) -> Result<Option<Scalar>> {
         let generated = |fallback| self.generated.map_or(Ok(fallback), |value| value(earlier));
         match &self.kind {
             ScalarKind::Plain => generated(None),
@@ -132,12 +152,12 @@ impl ScalarDecl {
 }
 
 impl OperandDecl {
-    fn spec(&self, index: usize, shape: &Shape, values: &Values) -> Result<OperandSpec> {
+    fn spec(&self, index: usize, shape: &Shape, values: &Values<'_>) -> Result<OperandSpec> {
         let dtype = match self.dtype {
             OperandDType::OfProblem => values.dtype,
             OperandDType::Computed(dtype) => dtype(values)?,
             OperandDType::OneOf(key, dtypes) => {
-                let is_named = |dtype: &&crate::DType| shape.get(key) == Some(dtype.name().into());
+                let is_named = |dtype: &&DType| shape.get(key) == Some(dtype.name().into());
                 *dtypes.iter().find(is_named).unwrap_or(&dtypes[0])
             }
         };
@@ -172,7 +192,7 @@ impl OperandDecl {
 /// are contiguous whatever the kernel is given.
 pub struct Inputs<'a> {
     schema: &'static Schema,
-    values: Values,
+    call: Generated,
     device: &'a Device,
     operands: &'a Operands,
 }
@@ -187,12 +207,14 @@ impl Inputs<'_> {
     pub fn size(&self, name: &str) -> Result<usize> {
         let index = self.schema.sizes.iter().position(|size| size.name == name);
         let index = index.ok_or_else(|| Error::invalid(format!("the op has no size {name:?}")))?;
-        Ok(self.values.size(index))
+        Ok(self.call.values().size(index))
     }
 
     /// The value that kernels are given for a scalar or an option.
     pub fn scalar<T: ScalarValue>(&self, name: &str) -> Result<T> {
-        self.values.scalar(name, self.schema.scalar_index(name)?)
+        self.call
+            .values()
+            .scalar(name, self.schema.scalar_index(name)?)
     }
 }
 
