@@ -60,8 +60,10 @@ template <class T, int B_FRAGMENTS, int A_FRAGMENTS>
 TS_DEVICE void multiply_k_block(float (&acc)[MAX_B_FRAGMENTS][A_FRAGMENTS][4], u32 stage,
                                 int b_rows, int a_rows) {
     const int lane = lane_index();
-    // Without sm_89's instructions, fp8's conversions are too long to unroll.
-#pragma unroll(sizeof(typename T::Bits) == 1 && __CUDA_ARCH__ < 890 ? 1 : 2)
+    // fp8 unrolls as far as the registers allow. Without sm_89's instructions, its conversions are
+    // too long for that.
+    constexpr int FP8_UNROLL = __CUDA_ARCH__ < 890 ? 1 : 4 / A_FRAGMENTS;
+#pragma unroll(sizeof(typename T::Bits) == 1 ? FP8_UNROLL : 2)
     for (int byte = 0; byte < K_BLOCK_BYTES; byte += 2 * MMA_K_BYTES) {
         // Two steps along K: each of `a` has both.
         uint4 a[A_FRAGMENTS];
