@@ -94,8 +94,8 @@ pub(super) fn reshape(dims: &[usize], strides: &[usize], new_dims: &[usize]) -> 
 #[derive(Clone, Debug)]
 pub(super) struct RowOffsets {
     pub(super) count: usize,
-    /// The size and stride of all outer runs but the outermost, innermost first.
-    inner_runs: SmallVec<[(usize, usize); 4]>,
+    /// The size and stride of all outer runs but the outermost, innermost first. A matrix has none.
+    inner_runs: Box<[(usize, usize)]>,
     outermost_stride: usize,
 }
 
@@ -106,7 +106,7 @@ impl RowOffsets {
         let outermost_stride = inner_runs.pop().map_or(0, |(_, stride)| stride);
         Self {
             count: dims[..outer].iter().product(),
-            inner_runs,
+            inner_runs: inner_runs.as_slice().into(),
             outermost_stride,
         }
     }

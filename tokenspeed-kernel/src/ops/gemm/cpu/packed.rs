@@ -71,8 +71,7 @@ fn multiply_tiled<S: Simd, I: Element, O: Element, const VECTORS: usize, const C
     let threaded = mm.is_worth_threads();
     let panel_len = tile_rows * mm.k;
     let mut panels = device.host_scratch::<f32>(mm.m.div_ceil(tile_rows) * panel_len)?;
-    let pack =
-        |(index, panel): (usize, &mut [f32])| pack_a(mm, index * tile_rows, panel, tile_rows);
+    let pack = |(index, panel): (usize, &mut [f32])| pack_a::<S, I, O, VECTORS>(mm, index, panel);
     if threaded {
         panels.par_chunks_mut(panel_len).enumerate().for_each(pack);
     } else {
@@ -118,18 +117,19 @@ fn multiply_tiled<S: Simd, I: Element, O: Element, const VECTORS: usize, const C
     )
 }
 
-/// Writes the rows of `A` from `first_row` on as `panel[k][tile_rows]`, times their block scales,
+/// Writes the `index`th tile of rows of `A` as `panel[k][tile_rows]`, times their block scales,
 /// and padded with zeros.
 #[inline(always)]
-fn pack_a<I: Element, O: Element>(
+fn pack_a<S: Simd, I: Element, O: Element, const VECTORS: usize>(
     mm: &Slices<'_, I, O>,
-    first_row: usize,
+    index: usize,
     panel: &mut [f32],
-    tile_rows: usize,
 ) {
     /// Columns at a time, so that the part of the panel being written stays in L1.
     const STRIP: usize = 64;
     const { assert!(Scales::BLOCK.is_multiple_of(STRIP)) };
+    let tile_rows = VECTORS * S::LANES;
+    let first_row = index * tile_rows;
     let rows = tile_rows.min(mm.m - first_row);
     if rows < tile_rows {
         panel.fill(0.0);
@@ -139,24 +139,26 @@ fn pack_a<I: Element, O: Element>(
         .zip(panel.chunks_mut(STRIP * tile_rows))
     {
         for row in 0..rows {
-            let scale = match &mm.block_scales {
-                Some((scales, _)) => scales[first_row + row][first / Scales::BLOCK],
-                None => 1.0,
-            };
-            for (to, from) in strip
-                .chunks_exact_mut(tile_rows)
-                .zip(&mm.a[first_row + row][first..])
-            {
-                to[row] = from.widen() * scale;
+            let values = &mm.a[first_row + row][first..];
+            for (column, value) in strip.chunks_exact_mut(tile_rows).zip(values) {
+                column[row] = value.widen();
+            }
+            if let Some((scales, _)) = &mm.block_scales {
+                let scale = scales[first_row + row][first / Scales::BLOCK];
+                for column in strip.chunks_exact_mut(tile_rows) {
+                    column[row] *= scale;
+                }
             }
         }
     }
 }
 
 /// Writes a part of `B` as `wide[column][B_PITCH]`, times its block scales, and padded with zeros.
+/// Unless `B` is transposed, `b_rows` are its rows for `columns`.
 #[inline(always)]
 fn pack_b<I: Element, O: Element>(
     mm: &Slices<'_, I, O>,
+    b_rows: &[&[I]],
     columns: Range<usize>,
     depths: Range<usize>,
     wide: &mut [f32],
@@ -172,8 +174,8 @@ fn pack_b<I: Element, O: Element>(
             }
         }
     } else {
-        for (column, wide) in columns.clone().zip(wide.chunks_exact_mut(B_PITCH)) {
-            widen_into(&mm.b[column][depths.clone()], wide);
+        for (row, wide) in b_rows.iter().zip(wide.chunks_exact_mut(B_PITCH)) {
+            widen_into(&row[depths.clone()], wide);
         }
     }
 
@@ -206,22 +208,34 @@ fn multiply_block<S: Simd, I: Element, O: Element, const VECTORS: usize, const C
     let tile_from = |column: usize| column..columns.end.min(column + COLUMNS);
     let depths_from = |k: usize| k..mm.k.min(k + DEPTH);
 
+    // Each row is found once, and not at every depth.
+    let mut b_rows: [&[I]; BLOCK_COLUMNS] = [&[]; BLOCK_COLUMNS];
+    if !mm.is_b_transposed {
+        for (row, column) in b_rows.iter_mut().zip(columns.clone()) {
+            *row = &mm.b[column];
+        }
+    }
+    let rows_of = |tile: &Range<usize>| match mm.is_b_transposed {
+        true => &[][..],
+        false => &b_rows[tile.start - columns.start..][..tile.len()],
+    };
+
     for depths in (0..mm.k).step_by(DEPTH).map(depths_from) {
         for tile in columns.clone().step_by(COLUMNS).map(tile_from) {
-            pack_b(mm, tile.clone(), depths.clone(), wide);
+            pack_b(mm, rows_of(&tile), tile.clone(), depths.clone(), wide);
 
             // The next tile's rows are fetched a few per panel, while the multiplier is busy.
             let (next_tile, next_depths) = match tile.end < columns.end {
                 true => (tile_from(tile.end), depths.clone()),
                 false => (tile_from(columns.start), depths_from(depths.end)),
             };
-            let mut upcoming = next_tile.filter(|_| !mm.is_b_transposed);
+            let mut upcoming = rows_of(&next_tile).iter();
             let each_panel = panels
                 .chunks_exact(panel_len)
                 .zip(sums.chunks_exact_mut(tile_rows * BLOCK_COLUMNS));
             for (panel, sums) in each_panel {
-                for column in upcoming.by_ref().take(prefetches_per_panel) {
-                    prefetch(&mm.b[column][next_depths.clone()]);
+                for row in upcoming.by_ref().take(prefetches_per_panel) {
+                    prefetch(&row[next_depths.clone()]);
                 }
                 let a = &panel[depths.start * tile_rows..depths.end * tile_rows];
                 let sums = &mut sums[(tile.start - columns.start) * tile_rows..];
