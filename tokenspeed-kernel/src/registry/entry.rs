@@ -10,7 +10,7 @@ pub type Entry = for<'a> fn(&'a Device, Input<'a>) -> Result<()>;
 /// A kernel's `prepare`, with the type of its result erased.
 pub type Prepare = fn(&Device, Args<'_>) -> Result<Arc<PreparedValue>>;
 
-/// What an [`Entry`] is given.
+/// What the entry of a kernel is given.
 pub struct Input<'a> {
     source: Source<'a>,
     prepared: Option<&'a PreparedValue>,

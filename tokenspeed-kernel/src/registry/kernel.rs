@@ -71,7 +71,7 @@ impl Kernel {
         self.0.tags
     }
 
-    /// The configurations that [`Device::with_config`] may ask of it.
+    /// The configurations that [`Device::with_config`](crate::Device::with_config) may ask of it.
     pub fn configs(&self) -> &'static [&'static str] {
         self.0.configs
     }
