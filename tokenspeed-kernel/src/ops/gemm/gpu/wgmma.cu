@@ -220,7 +220,6 @@ struct Block {
         constexpr int PART_ACCUMULATORS = ACCUMULATORS / PARTS;
         static_assert(TILE_N % PART_N == 0, "the parts cover the tile");
 
-        const int k_blocks = ceil_div(p.k, BLOCK_K);
         const int upper_row = job.first_row + MMA_M * warp + lane_index() / 4;
         const float* a_scales[2];
         const float* b_scales[PARTS];
@@ -247,7 +246,12 @@ struct Block {
         };
 
         int k_block = job.first_k_block;
-        if constexpr (BLOCK_SCALES) load_scales(k_block);
+        int last_k_block = job.end_k_block - 1;
+        if constexpr (BLOCK_SCALES) {
+            load_scales(k_block);
+            // Opaque, or the main loop would work it out again for each K block.
+            asm("" : "+r"(last_k_block));
+        }
 #pragma unroll 1
         do {
             float scales[PARTS][2];
@@ -259,7 +263,7 @@ struct Block {
                         BLOCK_SCALES ? next_b_scales[part] * next_a_scales[half] : 1.f;
                 }
             }
-            if constexpr (BLOCK_SCALES) load_scales(min(k_block + 1, k_blocks - 1));
+            if constexpr (BLOCK_SCALES) load_scales(min(k_block + 1, last_k_block));
 
             const int stage = acquire(pipeline);
 #pragma unroll
