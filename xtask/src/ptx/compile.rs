@@ -65,6 +65,8 @@ fn compact(ptx: &str) -> String {
         if line.is_empty() || is_comment || is_unused_constant(line, ptx) {
             continue;
         }
+        // NVRTC numbers calls across all the modules that one process compiles.
+        let line = line.split(" // callseq ").next().unwrap_or(line);
         let has_string = line.contains('"');
         let line = if has_string {
             line.to_owned()
@@ -111,4 +113,15 @@ fn resource_report(log: &str) -> String {
         }
     }
     report
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_text_does_not_depend_on_earlier_compilations() {
+        let ptx = "\t{ // callseq 16, 0\n\tcall.uni f, (param0);\n\t} // callseq 16\n";
+        assert_eq!(compact(ptx), "{\ncall.uni f,(param0);\n}\n");
+    }
 }
