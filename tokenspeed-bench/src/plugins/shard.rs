@@ -52,7 +52,8 @@ fn find_share(world: &mut World) -> Result<()> {
     let (index, count) = if shard == "auto" {
         let no_launcher = || {
             Error::usage(
-                "--shard auto found no rank and size from mpirun, srun or torchrun; give I/N instead",
+                "--shard auto found no rank and size from mpirun, srun or torchrun; start the bench \
+                 with one of them, in an sbatch script too, or give I/N",
             )
         };
         rank.map(|rank| (rank.index, rank.size))
