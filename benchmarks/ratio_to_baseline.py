@@ -26,7 +26,8 @@ def report(save: Path) -> None:
                 result["roofline"],
             )
             times[shape][result["kernel"]] = result["latency"]["p50"]
-            floors[shape] = max(cost["bytes"] / peaks["peak_gb_s"] / 1e3, cost["flops"] / peaks["peak_tflops"] / 1e6)
+            arithmetic_us = cost["flops"] / peaks["peak_tflops"] / 1e6 if peaks["peak_tflops"] else 0
+            floors[shape] = max(cost["bytes"] / peaks["peak_gb_s"] / 1e3, arithmetic_us)
     print(f"{results[0]['environment']['device']}, {results[0]['dtype']}")
     ratios = []
     for shape, kernels in times.items():

@@ -35,7 +35,9 @@ mod flag_values;
 mod gpu;
 pub mod plugins;
 mod results;
+mod roofline;
 mod stats;
+mod stdio;
 mod table;
 mod terminal;
 mod timer;
@@ -45,7 +47,8 @@ pub use check::{Mismatch, Verdict, Workbench};
 pub use clap;
 pub use error::{Error, Result};
 pub use plugins::DefaultPlugins;
-pub use results::{Bound, CaseResult, Environment, Outcome, Roofline};
+pub use results::{CaseResult, Environment, Outcome};
+pub use roofline::{Bound, Roofline};
 pub use timer::{Cache, Clocks, Timer, Timing};
 
 /// Runs the command line with the default plugins.

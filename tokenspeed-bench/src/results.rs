@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use tokenspeed_kernel::{Cost, DeviceInfo, Shape};
 
-use crate::{Case, Status, Task, Timing, Verdict, stats};
+use crate::{Bound, Case, Roofline, Status, Task, Timing, Verdict, stats};
 
 /// What became of a case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -58,43 +58,6 @@ impl Environment {
             device: Some(device.name.clone()),
             platform: device.platform(),
             driver,
-        }
-    }
-}
-
-/// Which of the device's ceilings limits a problem.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Bound {
-    /// Moving its bytes takes longer than its arithmetic.
-    Memory,
-    /// The reverse.
-    Arithmetic,
-}
-
-/// The device's measured ceilings for one problem.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Roofline {
-    /// Arithmetic in the problem's dtype, in 10¹² FLOP/s.
-    pub peak_tflops: f64,
-    /// Reading memory, in 10⁹ bytes per second.
-    pub peak_gb_s: f64,
-    /// A cold call that takes less than this many microseconds cannot have done the work.
-    pub impossible_below_us: f64,
-}
-
-impl Roofline {
-    /// The microseconds that `cost` takes at the ceilings, and which of them sets that.
-    pub fn limit(&self, cost: Cost) -> (f64, Bound) {
-        let (memory, arithmetic) = (
-            cost.bytes / self.peak_gb_s / 1e3,
-            cost.flops / self.peak_tflops / 1e6,
-        );
-        if memory >= arithmetic {
-            (memory, Bound::Memory)
-        } else {
-            (arithmetic, Bound::Arithmetic)
         }
     }
 }
@@ -271,9 +234,10 @@ impl CaseResult {
             .filter(|rate| rate.is_finite() && *rate > 0.0)
     }
 
-    /// The share of the device's limit that it reaches, and which limit that is.
+    /// The share of the device's limit that it reaches, and which limit that is. `None` if the
+    /// limit may be an arithmetic ceiling that is unknown.
     pub fn share_of_limit(&self) -> Option<(f64, Bound)> {
-        let (limit_us, bound) = self.roofline?.limit(self.cost?);
+        let (limit_us, bound) = self.roofline?.known_limit(self.cost?)?;
         Some((limit_us / self.median_us()?, bound))
     }
 

@@ -5,7 +5,7 @@ use std::{
     io::{self, IsTerminal, Write},
 };
 
-use crate::{Error, Result};
+use crate::{Error, Result, stdio};
 
 const ERASE_LINE: &str = "\r\x1b[K";
 
@@ -39,8 +39,7 @@ pub fn print(text: impl Display) -> Result<()> {
 /// A reader that has gone away is no error: the run's files are still wanted.
 pub fn print_exactly(text: &str) -> Result<()> {
     progress("");
-    let mut out = io::stdout().lock();
-    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+    match stdio::write_stdout(text.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(Error::failure(format!("cannot write to stdout: {error}")))
         }

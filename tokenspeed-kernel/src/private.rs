@@ -14,7 +14,9 @@ pub use crate::{
         Dim, ODD_PITCH, OperandDType, OperandDecl, OperandDims, Presence, STRIDED, ScalarDecl,
         ScalarKind, Schema, SizeDecl, Usage, Values,
     },
-    recording::{capture_file_from_env, enter, is_recording, unlikely},
+    recording::{
+        capture_file_from_env, enter, is_recording, profile_file, profile_file_from_env, unlikely,
+    },
     registry::{
         Registrar, Registration,
         entry::{Input, Outcome},

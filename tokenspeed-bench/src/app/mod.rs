@@ -1,6 +1,8 @@
 //! The application: plugins add flags, commands and systems, and a runner calls them.
 
+mod interrupt;
 mod runner;
+mod supervisor;
 mod task;
 mod worker;
 mod world;
@@ -9,6 +11,7 @@ use std::{any::TypeId, ffi::OsString, process::ExitCode};
 
 use clap::{ArgMatches, Command};
 pub use task::{Case, Components, Status, Task};
+pub(crate) use world::ReservedStdout;
 pub use world::{InProcess, World};
 
 use crate::{Result, terminal};

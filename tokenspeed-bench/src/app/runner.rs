@@ -2,18 +2,20 @@
 
 use std::{ffi::OsString, time::Duration};
 
-use signal_hook::consts::{SIGINT, SIGTERM};
-
 use super::{
-    InProcess, Stage, System, World,
+    InProcess, ReservedStdout, Stage, Status, System, World,
+    interrupt::{self, INTERRUPTED},
+    supervisor::Supervisor,
     task::Parcel,
-    worker::{Event, Supervisor, Uplink},
+    worker::{Event, Uplink},
     world::catch,
 };
-use crate::{Error, Result, flag_values::seconds, terminal};
-
-/// The conventional status after Ctrl-C.
-const INTERRUPTED: u8 = 130;
+use crate::{
+    Error, Result,
+    flag_values::seconds,
+    stdio::{self, StdoutDiversion},
+    terminal,
+};
 
 #[derive(clap::Args)]
 #[group(id = "runner")]
@@ -61,24 +63,50 @@ pub fn run(systems: &mut Systems, mut world: World, args: Option<&[OsString]>) -
     }
     run_stage(systems, Stage::Startup, &mut world)?;
     run_stage(systems, Stage::Plan, &mut world)?;
-    for signal in [SIGINT, SIGTERM].into_iter().filter(|_| args.is_some()) {
-        // The second one ends the process at once.
-        let _ = signal_hook::flag::register_conditional_shutdown(
-            signal,
-            INTERRUPTED.into(),
-            world.interrupted.clone(),
-        );
-        let _ = signal_hook::flag::register(signal, world.interrupted.clone());
+    if args.is_some() {
+        interrupt::watch(&world.interrupted)
+            .map_err(|error| Error::failure(format!("cannot handle signals: {error}")))?;
     }
-    let flags = world.flags::<Flags>()?;
-    let args = args.filter(|_| !flags.in_process && world.get::<InProcess>().is_err());
-    let mut supervisor =
-        args.map(|args| Supervisor::new(args, flags.timeout, world.interrupted.clone()));
 
-    let (mut errors, total) = (Vec::new(), world.tasks.len());
+    let flags = world.flags::<Flags>()?;
+    let supervisor = args
+        .filter(|_| !flags.in_process && world.get::<InProcess>().is_err())
+        .map(|args| Supervisor::new(args, flags.timeout, world.interrupted.clone()));
+    let folder = std::env::current_dir();
+    let mut errors = Vec::from_iter(run_tasks(systems, &mut world, supervisor).err());
+    world.current = None;
+    terminal::progress("");
+
+    // Outputs have relative paths, and a kernel in this process may have changed the folder.
+    if let Ok(folder) = folder {
+        let _ = std::env::set_current_dir(folder);
+    }
+    for (_, system) in systems
+        .iter_mut()
+        .filter(|(stage, _)| *stage == Stage::Finish)
+    {
+        errors.extend(catch(|| system(&mut world)).err());
+    }
+    for error in &errors {
+        terminal::remark("error", error);
+    }
+    Ok(match world.is_interrupted() {
+        true => INTERRUPTED,
+        false => errors.iter().map(Error::exit_status).max().unwrap_or(0),
+    })
+}
+
+/// Runs and reports each task. An error in a report does not stop the rest; the first is returned.
+fn run_tasks(
+    systems: &mut Systems,
+    world: &mut World,
+    mut supervisor: Option<Supervisor>,
+) -> Result<()> {
+    let total = world.tasks.len();
+    let mut reported = Ok(());
     for index in 0..total {
         world.current = Some(index);
-        let task = world.task_mut()?;
+        let task = world.task()?;
         terminal::progress(&format!(
             "[{}/{total}] {} {} {}",
             index + 1,
@@ -86,10 +114,8 @@ pub fn run(systems: &mut Systems, mut world: World, args: Option<&[OsString]>) -
             task.problem.dtype,
             task.problem.shape
         ));
-        match &mut supervisor {
-            _ if task.active_cases().is_empty() => {}
-            Some(supervisor) => supervisor.run(task),
-            None => run_task(systems, &mut world)?,
+        if !task.active_cases().is_empty() {
+            run_despite_closed_streams(systems, world, &mut supervisor)?;
         }
         if world.is_interrupted() {
             world.tasks.truncate(index);
@@ -99,27 +125,64 @@ pub fn run(systems: &mut Systems, mut world: World, args: Option<&[OsString]>) -
             );
             break;
         }
-        errors.extend(
-            run_stage(systems, Stage::Report, &mut world)
-                .err()
-                .filter(|_| errors.is_empty()),
-        );
+        reported = reported.and(run_stage(systems, Stage::Report, world));
     }
-    drop(supervisor);
-    world.current = None;
-    terminal::progress("");
-    let finishers = systems
-        .iter_mut()
-        .filter(|(stage, _)| *stage == Stage::Finish);
-    errors.extend(finishers.filter_map(|(_, system)| catch(|| system(&mut world)).err()));
-    errors
+    reported
+}
+
+/// A print to a closed stream panics, which is not the kernel's fault. So if a stream has closed,
+/// the cases that failed get another try.
+fn run_despite_closed_streams(
+    systems: &mut Systems,
+    world: &mut World,
+    supervisor: &mut Option<Supervisor>,
+) -> Result<()> {
+    let mute_closed_streams = |supervisor: &mut Option<Supervisor>| {
+        let has_muted = stdio::mute_closed_streams();
+        if has_muted && let Some(supervisor) = supervisor {
+            // It has the closed stream too.
+            supervisor.retire_worker();
+        }
+        has_muted
+    };
+    let has_failed = |status: &Status| matches!(status, Status::Failed(_));
+
+    mute_closed_streams(supervisor);
+    let planned = world.task()?.clone();
+    run_here_or_in_worker(systems, world, supervisor)?;
+    let any_failed = world
+        .task()?
+        .cases
         .iter()
-        .for_each(|error| terminal::remark("error", error));
-    Ok(if world.is_interrupted() {
-        INTERRUPTED
-    } else {
-        errors.iter().map(Error::exit_status).max().unwrap_or(0)
-    })
+        .any(|case| has_failed(&case.status));
+    if !any_failed || !mute_closed_streams(supervisor) {
+        return Ok(());
+    }
+
+    let first_try = std::mem::replace(world.task_mut()?, planned);
+    run_here_or_in_worker(systems, world, supervisor)?;
+    for (case, first) in world.task_mut()?.cases.iter_mut().zip(first_try.cases) {
+        if !has_failed(&first.status) {
+            *case = first;
+        }
+    }
+    Ok(())
+}
+
+fn run_here_or_in_worker(
+    systems: &mut Systems,
+    world: &mut World,
+    supervisor: &mut Option<Supervisor>,
+) -> Result<()> {
+    if let Some(supervisor) = supervisor {
+        supervisor.run(world.task_mut()?);
+        return Ok(());
+    }
+    let is_reserved = world.get::<ReservedStdout>().is_ok();
+    let diversion = is_reserved.then(StdoutDiversion::start).transpose();
+    let _diversion =
+        diversion.map_err(|error| Error::failure(format!("cannot divert stdout: {error}")))?;
+    run_task(systems, world)
 }
 
 fn serve(systems: &mut Systems, mut world: World) -> Result<()> {

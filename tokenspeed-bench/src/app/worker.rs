@@ -1,31 +1,29 @@
-//! The worker process, and the main process's watch over it.
+//! The worker process: starting it, talking to it, and ending it with all that it started.
 //!
 //! A GPU fault spoils its context and a hung thread cannot be stopped, so kernels run in a process
-//! that can be replaced. The two talk over a socket that is the worker's standard input.
+//! that can be replaced. It leads a process group, which holds the children of its kernels.
 
 use std::{
     ffi::OsString,
     io::{self, BufReader, Write},
     os::{
-        fd::{AsFd, OwnedFd},
+        fd::{AsRawFd, FromRawFd, RawFd},
         unix::{net::UnixStream, process::CommandExt},
     },
-    process::{Child, Command},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-        mpsc::{self, Receiver, RecvTimeoutError},
-    },
+    process::{Child, Command, Stdio},
+    sync::mpsc::{self, Receiver},
     time::{Duration, Instant},
 };
 
 use serde::{Deserialize, Serialize};
 
-use super::{Status, Task, task::Parcel};
+use super::{Status, task::Parcel};
 
-/// Holds the main process's id, so that a worker's own children do not take themselves for workers.
+/// Holds `PID:FD`: the main process's id, so that a worker's own children do not take themselves
+/// for workers, and the descriptor of the control socket.
 const PARENT_VARIABLE: &str = "TOKENSPEED_BENCH_PARENT";
-const POLL: Duration = Duration::from_millis(20);
+/// The least time between heartbeats, since waking the main process disturbs what is being timed.
+pub const BEAT_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Serialize, Deserialize)]
 pub enum Event {
@@ -53,10 +51,20 @@ pub struct Uplink {
 impl Uplink {
     /// `None` unless this process is a worker.
     pub fn inherited() -> Option<Self> {
-        std::env::var(PARENT_VARIABLE)
-            .ok()
-            .filter(|parent| *parent == std::os::unix::process::parent_id().to_string())?;
-        let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned().ok()?);
+        let variable = std::env::var(PARENT_VARIABLE).ok()?;
+        let (parent, descriptor) = variable.split_once(':')?;
+        if parent.parse() != Ok(std::os::unix::process::parent_id()) {
+            return None;
+        }
+        let descriptor: RawFd = descriptor.parse().ok()?;
+        // SAFETY: the main process left this descriptor open for us, and nothing else knows of it.
+        let socket = unsafe {
+            if libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC) < 0 {
+                return None;
+            }
+            UnixStream::from_raw_fd(descriptor)
+        };
+        end_group_with_parent();
         Some(Self {
             socket: BufReader::new(socket),
             last_sent: Instant::now(),
@@ -73,42 +81,68 @@ impl Uplink {
         self.last_sent = Instant::now();
     }
 
-    /// Rarely, since waking the main process disturbs what is being timed.
     pub fn beat(&mut self) {
-        if self.last_sent.elapsed() > 5 * POLL {
+        if self.last_sent.elapsed() > BEAT_INTERVAL {
             self.send(&Event::Beat);
         }
     }
 }
 
-struct Worker {
+/// A main process that is killed cannot end the worker's group, so the worker does that itself.
+fn end_group_with_parent() {
+    // A signal that neither terminals nor job schedulers send.
+    let signal = libc::SIGRTMIN();
+    let group = std::process::id() as libc::pid_t;
+    // SAFETY: `killpg` is async-signal-safe, and `prctl` takes only numbers here.
+    unsafe {
+        let end_group = move || _ = libc::killpg(group, libc::SIGKILL);
+        if signal_hook::low_level::register(signal, end_group).is_ok() {
+            libc::prctl(libc::PR_SET_PDEATHSIG, signal);
+        }
+    }
+}
+
+/// The main process's end.
+pub struct Worker {
     child: Child,
     socket: UnixStream,
-    events: Receiver<Event>,
+    pub events: Receiver<Event>,
 }
 
 impl Worker {
-    fn start(args: &[OsString]) -> io::Result<Self> {
-        let (socket, theirs) = UnixStream::pair()?;
+    pub fn start(args: &[OsString]) -> io::Result<Self> {
+        let (socket, workers_socket) = UnixStream::pair()?;
+        let descriptor = workers_socket.as_raw_fd();
+
         // This path is the running program even after a rebuild has replaced its file.
         let mut command = Command::new("/proc/self/exe");
         command
             .arg0(args.first().cloned().unwrap_or_default())
-            .args(args.iter().skip(1));
-        // What a kernel prints must not end up inside a table or JSON.
-        command
-            .env(PARENT_VARIABLE, std::process::id().to_string())
-            .stdin(OwnedFd::from(theirs))
+            .args(args.iter().skip(1))
+            .env(
+                PARENT_VARIABLE,
+                format!("{}:{descriptor}", std::process::id()),
+            )
+            .process_group(0)
+            .stdin(Stdio::null())
+            // What a kernel prints must not end up inside a table or JSON.
             .stdout(io::stderr());
-        // SAFETY: both calls are safe between fork and exec.
+        // SAFETY: these calls are safe between fork and exec.
         unsafe {
-            command.pre_exec(|| {
+            command.pre_exec(move || {
+                libc::fcntl(descriptor, libc::F_SETFD, 0);
                 libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+                // The main process decides what these mean, also when they are sent to a whole job.
                 libc::signal(libc::SIGINT, libc::SIG_IGN);
+                libc::signal(libc::SIGHUP, libc::SIG_IGN);
+                // Its group is in the terminal's background, where a print could stop it.
+                libc::signal(libc::SIGTTOU, libc::SIG_IGN);
                 Ok(())
             })
         };
-        let (mut reader, (sender, events)) = (BufReader::new(socket.try_clone()?), mpsc::channel());
+
+        let mut reader = BufReader::new(socket.try_clone()?);
+        let (sender, events) = mpsc::channel();
         std::thread::Builder::new().spawn(move || {
             while rmp_serde::from_read(&mut reader).is_ok_and(|event| sender.send(event).is_ok()) {}
         })?;
@@ -119,129 +153,43 @@ impl Worker {
         })
     }
 
-    /// Gives it `patience` to end by itself. Returns how it ended.
-    fn end(mut self, patience: Duration) -> String {
+    /// If the worker has died, that shows as the end of its events.
+    pub fn assign(&self, parcel: &Parcel) {
+        let _ = send(&self.socket, parcel);
+    }
+
+    /// Ends the events of a worker that has died. A forked child of it could keep the socket open.
+    pub fn disconnect_if_dead(&self) {
+        if self.has_ended() {
+            let _ = self.socket.shutdown(std::net::Shutdown::Both);
+        }
+    }
+
+    /// This does not reap the process, so that its group's id cannot be given out again.
+    fn has_ended(&self) -> bool {
+        let options = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
+        // SAFETY: zeros are a valid `siginfo_t`, and its pid stays zero while the child runs.
+        unsafe {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            libc::waitid(libc::P_PID, self.child.id(), &mut info, options) < 0 || info.si_pid() != 0
+        }
+    }
+
+    /// Gives it `patience` to end by itself, then kills its group. Returns how it ended.
+    pub fn end(mut self, patience: Duration) -> String {
         let _ = self.socket.shutdown(std::net::Shutdown::Both);
         let asked = Instant::now();
-        while asked.elapsed() < patience && matches!(self.child.try_wait(), Ok(None)) {
+        while asked.elapsed() < patience && !self.has_ended() {
             std::thread::sleep(Duration::from_millis(1));
         }
+
+        // SAFETY: the group is the worker's own.
+        unsafe { libc::killpg(self.child.id() as libc::pid_t, libc::SIGKILL) };
+        // A kernel may have moved the worker to another group.
         let _ = self.child.kill();
-        self.child
-            .wait()
-            .map_or_else(|error| error.to_string(), |status| status.to_string())
-    }
-}
-
-/// The main process's end.
-pub struct Supervisor {
-    args: Vec<OsString>,
-    timeout: Duration,
-    interrupted: Arc<AtomicBool>,
-    worker: Option<Worker>,
-}
-
-/// How one try at a task ended.
-enum Ending {
-    Done(Task),
-    Blame(usize, Status),
-    Broken(String),
-}
-
-impl Supervisor {
-    pub fn new(args: &[OsString], timeout: Duration, interrupted: Arc<AtomicBool>) -> Self {
-        Self {
-            args: args.into(),
-            timeout,
-            interrupted,
-            worker: None,
+        match self.child.wait() {
+            Ok(status) => status.to_string(),
+            Err(error) => error.to_string(),
         }
-    }
-
-    /// After a crash the task starts over in a new worker, without the case that caused it.
-    pub fn run(&mut self, task: &mut Task) {
-        while !task.active_cases().is_empty() {
-            match self.try_once(task).unwrap_or_else(|error| {
-                Ending::Broken(format!("cannot run a worker process: {error}"))
-            }) {
-                Ending::Done(done) => return *task = done,
-                Ending::Blame(case, status) if task.active_cases().contains(&case) => {
-                    task.cases[case].status = status
-                }
-                Ending::Blame(..) => task.fail_active_cases("the worker process crashed"),
-                Ending::Broken(reason) => task.fail_active_cases(&reason),
-            }
-        }
-    }
-
-    fn try_once(&mut self, task: &Task) -> io::Result<Ending> {
-        let worker = self
-            .worker
-            .take()
-            .map_or_else(|| Worker::start(&self.args), Ok)?;
-        // A worker that has died shows as the end of its events.
-        let _ = send(&worker.socket, &Parcel::pack(task));
-        let (mut running, mut last_heard) = (None, Instant::now());
-        let ending = loop {
-            match worker.events.recv_timeout(POLL) {
-                _ if self.interrupted.load(Ordering::Relaxed) => {
-                    break Ending::Broken("interrupted".into());
-                }
-                Ok(Event::Entered(case)) => running = Some(case),
-                Ok(Event::Beat) => {}
-                Ok(Event::Left) => running = None,
-                Ok(Event::Faulted(case, status)) => break Ending::Blame(case, status),
-                Ok(Event::Done { parcel, is_spoilt }) => {
-                    let ending = parcel
-                        .unpack()
-                        .map_or_else(|error| Ending::Broken(error.to_string()), Ending::Done);
-                    if is_spoilt {
-                        break ending;
-                    }
-                    self.worker = Some(worker);
-                    return Ok(ending);
-                }
-                Err(RecvTimeoutError::Timeout) => {
-                    match running
-                        .filter(|_| last_heard.elapsed() > self.timeout.saturating_add(5 * POLL))
-                    {
-                        Some(case) => {
-                            break Ending::Blame(
-                                case,
-                                Status::Failed(format!(
-                                    "timed out after {:?} (see --timeout)",
-                                    self.timeout
-                                )),
-                            );
-                        }
-                        None => continue,
-                    }
-                }
-                Err(RecvTimeoutError::Disconnected) => {
-                    let how = worker.end(Duration::from_secs(5));
-                    return Ok(match running {
-                        Some(case) => Ending::Blame(
-                            case,
-                            Status::Failed(format!("crashed its process ({how})")),
-                        ),
-                        None => Ending::Broken(format!(
-                            "the worker process ended outside any kernel ({how})"
-                        )),
-                    });
-                }
-            }
-            last_heard = Instant::now();
-        };
-        worker.end(Duration::ZERO);
-        Ok(ending)
-    }
-}
-
-impl Drop for Supervisor {
-    /// An orderly exit lets tools that are attached to the worker write their reports.
-    fn drop(&mut self) {
-        self.worker
-            .take()
-            .map(|worker| worker.end(Duration::from_secs(30)));
     }
 }

@@ -23,6 +23,9 @@ use crate::{Error, Result, gpu};
 #[derive(Clone, Copy, Debug)]
 pub struct InProcess;
 
+/// A resource that says that a program reads stdout, so that kernels must not print to it.
+pub(crate) struct ReservedStdout;
+
 /// The state of a run.
 pub struct World {
     /// The run's tasks, in order. A worker has only the current one.

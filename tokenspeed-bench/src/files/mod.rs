@@ -9,7 +9,10 @@ pub mod shapes;
 mod text;
 pub mod trace;
 
-use std::{io::Read, path::Path};
+use std::{
+    io::Read,
+    path::{Path, PathBuf},
+};
 
 pub use text::Input;
 
@@ -122,24 +125,32 @@ pub fn read_results(input: &Input) -> Result<Vec<CaseResult>> {
 
 /// Refuses an output before any work is done for it: one that cannot be written, or is also an input.
 pub fn check_output(path: &Path, inputs: &[impl AsRef<Path>]) -> Result<()> {
-    let resolve = |path: &Path| {
-        path.canonicalize()
-            .or_else(|_| std::path::absolute(path))
-            .ok()
-            .filter(|path| path.is_file() || !path.exists())
-    };
-    if resolve(path).is_some()
-        && inputs
-            .iter()
-            .any(|input| resolve(input.as_ref()) == resolve(path))
-    {
+    // This creates the output's folders, so that they can be resolved.
+    let writable = tokenspeed_kernel::output::check_writable(path);
+    check_distinct(path, inputs)?;
+    writable.map_err(|error| Error::usage(format!("cannot write {error}")))
+}
+
+/// Refuses an output that is one of the `others` under any name.
+pub fn check_distinct(path: &Path, others: &[impl AsRef<Path>]) -> Result<()> {
+    let file = resolve_file(path);
+    let is_same = |other: &Path| file.is_some() && resolve_file(other) == file;
+    if others.iter().any(|other| is_same(other.as_ref())) {
         return Err(Error::in_file(
             path,
             "this would overwrite another file of the same command",
         ));
     }
-    tokenspeed_kernel::output::check_writable(path)
-        .map_err(|error| Error::usage(format!("cannot write {error}")))
+    Ok(())
+}
+
+/// The path with no links or `..`, also of a file that does not exist yet. `None` for a pipe or a device.
+fn resolve_file(path: &Path) -> Option<PathBuf> {
+    if path.exists() {
+        return path.canonicalize().ok().filter(|path| path.is_file());
+    }
+    let path = std::path::absolute(path).ok()?;
+    Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?))
 }
 
 pub fn write_json(path: &Path, value: &impl serde::Serialize) -> Result<()> {

@@ -1,6 +1,11 @@
 //! The driver's version, and a card's clocks and throttling, from NVML.
+//!
+//! Virtual GPUs, MIG and WSL each refuse some queries, so no answer depends on another.
 
-use std::ffi::{CStr, c_char};
+use std::{
+    collections::BTreeSet,
+    ffi::{CStr, c_char},
+};
 
 use tokenspeed_kernel::{
     Device,
@@ -8,6 +13,10 @@ use tokenspeed_kernel::{
 };
 
 use crate::Clocks;
+
+const SUCCESS: i32 = 0;
+const CLOCK_SM: u32 = 1;
+const CLOCK_MEMORY: u32 = 2;
 
 /// The bits of `nvmlClocksThrottleReasons` that slow a busy card.
 const REASONS: [(u64, &str); 6] = [
@@ -19,67 +28,92 @@ const REASONS: [(u64, &str); 6] = [
     (0x80, "power brake"),
 ];
 
+type Card = usize;
+
 pub struct Nvml {
-    pub driver: String,
-    card: usize,
-    clock: unsafe extern "C" fn(usize, u32, *mut u32) -> i32,
-    reasons: unsafe extern "C" fn(usize, *mut u64) -> i32,
+    pub driver: Option<String>,
+    card: Option<Card>,
+    get_clock: Option<unsafe extern "C" fn(Card, u32, *mut u32) -> i32>,
+    get_reasons: Option<unsafe extern "C" fn(Card, *mut u64) -> i32>,
 }
 
 impl Nvml {
     /// `None` for the CPU, and where NVML is missing.
     pub fn open(device: &Device) -> Option<Self> {
-        let (cuda_device, library) = (
-            device.stream().ok()?.context().cu_device(),
-            Library::open("libnvidia-ml.so.1".as_ref()).ok()?,
-        );
-        let (mut bus_id, mut driver, mut card) = ([0; 32], [0; 96], 0);
-        // SAFETY: the signatures are those of nvml.h, and each buffer has the length given.
+        let cuda_device = device.stream().ok()?.context().cu_device();
+        let library = Library::open("libnvidia-ml.so.1".as_ref()).ok()?;
+        // SAFETY: the signatures are those of nvml.h.
         unsafe {
             let init: unsafe extern "C" fn() -> i32 = library.function("nvmlInit_v2").ok()?;
-            let find: unsafe extern "C" fn(*const c_char, *mut usize) -> i32 =
-                library.function("nvmlDeviceGetHandleByPciBusId_v2").ok()?;
-            let version: unsafe extern "C" fn(*mut c_char, u32) -> i32 =
-                library.function("nvmlSystemGetDriverVersion").ok()?;
-            // CUDA and NVML number cards differently, but agree on the bus address.
-            sys::cuDeviceGetPCIBusId(bus_id.as_mut_ptr(), 31, cuda_device)
-                .result()
-                .ok()?;
-            (init() == 0
-                && find(bus_id.as_ptr(), &mut card) == 0
-                && version(driver.as_mut_ptr(), 95) == 0)
-                .then_some(())?;
+            if init() != SUCCESS {
+                return None;
+            }
+            let get_reasons = library
+                .function("nvmlDeviceGetCurrentClocksEventReasons")
+                .or_else(|_| library.function("nvmlDeviceGetCurrentClocksThrottleReasons"));
             Some(Self {
-                driver: CStr::from_ptr(driver.as_ptr()).to_string_lossy().into(),
-                card,
-                clock: library.function("nvmlDeviceGetClockInfo").ok()?,
-                reasons: library
-                    .function("nvmlDeviceGetCurrentClocksThrottleReasons")
-                    .ok()?,
+                driver: driver_version(&library),
+                card: find_card(&library, cuda_device),
+                get_clock: library.function("nvmlDeviceGetClockInfo").ok(),
+                get_reasons: get_reasons.ok(),
             })
         }
     }
 
+    /// `None` if every query fails.
     pub fn clocks(&self) -> Option<Clocks> {
-        let (mut sm_mhz, mut memory_mhz, mut bits) = (0, 0, 0);
-        // SAFETY: the handle is NVML's own, and the pointers are to live integers.
-        let codes = unsafe {
-            [
-                (self.clock)(self.card, 1, &mut sm_mhz),
-                (self.clock)(self.card, 2, &mut memory_mhz),
-                (self.reasons)(self.card, &mut bits),
-            ]
-        };
-        let throttling = REASONS
-            .iter()
-            .filter(|(bit, _)| bits & bit != 0)
-            .map(|(_, name)| name.to_string())
-            .collect();
-        (codes == [0; 3]).then_some(Clocks {
-            lowest_sm_mhz: sm_mhz,
-            highest_sm_mhz: sm_mhz,
-            memory_mhz,
-            throttling,
+        let sm_mhz = self.clock_mhz(CLOCK_SM);
+        let memory_mhz = self.clock_mhz(CLOCK_MEMORY);
+        let throttling = self.throttling();
+        if sm_mhz.is_none() && memory_mhz.is_none() && throttling.is_none() {
+            return None;
+        }
+        Some(Clocks {
+            lowest_sm_mhz: sm_mhz.unwrap_or(Clocks::UNKNOWN_MHZ),
+            highest_sm_mhz: sm_mhz.unwrap_or(Clocks::UNKNOWN_MHZ),
+            memory_mhz: memory_mhz.unwrap_or(Clocks::UNKNOWN_MHZ),
+            throttling: throttling.unwrap_or_default(),
         })
+    }
+
+    fn clock_mhz(&self, clock: u32) -> Option<u32> {
+        let mut mhz = 0;
+        // SAFETY: the handle is NVML's own, and the pointer is to a live integer.
+        let status = unsafe { self.get_clock?(self.card?, clock, &mut mhz) };
+        (status == SUCCESS).then_some(mhz)
+    }
+
+    fn throttling(&self) -> Option<BTreeSet<String>> {
+        let mut bits = 0;
+        // SAFETY: the handle is NVML's own, and the pointer is to a live integer.
+        let status = unsafe { self.get_reasons?(self.card?, &mut bits) };
+        let reasons = REASONS.iter().filter(|(bit, _)| bits & bit != 0);
+        (status == SUCCESS).then(|| reasons.map(|&(_, name)| name.into()).collect())
+    }
+}
+
+fn driver_version(library: &Library) -> Option<String> {
+    let mut version = [0; 96];
+    // SAFETY: the signature is that of nvml.h, and the buffer's last byte stays zero.
+    unsafe {
+        let get: unsafe extern "C" fn(*mut c_char, u32) -> i32 =
+            library.function("nvmlSystemGetDriverVersion").ok()?;
+        let status = get(version.as_mut_ptr(), version.len() as u32 - 1);
+        (status == SUCCESS).then(|| CStr::from_ptr(version.as_ptr()).to_string_lossy().into())
+    }
+}
+
+/// CUDA and NVML number cards differently, but agree on the bus address.
+fn find_card(library: &Library, cuda_device: sys::CUdevice) -> Option<Card> {
+    let mut bus_id = [0; 32];
+    let mut card = 0;
+    // SAFETY: the signature is that of nvml.h, and the buffer's last byte stays zero.
+    unsafe {
+        let find: unsafe extern "C" fn(*const c_char, *mut Card) -> i32 =
+            library.function("nvmlDeviceGetHandleByPciBusId_v2").ok()?;
+        sys::cuDeviceGetPCIBusId(bus_id.as_mut_ptr(), bus_id.len() as i32 - 1, cuda_device)
+            .result()
+            .ok()?;
+        (find(bus_id.as_ptr(), &mut card) == SUCCESS).then_some(card)
     }
 }

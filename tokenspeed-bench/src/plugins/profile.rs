@@ -3,10 +3,12 @@
 use std::path::PathBuf;
 
 use tokenspeed_kernel::{
+    __private::{capture_file_from_env, profile_file, profile_file_from_env},
     Backend, Data, DeviceInfo, Hook, Mode, OutputFormat, ProfilingConfig, ProfilingState,
     ShapeCapture, set_nvtx_enabled, start_profiling, stop_profiling,
 };
 
+use super::files::{InputFiles, claim_output};
 use crate::{App, Error, InProcess, Result, Stage, World, files, terminal};
 
 #[derive(clap::Args)]
@@ -52,7 +54,7 @@ pub fn profile(app: &mut App) {
         });
     // After every other check, so that a mistyped flag does not replace an earlier profile with an empty one.
     app.add_system(Stage::Plan, |world: &mut World| {
-        refuse_capture_over_own_files(world)?;
+        claim_files_of_variables(world)?;
         let config = config(world)?;
         if config.is_some() || ProfilingState::get().active() || ShapeCapture::get().enabled() {
             world.insert(InProcess);
@@ -63,13 +65,7 @@ pub fn profile(app: &mut App) {
                 "a profile is already running; unset TOKENSPEED_KERNEL_PROFILE to use --proton",
             ));
         }
-        let mut path = config.output.clone().into_os_string();
-        path.push(format!(".{}", config.format().name()));
-        let rank = tokenspeed_kernel::Rank::from_env().map(|rank| rank.index);
-        files::check_output(
-            &tokenspeed_kernel::output::path_for_rank(path.as_ref(), rank),
-            &[""; 0],
-        )?;
+        claim_output(world, profile_file(&config))?;
         start_profiling(config)
             .map(drop)
             .map_err(|error| Error::usage(format!("cannot profile: {error}")))
@@ -83,12 +79,20 @@ pub fn profile(app: &mut App) {
 }
 
 /// Variables that were exported for a workload reach the bench too.
-fn refuse_capture_over_own_files(world: &mut World) -> Result<()> {
-    let Some(file) = tokenspeed_kernel::__private::capture_file_from_env() else {
-        return Ok(());
-    };
-    let refusal = |error| Error::usage(format!("{error}; unset TOKENSPEED_KERNEL_CAPTURE_SHAPES"));
-    super::files::claim_output(world, file).map_err(refusal)
+fn claim_files_of_variables(world: &mut World) -> Result<()> {
+    let refusal = |error, variable| Error::usage(format!("{error}; unset {variable}"));
+    if let Some(file) = capture_file_from_env() {
+        claim_output(world, file)
+            .map_err(|error| refusal(error, "TOKENSPEED_KERNEL_CAPTURE_SHAPES"))?;
+    }
+    // A profile that cannot be written there goes to the temporary folder, so that is no error.
+    if let Some(file) = profile_file_from_env()
+        && let Ok(InputFiles(taken)) = world.get()
+    {
+        files::check_distinct(&file, taken)
+            .map_err(|error| refusal(error, "TOKENSPEED_KERNEL_PROFILE"))?;
+    }
+    Ok(())
 }
 
 fn config(world: &World) -> Result<Option<ProfilingConfig>> {

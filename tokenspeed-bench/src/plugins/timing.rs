@@ -169,7 +169,10 @@ fn measure(world: &mut World) -> Result<()> {
     };
     let (right, wrong): (Vec<_>, Vec<_>) = task.active_cases().into_iter().partition(is_right);
     world.with(|world, instruments: &mut Instruments| {
-        let driver = instruments.nvml.as_ref().map(|nvml| nvml.driver.clone());
+        let driver = instruments
+            .nvml
+            .as_ref()
+            .and_then(|nvml| nvml.driver.clone());
         world
             .task_mut()?
             .components

@@ -55,7 +55,7 @@ macro_rules! display_as_flag_value {
 
 display_as_flag_value!(Timer, Cache);
 
-/// A GPU's state, read after each block of samples.
+/// A GPU's state, read after each block of samples. A clock that the driver does not tell is 0.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Clocks {
@@ -70,12 +70,18 @@ pub struct Clocks {
 }
 
 impl Clocks {
+    pub(crate) const UNKNOWN_MHZ: u32 = 0;
+
     pub(crate) fn merge(mut self, other: Self) -> Self {
+        let lowest = |clocks: [u32; 2]| {
+            let known = clocks.into_iter().filter(|&mhz| mhz != Self::UNKNOWN_MHZ);
+            known.min().unwrap_or(Self::UNKNOWN_MHZ)
+        };
         self.throttling.extend(other.throttling);
         Self {
-            lowest_sm_mhz: self.lowest_sm_mhz.min(other.lowest_sm_mhz),
+            lowest_sm_mhz: lowest([self.lowest_sm_mhz, other.lowest_sm_mhz]),
             highest_sm_mhz: self.highest_sm_mhz.max(other.highest_sm_mhz),
-            memory_mhz: self.memory_mhz.min(other.memory_mhz),
+            memory_mhz: lowest([self.memory_mhz, other.memory_mhz]),
             throttling: self.throttling,
         }
     }

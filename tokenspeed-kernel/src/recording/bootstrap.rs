@@ -10,6 +10,7 @@ use std::{
 use super::{capture, claim, profiling, switches, warn};
 use crate::{Error, ProfilingConfig, fork::PerProcess, output};
 
+const PROFILE: &str = "TOKENSPEED_KERNEL_PROFILE";
 const CAPTURE_SHAPES: &str = "TOKENSPEED_KERNEL_CAPTURE_SHAPES";
 
 /// Reads the `TOKENSPEED_KERNEL_*` variables and `TOKENSPEED_NVTX`, once, and starts what they ask
@@ -21,7 +22,7 @@ const CAPTURE_SHAPES: &str = "TOKENSPEED_KERNEL_CAPTURE_SHAPES";
 pub fn bootstrap_profiling_from_env() {
     static DONE: PerProcess<Once> = PerProcess::new(Once::new);
     DONE.get().call_once_force(|_| {
-        if switch("TOKENSPEED_KERNEL_PROFILE")
+        if switch(PROFILE)
             && let Err(error) = profiling::start(uncontested_profile())
         {
             warn(format_args!("profiling is off: {error}"));
@@ -41,12 +42,20 @@ pub fn capture_file_from_env() -> Option<PathBuf> {
     switch(CAPTURE_SHAPES).then(|| capture::own_path(&capture::default_output()))
 }
 
+/// The file that the variables will have this process write its profile to. It starts nothing.
+pub fn profile_file_from_env() -> Option<PathBuf> {
+    switch(PROFILE).then(|| profile_file(&ProfilingConfig::from_env()))
+}
+
+/// The file that this process writes a profile with these settings to.
+pub fn profile_file(config: &ProfilingConfig) -> PathBuf {
+    let extension = format!(".{}", config.format().name());
+    output::with_suffix(&profiling::own_output(&config.output), &extension)
+}
+
 fn uncontested_profile() -> ProfilingConfig {
     let mut config = ProfilingConfig::from_env();
-    let file = output::with_suffix(
-        &profiling::own_output(&config.output),
-        &format!(".{}", config.format().name()),
-    );
+    let file = profile_file(&config);
     config.output = output::with_suffix(
         &profiling::named_output(&config.output),
         &suffix_if_contested(&file),

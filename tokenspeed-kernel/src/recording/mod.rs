@@ -20,7 +20,9 @@ mod signature;
 mod spool;
 mod switches;
 
-pub use bootstrap::{bootstrap_profiling_from_env, capture_file_from_env};
+pub use bootstrap::{
+    bootstrap_profiling_from_env, capture_file_from_env, profile_file, profile_file_from_env,
+};
 pub use held::unless_declined;
 pub use scope::{Scope, enter, kernel_scope, scope, scope_with_metrics, unlikely};
 pub use switches::is_recording;

@@ -1,13 +1,10 @@
 //! The command line of a plain run, `list` and `verify`.
 
-use std::process::Stdio;
-
 use serde_json::json;
 
 use crate::{
     BENCH,
     support::{Sandbox, finish, list, result_of},
-    wait_until,
 };
 
 #[track_caller]
@@ -315,28 +312,6 @@ fn a_closed_pipe_is_no_panic_and_the_files_are_written() {
     );
     assert_only_notes_its_build(&run.expect(0).err);
     assert_eq!(list(&sandbox.json("s.json")["results"]).len(), 2);
-}
-
-#[test]
-fn ctrl_c_keeps_the_finished_results() {
-    let sandbox = Sandbox::new();
-    let mut command = sandbox.command(
-        "fixture-bench spin --device cpu --shapes len=1,ns=1;len=1,ns=600000000000 --bench-iters 3 --save s.json",
-    );
-    let mut child = command
-        .stdout(std::fs::File::create(sandbox.path("out")).unwrap())
-        .stderr(Stdio::null())
-        .spawn()
-        .unwrap();
-    wait_until("the first table", || {
-        std::fs::read_to_string(sandbox.path("out"))
-            .unwrap()
-            .contains("PASS")
-    });
-    // SAFETY: the process is our own child.
-    unsafe { libc::kill(child.id() as i32, libc::SIGINT) };
-    assert_eq!(child.wait().unwrap().code(), Some(130));
-    assert_eq!(list(&sandbox.json("s.json")["results"]).len(), 1);
 }
 
 #[test]

@@ -21,6 +21,7 @@ mod shapes;
 mod stand_in_gpu;
 #[path = "../support/mod.rs"]
 mod support;
+mod survival;
 mod tuning;
 
 /// A quick run of the built-in kernels.

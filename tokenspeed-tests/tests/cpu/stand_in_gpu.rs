@@ -1,5 +1,7 @@
 //! The host's side of the GPU timers and the CUPTI backend, against a stand-in for the driver.
 
+use serde_json::json;
+
 use crate::{
     build_stand_in,
     support::{Finished, Sandbox, frame, list, result_of, total},
@@ -148,4 +150,70 @@ fn the_profiler_and_the_timer_share_cupti() {
         .run("plain-bench summary bench_spin.chrome_trace --format csv")
         .expect(0);
     summary.says("test.first[spin],\"fp32: len=1, ns=5000\",7,0.035,5.00,");
+}
+
+#[test]
+fn a_refused_nvml_query_loses_only_its_own_answer() {
+    let sandbox = Sandbox::new();
+    let nvml = build_stand_in(&sandbox, "nvml");
+    std::os::unix::fs::symlink(nvml, sandbox.path("libnvidia-ml.so.1")).unwrap();
+    let clocks = |sm: u32, memory: u32, throttling: &[&str]| json!({"lowest_sm_mhz": sm, "highest_sm_mhz": sm, "memory_mhz": memory, "throttling": throttling});
+    let capped = ["power cap"];
+    for (refused, driver, clocks, note) in [
+        (
+            "",
+            Some("550.1"),
+            clocks(1400, 1600, &capped),
+            "to 1400 MHz: power cap",
+        ),
+        ("version", None, clocks(1400, 1600, &capped), ""),
+        ("reasons", Some("550.1"), clocks(1400, 1600, &[]), ""),
+        ("memory", Some("550.1"), clocks(1400, 0, &capped), ""),
+        (
+            "sm",
+            Some("550.1"),
+            clocks(0, 1600, &capped),
+            "throttled: power cap",
+        ),
+        ("card", Some("550.1"), json!(null), ""),
+    ] {
+        let line = format!(
+            "STAND_IN_REFUSES={refused} fixture-bench spin --shapes len=1,ns=5000 --bench-iters 3 --format json"
+        );
+        let save = run(&sandbox, &line).expect(0).says(note).json();
+        let result = result_of(&save, "spin");
+        assert_eq!(result["timing"]["clocks"], clocks, "{refused}");
+        assert_eq!(result["environment"]["driver"], json!(driver), "{refused}");
+    }
+}
+
+#[test]
+fn an_arithmetic_ceiling_is_shown_only_for_the_dtypes_own_instruction() {
+    for (arch, dtype, is_known) in [
+        (80, "bf16", true),
+        (80, "fp8", true),
+        (89, "bf16", true),
+        (89, "fp8", false),
+        (90, "fp8", true),
+        (100, "bf16", false),
+        (120, "fp8", false),
+    ] {
+        let sandbox = Sandbox::new();
+        let line = format!(
+            "STAND_IN_ARCH={arch} plain-bench mma_mm --dtype {dtype} --shapes M=1,N=64,K=64;M=256,N=256,K=256 \
+             --no-verify --bench-iters 3 --save s.json"
+        );
+        let text = run(&sandbox, &line).out;
+        let conditions = text.lines().find(|line| line.contains("Ceilings")).unwrap();
+        assert_eq!(conditions.contains("TFLOPs"), is_known, "{text}");
+        let save = sandbox.json("s.json");
+        let peak = &result_of(&save, "mma_mm")["roofline"]["peak_tflops"];
+        assert_eq!(peak.is_null(), !is_known, "sm_{arch} {dtype}");
+
+        // One row is bound by memory on any card.
+        let rows = Vec::from_iter(text.lines().filter(|line| line.starts_with("| mma_mm")));
+        assert!(rows[0].contains("% memory"), "{text}");
+        assert_eq!(rows[1].contains('%'), is_known, "{text}");
+        sandbox.run("plain-bench report s.json").expect(0);
+    }
 }

@@ -1,7 +1,7 @@
 // A stand-in for the CUDA driver and CUPTI, to test the host's side of timing and profiling.
 //
 // Work runs when it is queued, on a made-up clock. Only the kernels `spin` and the bench's gate do
-// anything; any other takes 1 µs. It says nothing about how a real device behaves.
+// anything; any other takes a fixed time. It says nothing about how a real device behaves.
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -76,6 +76,8 @@ static void run(Work work) {
 int cuLaunchKernelEx(Config* config, const char* name, void** args) {
     Work work = {name, 1000};
     if (!strcmp(name, "spin")) work = (Work){name, AT(uint64_t, args[2], 0), 0, AT(float*, args[0], 0), AT(float*, args[1], 0)};
+    // This puts the ridge of the roofline at a few operations per byte.
+    if (!strcmp(name, "tokenspeed_bench_mma")) work.ns = 1000000;
     announce(LAUNCH, 0);
     if (capture && config->stream == capturing_stream) {
         announce_node(NODE_CREATED, work.id = ++nodes, 0);
@@ -115,8 +117,18 @@ int cuGraphLaunch(Graph* graph) {
     return announce(GRAPH_LAUNCH, 1), 0;
 }
 
-// The clock runs at 1 GHz, so a spin's cycles are nanoseconds.
-int cuDeviceGetAttribute(int* value, int which) { return *value = which == 75 ? 8 : which == 76 ? 0 : which == 13 ? 1000000 : 128, 0; }
+int cuDeviceGetAttribute(int* value, int which) {
+    enum { CLOCK_KHZ = 13, MAJOR = 75, MINOR = 76 };
+    const int arch = getenv("STAND_IN_ARCH") ? atoi(getenv("STAND_IN_ARCH")) : 80;
+    switch (which) {
+        // At 1 GHz, a spin's cycles are nanoseconds.
+        case CLOCK_KHZ: *value = 1000000; break;
+        case MAJOR: *value = arch / 10; break;
+        case MINOR: *value = arch % 10; break;
+        default: *value = 128;
+    }
+    return 0;
+}
 int cuDriverGetVersion(int* version) { return *version = 12040, 0; }
 int cuDeviceGetCount(int* count) { return *count = 1, 0; }
 int cuDeviceGet(int* device) { return *device = 0; }
@@ -141,7 +153,7 @@ int cuMemcpyDtoHAsync_v2(void* to, void* from, size_t bytes) { return memcpy(to,
 OK(cuInit) OK(cuCtxGetDevice) OK(cuCtxSetCurrent) OK(cuCtxPushCurrent_v2) OK(cuCtxPopCurrent_v2) OK(cuCtxWaitEvent)
 OK(cuDevicePrimaryCtxRelease_v2) OK(cuStreamDestroy_v2) OK(cuEventDestroy_v2) OK(cuEventSynchronize) OK(cuMemFreeHost)
 OK(cuModuleLoadData) OK(cuFuncGetAttribute) OK(cuFuncSetAttribute) OK(cuThreadExchangeStreamCaptureMode)
-OK(cuStreamWaitEvent) OK(cuEventQuery) OK(cuGraphDestroy) OK(cuGraphExecDestroy)
+OK(cuDeviceGetPCIBusId) OK(cuStreamWaitEvent) OK(cuEventQuery) OK(cuGraphDestroy) OK(cuGraphExecDestroy)
 
 int cuptiSubscribe(void** handle, void* function) { return *handle = callback = function, getenv("STAND_IN_HELD") ? 39 : 0; }
 int cuptiUnsubscribe() { return follows_calls = 0; }

@@ -88,7 +88,10 @@ impl<'a> Group<'a> {
             return String::new();
         }
         let (left, bottom) = (60.0, 320.0);
-        let ridge = roof.map(|roof| roof.peak_tflops * 1e3 / roof.peak_gb_s);
+        let peak = roof.and_then(|roof| roof.known_peak_tflops());
+        let ridge = roof
+            .zip(peak)
+            .map(|(roof, peak)| peak * 1e3 / roof.peak_gb_s);
         let x = LogAxis::over(
             points
                 .iter()
@@ -99,7 +102,8 @@ impl<'a> Group<'a> {
             WIDTH - 20.0,
         );
         let ceiling = |intensity: f64| {
-            roof.map(|roof| roof.peak_tflops.min(intensity * roof.peak_gb_s / 1e3))
+            let by_memory = intensity * roof?.peak_gb_s / 1e3;
+            Some(peak.map_or(by_memory, |peak| peak.min(by_memory)))
         };
         let y = LogAxis::over(
             points
@@ -126,10 +130,12 @@ impl<'a> Group<'a> {
                 &format!("{}, {}: {tflops:.3} TFLOP/s", result.kernel, result.shape),
             );
         }
-        canvas.into_figure(if roof.is_some() {
-            "Roofline. The line is the device's measured ceiling."
-        } else {
-            "Roofline. An export holds no ceilings."
+        canvas.into_figure(match (roof, peak) {
+            (None, _) => "Roofline. An export holds no ceilings.",
+            (_, None) => {
+                "Roofline. The line is the memory's ceiling; that of arithmetic is unknown."
+            }
+            _ => "Roofline. The line is the device's measured ceiling.",
         })
     }
 

@@ -15,6 +15,7 @@ use verify_lines::verify_lines;
 use super::{Results, VERIFY};
 use crate::{
     App, CaseResult, Outcome, Result, Stage, World,
+    app::ReservedStdout,
     files::{self, save::Save},
     table::{Format, escape_markdown},
     terminal,
@@ -42,6 +43,12 @@ pub fn tables(app: &mut App) {
         .add_flags_to::<VerifyFlags>(VERIFY);
     app.add_system(Stage::Startup, |world: &mut World| {
         world.insert(Results::default());
+        if matches!(
+            world.flags::<FormatFlag>()?.format,
+            Format::Json | Format::Csv
+        ) {
+            world.insert(ReservedStdout);
+        }
         Ok(())
     });
     app.add_system(Stage::Report, report_task)
@@ -151,12 +158,12 @@ pub(super) fn conditions(result: &CaseResult) -> String {
         let _ = write!(text, " | Timer: {}, {} cache", timing.timer, timing.cache);
     }
     if let Some(roofline) = result.roofline {
-        let decimals = if roofline.peak_tflops < 10.0 { 2 } else { 0 };
-        let _ = write!(
-            text,
-            " | Ceilings: {:.decimals$} TFLOPs, {:.0} GB/s",
-            roofline.peak_tflops, roofline.peak_gb_s
-        );
+        text += " | Ceilings: ";
+        if let Some(tflops) = roofline.known_peak_tflops() {
+            let decimals = if tflops < 10.0 { 2 } else { 0 };
+            let _ = write!(text, "{tflops:.decimals$} TFLOPs, ");
+        }
+        let _ = write!(text, "{:.0} GB/s", roofline.peak_gb_s);
     }
     text
 }

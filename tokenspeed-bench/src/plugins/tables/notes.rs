@@ -2,7 +2,7 @@
 
 use tokenspeed_kernel::DeviceInfo;
 
-use crate::CaseResult;
+use crate::{CaseResult, Clocks};
 
 pub fn notes<'a>(
     results: impl IntoIterator<Item = &'a CaseResult>,
@@ -27,17 +27,8 @@ pub fn notes<'a>(
             .filter(|_| result.median_us().is_some())
         {
             notes.extend(timing.notes.iter().map(|note| format!("{name}: {note}")));
-            let throttled = timing
-                .clocks
-                .iter()
-                .filter(|clocks| !clocks.throttling.is_empty());
-            notes.extend(throttled.map(|clocks| {
-                format!(
-                    "{name}: the card throttled, to {} MHz: {}",
-                    clocks.lowest_sm_mhz,
-                    Vec::from_iter(clocks.throttling.iter().cloned()).join(", ")
-                )
-            }));
+            let throttling = timing.clocks.as_ref().and_then(throttling);
+            notes.extend(throttling.map(|note| format!("{name}: {note}")));
         }
         if result.is_above_limit() {
             notes.push(format!(
@@ -46,6 +37,15 @@ pub fn notes<'a>(
         }
     }
     notes
+}
+
+fn throttling(clocks: &Clocks) -> Option<String> {
+    let reasons = Vec::from_iter(clocks.throttling.iter().cloned()).join(", ");
+    match clocks.lowest_sm_mhz {
+        _ if reasons.is_empty() => None,
+        Clocks::UNKNOWN_MHZ => Some(format!("the card throttled: {reasons}")),
+        mhz => Some(format!("the card throttled, to {mhz} MHz: {reasons}")),
+    }
 }
 
 /// A compiler's or an assertion's message keeps its lines. They are indented, so that none passes for a note of its own.

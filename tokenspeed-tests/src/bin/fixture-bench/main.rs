@@ -1,7 +1,8 @@
-//! The benchmark with kernels that are wrong, crash, or take a known time.
+//! The benchmark with kernels that are wrong, crash, misbehave, or take a known time.
 
 mod flawed;
 mod known_time;
+mod unruly;
 
 use tokenspeed_kernel::cuda::{Module, embed_ptx};
 
