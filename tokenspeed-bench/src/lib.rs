@@ -11,21 +11,22 @@
 //! Every feature is a [`Plugin`] of an [`App`], and yours can stand beside them:
 //!
 //! ```no_run
-//! use tokenspeed_bench::{App, DefaultPlugins, Stage, Timing, World};
+//! use tokenspeed_bench::{App, Case, DefaultPlugins, Stage, Timing, ecs::Query};
 //!
-//! fn slowest_call(app: &mut App) {
-//!     app.add_system(Stage::Report, |world: &mut World| {
-//!         for case in &world.task()?.cases {
-//!             if let Some(timing) = case.components.get::<Timing>() {
-//!                 println!("{}: {} us", case.label(), timing.percentile(100.0));
-//!             }
-//!         }
-//!         Ok(())
-//!     });
+//! fn print_slowest_calls(timed: Query<(&Case, &Timing)>) {
+//!     for (case, timing) in &timed {
+//!         println!("{}: {} us", case.label(), timing.percentile(100.0));
+//!     }
 //! }
 //!
-//! App::new().add_plugins(DefaultPlugins).add_plugins(slowest_call).run();
+//! fn slowest_calls(app: &mut App) {
+//!     app.add_systems(Stage::Report, print_slowest_calls);
+//! }
+//!
+//! App::new().add_plugins(DefaultPlugins).add_plugins(slowest_calls).run();
 //! ```
+//!
+//! [`ecs`] lists what a system can ask for, and [`DefaultPlugins`] how to replace a built-in plugin.
 
 mod app;
 mod check;
@@ -42,7 +43,9 @@ mod table;
 mod terminal;
 mod timer;
 
-pub use app::{App, Case, Components, InProcess, Plugin, Stage, Status, Task, World};
+pub use app::{
+    App, Case, Components, InProcess, Plugin, PluginGroup, Stage, Status, Task, World, ecs,
+};
 pub use check::{Mismatch, Verdict, Workbench};
 pub use clap;
 pub use error::{Error, Result};

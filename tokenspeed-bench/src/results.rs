@@ -140,24 +140,19 @@ impl CaseResult {
     }
 
     fn of_case(task: &Task, case: &Case, device: &DeviceInfo) -> Self {
-        let verdict = case.components.get::<Verdict>();
-        let (outcome, reason) = match (&case.status, &verdict) {
-            (Status::Skipped(reason), _) => (Outcome::Skipped, Some(reason.clone())),
-            (Status::Failed(reason), _) => (Outcome::Error, Some(reason.clone())),
-            (_, Some(verdict)) => (
-                if verdict.passed() {
-                    Outcome::Passed
-                } else {
-                    Outcome::Wrong
-                },
-                None,
-            ),
-            (_, None) => (Outcome::Unverified, None),
+        let verdict = case.components.try_get::<Verdict>();
+        let timing = case.components.try_get::<Timing>();
+        let (outcome, reason) = match (&case.status, &verdict, &timing) {
+            (Status::Skipped(reason), ..) => (Outcome::Skipped, Some(reason.clone())),
+            (Status::Failed(reason), ..) => (Outcome::Error, Some(reason.clone())),
+            (_, Err(error), _) | (.., Err(error)) => (Outcome::Error, Some(error.to_string())),
+            (_, Ok(Some(verdict)), _) if verdict.passed() => (Outcome::Passed, None),
+            (_, Ok(Some(_)), _) => (Outcome::Wrong, None),
+            (_, Ok(None), _) => (Outcome::Unverified, None),
         };
-        let timing = case
-            .components
-            .get::<Timing>()
-            .filter(|timing| reason.is_none() && !timing.samples_us.is_empty());
+        let verdict = verdict.ok().flatten();
+        let timing = timing.ok().flatten();
+        let timing = timing.filter(|timing| reason.is_none() && !timing.samples_us.is_empty());
         let latency = timing.as_ref().map(|timing| {
             let [p50, p90, p99, min, max] =
                 [50.0, 90.0, 99.0, 0.0, 100.0].map(|p| timing.percentile(p));

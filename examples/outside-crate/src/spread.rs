@@ -1,6 +1,9 @@
 //! A bench plugin: `--spread` prints each kernel's slowest call over its fastest.
 
-use tokenspeed_bench::{App, Stage, Timing, World, clap};
+use tokenspeed_bench::{
+    App, Case, Stage, Timing, clap,
+    ecs::{IntoSystems, Query, Res},
+};
 
 #[derive(clap::Args)]
 #[group(id = "my-flags")]
@@ -11,18 +14,14 @@ struct Flags {
 }
 
 pub fn plugin(app: &mut App) {
+    let is_wanted = |flags: Res<Flags>| flags.spread;
     app.add_flags::<Flags>()
-        .add_system(Stage::Report, |world: &mut World| {
-            let is_wanted = world.flags::<Flags>()?.spread;
-            for case in world.task()?.cases.iter().filter(|_| is_wanted) {
-                if let Some(timing) = case.components.get::<Timing>() {
-                    println!(
-                        "spread of {}: {:.2}",
-                        case.label(),
-                        timing.percentile(100.0) / timing.percentile(0.0)
-                    );
-                }
-            }
-            Ok(())
-        });
+        .add_systems(Stage::Report, print_spreads.run_if(is_wanted));
+}
+
+pub fn print_spreads(timed: Query<(&Case, &Timing)>) {
+    for (case, timing) in &timed {
+        let spread = timing.percentile(100.0) / timing.percentile(0.0);
+        println!("spread of {}: {spread:.2}", case.label());
+    }
 }

@@ -1,16 +1,23 @@
 //! The application: plugins add flags, commands and systems, and a runner calls them.
 
+mod components;
+pub mod ecs;
+mod group;
 mod interrupt;
+mod resources;
 mod runner;
 mod supervisor;
 mod task;
 mod worker;
 mod world;
 
-use std::{any::TypeId, ffi::OsString, process::ExitCode};
+use std::{any::TypeId, collections::HashSet, ffi::OsString, process::ExitCode};
 
 use clap::{ArgMatches, Command};
-pub use task::{Case, Components, Status, Task};
+pub use components::Components;
+use ecs::IntoSystems;
+pub use group::PluginGroup;
+pub use task::{Case, Status, Task};
 pub(crate) use world::ReservedStdout;
 pub use world::{InProcess, World};
 
@@ -52,28 +59,42 @@ impl<F: Fn(&mut App)> Plugin for F {
 }
 
 type System = Box<dyn FnMut(&mut World) -> Result<()>>;
-type AddFlags = fn(Command) -> Command;
 type Handler = Box<dyn Fn(&ArgMatches) -> Result<()>>;
 
-const EXAMPLES: &str = "\
-Examples:
-  tokenspeed-bench                                   every kernel, on default shapes
-  tokenspeed-bench --op gemm.mm --dtype fp8 --shapes M=16,N=4096,K=4096
-  tokenspeed-bench replay shapes.json --top 20       the shapes that a workload ran
-  tokenspeed-bench tune shapes.json -o tuning.json   a table of the fastest kernels for them
-  tokenspeed-bench --op mlp.decode --cycle-trace t.json && tokenspeed-bench summary t.json
-  tokenspeed-bench --save new.json && tokenspeed-bench compare old.json new.json
+const EXIT_STATUS_HELP: &str = "Exit status: 0 on success; 1 if a kernel is wrong or fails, or \
+                                nothing matches; 2 for bad usage or input.";
 
-Exit status: 0 on success; 1 if a kernel is wrong or fails, or nothing matches; 2 for bad usage or input.";
+/// A struct of flags.
+#[derive(Clone, Copy)]
+struct FlagSet {
+    id: TypeId,
+    add_to_command: fn(Command) -> Command,
+    insert_as_resource: fn(&mut World) -> Result<()>,
+}
+
+impl FlagSet {
+    fn of<F: clap::Args + 'static>() -> Self {
+        Self {
+            id: TypeId::of::<F>(),
+            add_to_command: F::augment_args,
+            insert_as_resource: |world| world.flags::<F>().map(|flags| world.insert(flags)),
+        }
+    }
+}
 
 /// The benchmark's command line.
 #[derive(Default)]
 pub struct App {
     systems: Vec<(Stage, System)>,
     /// Each with the one command that it is for, if not for all.
-    flags: Vec<(Option<String>, TypeId, AddFlags)>,
+    flags: Vec<(Option<String>, FlagSet)>,
     /// Without a handler, a command runs the stages.
     commands: Vec<(Command, Option<Handler>)>,
+    examples: Vec<String>,
+    /// The plugins of [`App::add_plugin_once`].
+    shared_plugins: HashSet<TypeId>,
+    /// What was wrong in the calls that built it. They have no result, so `run` reports it.
+    mistakes: Vec<String>,
 }
 
 impl App {
@@ -91,7 +112,27 @@ impl App {
         self
     }
 
-    /// Adds a system to a stage. An error in a per-task stage fails that task's cases, and the run goes on.
+    /// Adds a plugin that several others need, unless an earlier call has.
+    pub fn add_plugin_once<P: Plugin + 'static>(&mut self, plugin: P) -> &mut Self {
+        if self.shared_plugins.insert(TypeId::of::<P>()) {
+            plugin.build(self);
+        }
+        self
+    }
+
+    /// Adds a [function of system parameters](ecs) to a stage, or a tuple of them. An error in a
+    /// per-task stage fails that task's cases, and the run goes on.
+    pub fn add_systems<Marker>(
+        &mut self,
+        stage: Stage,
+        systems: impl IntoSystems<Marker>,
+    ) -> &mut Self {
+        let systems = systems.into_systems().into_runnables();
+        self.systems.extend(systems.map(|system| (stage, system)));
+        self
+    }
+
+    /// As [`add_systems`](Self::add_systems), for one function of the world alone.
     pub fn add_system(
         &mut self,
         stage: Stage,
@@ -101,20 +142,19 @@ impl App {
         self
     }
 
-    /// Adds flags to every command that runs the stages. Read them with [`World::flags`].
+    /// Adds flags to every command that runs the stages. Systems read them as the resource `F`.
     pub fn add_flags<F: clap::Args + 'static>(&mut self) -> &mut Self {
-        self.flags.push((None, TypeId::of::<F>(), F::augment_args));
+        self.flags.push((None, FlagSet::of::<F>()));
         self
     }
 
     /// Adds flags to one command that runs the stages.
     pub fn add_flags_to<F: clap::Args + 'static>(&mut self, command: &str) -> &mut Self {
-        self.flags
-            .push((Some(command.into()), TypeId::of::<F>(), F::augment_args));
+        self.flags.push((Some(command.into()), FlagSet::of::<F>()));
         self
     }
 
-    /// Adds a subcommand that runs the stages. Systems tell it by [`World::command`].
+    /// Adds a subcommand that runs the stages. Systems tell it by [`ecs::in_command`].
     pub fn add_run_command(&mut self, name: &'static str, about: &'static str) -> &mut Self {
         self.commands.push((Command::new(name).about(about), None));
         self
@@ -139,6 +179,12 @@ impl App {
         self
     }
 
+    /// Adds a line to the examples in `--help`.
+    pub(crate) fn add_example(&mut self, line: &str) -> &mut Self {
+        self.examples.push(line.into());
+        self
+    }
+
     /// Runs the process's command line. Call it early in `main`: a worker starts there too.
     pub fn run(&mut self) -> ExitCode {
         self.dispatch(std::env::args_os().collect(), true).into()
@@ -156,22 +202,47 @@ impl App {
         self.dispatch(args.into_iter().map(Into::into).collect(), false)
     }
 
-    fn flags_of(&self, command: &str) -> impl Iterator<Item = (TypeId, AddFlags)> {
+    /// Each set once, however often it was added.
+    fn flags_of(&self, command: &str) -> Vec<FlagSet> {
         let added = self
             .flags
             .iter()
-            .filter(move |(only, ..)| only.as_ref().is_none_or(|only| only == command));
-        let own = (
-            TypeId::of::<runner::Flags>(),
-            <runner::Flags as clap::Args>::augment_args as AddFlags,
-        );
-        added.map(|&(_, flags, add)| (flags, add)).chain([own])
+            .filter(|(only, _)| only.as_ref().is_none_or(|only| only == command))
+            .map(|(_, set)| *set);
+        let mut seen = HashSet::new();
+        added
+            .chain([FlagSet::of::<runner::Flags>()])
+            .filter(|set| seen.insert(set.id))
+            .collect()
+    }
+
+    fn after_help(&self) -> String {
+        if self.examples.is_empty() {
+            return EXIT_STATUS_HELP.into();
+        }
+        let examples = self.examples.join("\n  ");
+        format!("Examples:\n  {examples}\n\n{EXIT_STATUS_HELP}")
+    }
+
+    fn run_stages(
+        &mut self,
+        command: &str,
+        matches: &ArgMatches,
+        worker_args: Option<&[OsString]>,
+    ) -> Result<u8> {
+        let flag_sets = self.flags_of(command);
+        let flag_types = flag_sets.iter().map(|set| set.id).collect();
+        let mut world = World::new(command, matches.clone(), flag_types);
+        for set in flag_sets {
+            (set.insert_as_resource)(&mut world)?;
+        }
+        runner::run(&mut self.systems, world, worker_args)
     }
 
     fn with_run_flags(&self, name: &str, command: Command) -> Command {
         let about = command.get_about().cloned().unwrap_or_default();
-        let command = self.flags_of(name).fold(command, |command, (_, add)| {
-            add(command.next_help_heading(None))
+        let command = self.flags_of(name).iter().fold(command, |command, set| {
+            (set.add_to_command)(command.next_help_heading(None))
         });
         command
             .about(about)
@@ -180,6 +251,11 @@ impl App {
     }
 
     fn dispatch(&mut self, args: Vec<OsString>, may_use_workers: bool) -> u8 {
+        if !self.mistakes.is_empty() {
+            let error = crate::Error::usage(self.mistakes.join("; "));
+            terminal::remark("error", &error);
+            return error.exit_status();
+        }
         let root = Command::new("tokenspeed-bench")
             .about("Find, verify and time kernels")
             .version(env!("CARGO_PKG_VERSION"));
@@ -194,7 +270,10 @@ impl App {
             .with_run_flags(Self::DEFAULT_COMMAND, root)
             .subcommands(subcommands)
             .args_conflicts_with_subcommands(true);
-        let matches = match root.after_help(EXAMPLES).try_get_matches_from(&args) {
+        let matches = match root
+            .after_help(self.after_help())
+            .try_get_matches_from(&args)
+        {
             Ok(matches) => matches,
             Err(error) => {
                 let _ = error.print();
@@ -210,14 +289,7 @@ impl App {
             .find(|(command, _)| command.get_name() == name)
         {
             Some((_, Some(handler))) => handler(matches).map(|()| 0),
-            _ => {
-                let world = World::new(
-                    name,
-                    matches.clone(),
-                    self.flags_of(name).map(|(flags, _)| flags).collect(),
-                );
-                runner::run(&mut self.systems, world, may_use_workers.then_some(&args))
-            }
+            _ => self.run_stages(name, matches, may_use_workers.then_some(&args)),
         };
         outcome.unwrap_or_else(|error| {
             terminal::remark("error", &error);

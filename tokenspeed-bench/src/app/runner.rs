@@ -4,6 +4,7 @@ use std::{ffi::OsString, time::Duration};
 
 use super::{
     InProcess, ReservedStdout, Stage, Status, System, World,
+    components::checking_reads,
     interrupt::{self, INTERRUPTED},
     supervisor::Supervisor,
     task::Parcel,
@@ -31,11 +32,15 @@ pub struct Flags {
 
 type Systems = [(Stage, System)];
 
+fn run_system(system: &mut System, world: &mut World) -> Result<()> {
+    checking_reads(|| catch(|| system(world)))
+}
+
 fn run_stage(systems: &mut Systems, stage: Stage, world: &mut World) -> Result<()> {
     systems
         .iter_mut()
         .filter(|(own, _)| *own == stage)
-        .try_for_each(|(_, system)| catch(|| system(world)))
+        .try_for_each(|(_, system)| run_system(system, world))
 }
 
 fn run_task(systems: &mut Systems, world: &mut World) -> Result<()> {
@@ -43,7 +48,7 @@ fn run_task(systems: &mut Systems, world: &mut World) -> Result<()> {
     let outcome = stages
         .into_iter()
         .try_for_each(|stage| run_stage(systems, stage, world));
-    world.drop_task_resources();
+    world.end_task();
     // Without a worker to replace, the rest of the task was cut short.
     let cut_short = world
         .fault
@@ -85,7 +90,7 @@ pub fn run(systems: &mut Systems, mut world: World, args: Option<&[OsString]>) -
         .iter_mut()
         .filter(|(stage, _)| *stage == Stage::Finish)
     {
-        errors.extend(catch(|| system(&mut world)).err());
+        errors.extend(run_system(system, &mut world).err());
     }
     for error in &errors {
         terminal::remark("error", error);

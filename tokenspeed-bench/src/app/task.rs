@@ -1,32 +1,10 @@
 //! The things that a run works on.
 
-use std::{any::type_name, collections::BTreeMap};
-
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize};
 use tokenspeed_kernel::{Device, DeviceInfo, Kernel, OpTable, Operands, Problem};
 
+use super::Components;
 use crate::{Error, Result};
-
-/// At most one value per type. Values are kept serialised, so that they pass between processes with
-/// no registration.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Components(BTreeMap<String, Vec<u8>>);
-
-impl Components {
-    /// Stores a copy of `value`, in place of an earlier one of its type.
-    pub fn insert<T: Serialize>(&mut self, value: &T) -> Result<()> {
-        let bytes = rmp_serde::to_vec_named(value).map_err(|error| {
-            Error::failure(format!("cannot store a {}: {error}", type_name::<T>()))
-        })?;
-        self.0.insert(type_name::<T>().into(), bytes);
-        Ok(())
-    }
-
-    /// A copy of the value of type `T`.
-    pub fn get<T: DeserializeOwned>(&self) -> Option<T> {
-        rmp_serde::from_slice(self.0.get(type_name::<T>())?).ok()
-    }
-}
 
 /// Whether a case is still in the run.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

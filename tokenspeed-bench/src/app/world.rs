@@ -2,7 +2,7 @@
 
 use std::{
     any::{Any, TypeId, type_name},
-    collections::HashMap,
+    collections::HashSet,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc,
@@ -15,6 +15,8 @@ use tokenspeed_kernel::{Device, DeviceInfo};
 
 use super::{
     Status, Task,
+    ecs::Queue,
+    resources::{Resources, missing},
     worker::{Event, Uplink},
 };
 use crate::{Error, Result, gpu};
@@ -33,9 +35,12 @@ pub struct World {
     command: String,
     matches: ArgMatches,
     flag_types: Vec<TypeId>,
-    resources: HashMap<TypeId, Box<dyn Any>>,
+    pub(super) resources: Resources,
     /// Dropped before the next task, which frees its memory.
     task_resources: Vec<TypeId>,
+    /// The cases of the current task that have come through an attempt.
+    have_run: HashSet<usize>,
+    pub(super) queue: Queue,
     pub(super) current: Option<usize>,
     pub(super) uplink: Option<Uplink>,
     pub(super) interrupted: Arc<AtomicBool>,
@@ -50,8 +55,10 @@ impl World {
             command: command.into(),
             matches,
             flag_types,
-            resources: HashMap::new(),
+            resources: Resources::default(),
             task_resources: Vec::new(),
+            have_run: HashSet::new(),
+            queue: Queue::default(),
             current: None,
             uplink: None,
             interrupted: Arc::default(),
@@ -83,7 +90,7 @@ impl World {
 
     /// Stores the one resource of type `T`.
     pub fn insert<T: Any>(&mut self, resource: T) {
-        self.resources.insert(TypeId::of::<T>(), Box::new(resource));
+        self.resources.insert(resource);
     }
 
     /// Stores a resource until the current task ends.
@@ -94,18 +101,12 @@ impl World {
 
     /// The resource of type `T`.
     pub fn get<T: Any>(&self) -> Result<&T> {
-        self.resources
-            .get(&TypeId::of::<T>())
-            .and_then(|resource| resource.downcast_ref())
-            .ok_or_else(missing::<T>)
+        self.resources.get()
     }
 
     /// The resource of type `T`, to change.
     pub fn get_mut<T: Any>(&mut self) -> Result<&mut T> {
-        self.resources
-            .get_mut(&TypeId::of::<T>())
-            .and_then(|resource| resource.downcast_mut())
-            .ok_or_else(missing::<T>)
+        self.resources.get_mut()
     }
 
     /// Takes a resource out while `work` runs, so that it can have both.
@@ -113,21 +114,15 @@ impl World {
         &mut self,
         work: impl FnOnce(&mut Self, &mut T) -> Result<R>,
     ) -> Result<R> {
-        let mut resource = self
-            .resources
-            .remove(&TypeId::of::<T>())
-            .ok_or_else(missing::<T>)?;
-        let outcome = resource
-            .downcast_mut()
-            .ok_or_else(missing::<T>)
-            .and_then(|resource| work(self, resource));
-        self.resources.insert(TypeId::of::<T>(), resource);
+        let mut resource = self.resources.take()?.ok_or_else(missing::<T>)?;
+        let outcome = catch(|| work(self, &mut resource));
+        self.insert(resource);
         outcome
     }
 
     /// The device that the [`DeviceInfo`] resource names, opened on first use.
     pub fn device(&mut self) -> Result<Device> {
-        if self.get::<Device>().is_err() {
+        if !self.resources.contains::<Device>() {
             let device = Device::open(self.get::<DeviceInfo>()?.id)?;
             self.insert(device);
         }
@@ -169,10 +164,13 @@ impl World {
             .and_then(|device| gpu::wait_for_all(device).err())
             .map(|error| error.to_string());
         let status = match (&self.fault, outcome) {
-            (None, Ok(value)) => Ok(value),
+            (None, Ok(value)) => {
+                self.have_run.insert(case);
+                Ok(value)
+            }
             (Some(fault), _) => Err(Status::Failed(format!("faulted the GPU: {fault}"))),
             (None, Err(Error::Kernel(tokenspeed_kernel::Error::Unsupported(reason)))) => {
-                Err(match self.has_run(case) {
+                Err(match self.have_run.contains(&case) {
                     true => Status::Failed(format!(
                         "refused a problem that it had run before: {reason}"
                     )),
@@ -199,15 +197,6 @@ impl World {
         is_active && self.fault.is_none() && !self.is_interrupted()
     }
 
-    fn has_run(&self, case: usize) -> bool {
-        self.task().is_ok_and(|task| {
-            task.cases[case]
-                .components
-                .get::<crate::Verdict>()
-                .is_some()
-        })
-    }
-
     /// Inside a long [`attempt`](Self::attempt), says that the kernel has returned, which restarts
     /// the time limit.
     pub fn heartbeat(&mut self) {
@@ -223,10 +212,11 @@ impl World {
         self.uplink.iter_mut().for_each(|uplink| uplink.send(event));
     }
 
-    pub(super) fn drop_task_resources(&mut self) {
-        self.task_resources
-            .drain(..)
-            .for_each(|resource| drop(self.resources.remove(&resource)));
+    pub(super) fn end_task(&mut self) {
+        self.have_run.clear();
+        for resource in self.task_resources.drain(..) {
+            self.resources.remove(resource);
+        }
     }
 }
 
@@ -242,13 +232,6 @@ pub(super) fn catch<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
             message.unwrap_or("with no message")
         )))
     })
-}
-
-fn missing<T>() -> Error {
-    Error::failure(format!(
-        "no plugin has inserted the resource {} in this process",
-        type_name::<T>()
-    ))
 }
 
 fn no_task() -> Error {

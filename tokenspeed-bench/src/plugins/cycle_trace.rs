@@ -2,13 +2,20 @@
 
 use std::path::PathBuf;
 
-use tokenspeed_kernel::megakernel::{Trace, mega_kernel_profile};
+use tokenspeed_kernel::{
+    Device,
+    megakernel::{Trace, mega_kernel_profile},
+};
 
 use super::{
     files::{claim_output, own_path, with_shard},
     shard,
 };
-use crate::{App, Error, Result, Stage, Workbench, World, gpu, terminal};
+use crate::{
+    App, Case, Error, Result, Stage, Workbench, World,
+    ecs::{Active, Entity, IntoSystems, Query, Res, ResMut},
+    gpu, terminal,
+};
 
 #[derive(clap::Args)]
 #[group(id = "cycle-trace")]
@@ -21,49 +28,44 @@ struct Flags {
 
 /// Traces each case after it was timed, and writes all traces as one.
 pub fn cycle_trace(app: &mut App) {
+    let is_wanted = |flags: Res<Flags>| flags.cycle_trace.is_some();
     app.add_flags::<Flags>()
-        .add_system(Stage::Plan, |world: &mut World| {
-            world
-                .flags::<Flags>()?
-                .cycle_trace
-                .map_or(Ok(()), |path| claim_output(world, own_path(world, &path)))
-        });
-    app.add_system(Stage::Measure, trace_cases)
-        .add_system(Stage::Finish, write);
+        .add_example("tokenspeed-bench --op mlp.decode --cycle-trace t.json && tokenspeed-bench summary t.json")
+        .add_systems(Stage::Plan, claim_path)
+        .add_systems(Stage::Measure, trace_cases.run_if(is_wanted))
+        .add_systems(Stage::Finish, write);
 }
 
-fn trace_cases(world: &mut World) -> Result<()> {
-    if world.flags::<Flags>()?.cycle_trace.is_none() {
-        return Ok(());
-    }
-    let device = world.device()?;
-    for case in world.task()?.active_cases() {
-        world.attempt(case, |world| {
-            let (call, workbench) = (
-                world.task()?.cases[case].caller(&device),
-                world.get_mut::<Workbench>()?,
-            );
+fn claim_path(world: &mut World, flags: Res<Flags>) -> Result<()> {
+    let path = flags.cycle_trace.as_ref();
+    path.map_or(Ok(()), |path| claim_output(world, own_path(world, path)))
+}
+
+fn trace_cases(
+    world: &mut World,
+    device: Device,
+    mut workbench: ResMut<Workbench>,
+    cases: Query<(Entity, &Case), Active>,
+) {
+    for (entity, case) in &cases {
+        let call = case.caller(&device);
+        world.attempt_on(entity, |world| {
             let finished = mega_kernel_profile().run(|_| call(workbench.operands()))?;
             gpu::wait_for_all(&device)?;
-            finished.trace().map_or(Ok(()), |trace| {
-                world.task_mut()?.cases[case].components.insert(trace)
-            })
+            let trace = finished.trace();
+            trace.map_or(Ok(()), |trace| world.insert_component(entity, trace))
         });
     }
-    Ok(())
 }
 
-fn write(world: &mut World) -> Result<()> {
-    let Some(path) = world.flags::<Flags>()?.cycle_trace else {
+fn write(world: &mut World, flags: Res<Flags>, traces: Query<&Trace>) -> Result<()> {
+    let Some(path) = &flags.cycle_trace else {
         return Ok(());
     };
     let mut all = Trace::default();
-    world
-        .tasks
-        .iter()
-        .flat_map(|task| &task.cases)
-        .filter_map(|case| case.components.get())
-        .for_each(|trace| all.append(trace));
+    for trace in &traces {
+        all.append(trace.clone());
+    }
     if all.invocations().is_empty() && !shard::is_idle(world) {
         return Err(Error::failure(
             "--cycle-trace: no kernel that ran records its workers; try --op mlp.decode",
@@ -72,7 +74,7 @@ fn write(world: &mut World) -> Result<()> {
     all.warnings()
         .iter()
         .for_each(|warning| terminal::remark("warning", warning));
-    all.export_chrome_trace(with_shard(world, &path))?;
-    terminal::remark("cycle trace", own_path(world, &path).display());
+    all.export_chrome_trace(with_shard(world, path))?;
+    terminal::remark("cycle trace", own_path(world, path).display());
     Ok(())
 }

@@ -2,7 +2,10 @@
 
 use tokenspeed_kernel::{DeviceId, DeviceInfo, Rank, cuda};
 
-use crate::{App, Error, Result, Stage, World};
+use crate::{
+    App, Error, Result, Stage,
+    ecs::{Commands, Res},
+};
 
 #[derive(clap::Args)]
 #[group(id = "device-choice")]
@@ -37,9 +40,10 @@ impl Flags {
 /// Inserts the [`DeviceInfo`] of the chosen device.
 pub fn device(app: &mut App) {
     app.add_flags::<Flags>()
-        .add_system(Stage::Startup, |world: &mut World| {
-            let info = world.flags::<Flags>()?.query(None)?;
-            world.insert(info);
-            Ok(())
-        });
+        .add_systems(Stage::Startup, choose_device);
+}
+
+fn choose_device(flags: Res<Flags>, mut commands: Commands) -> Result<()> {
+    commands.insert_resource(flags.query(None)?);
+    Ok(())
 }

@@ -1,49 +1,50 @@
 //! Ending with the status that the results deserve.
 
-use super::{Results, shard};
-use crate::{App, Error, Outcome, Stage, World};
+use super::{REPLAY, Results, plan, results, shard};
+use crate::{App, Error, Outcome, Result, Stage, World, ecs::Res};
 
 /// Fails the run if a kernel was wrong or failed, or if none could run.
 pub fn exit_status(app: &mut App) {
-    app.add_system(Stage::Finish, |world: &mut World| {
-        let results = Results::of(world)?;
-        let count = |outcome| {
-            results
-                .iter()
-                .filter(|result| result.outcome == outcome)
-                .count()
-        };
-        let (wrong, failed, ran) = (
-            count(Outcome::Wrong),
-            count(Outcome::Error),
-            results.len() - count(Outcome::Skipped),
-        );
-        let may_be_empty =
-            world.command() == super::REPLAY || shard::is_idle(world) || world.is_interrupted();
-        let named = world
-            .flags::<super::plan::Flags>()
-            .ok()
-            .and_then(|flags| flags.kernel_name);
-        let named_ran = |name: &String| {
-            results
-                .iter()
-                .any(|result| result.kernel == *name && result.outcome != Outcome::Skipped)
-        };
-        match results
-            .iter()
-            .filter(|result| named.as_ref().is_none_or(|name| result.kernel == *name))
-            .find_map(|result| result.reason.as_ref())
-        {
-            _ if wrong + failed > 0 => Err(Error::failure(format!(
-                "of {ran} cases, {wrong} gave a wrong result and {failed} failed to run"
-            ))),
-            _ if may_be_empty || (ran > 0 && named.iter().all(named_ran)) => Ok(()),
-            reason => Err(Error::failure(format!(
-                "nothing matches: every case was skipped{}",
-                reason
-                    .map(|reason| format!(" ({reason})"))
-                    .unwrap_or_default()
-            ))),
-        }
-    });
+    app.add_plugins(results)
+        .add_systems(Stage::Finish, (check_all_right, check_some_ran));
+}
+
+fn check_all_right(results: Res<Results>) -> Result<()> {
+    let count = |outcome| {
+        let outcomes = results.0.iter().map(|result| result.outcome);
+        outcomes.filter(|own| *own == outcome).count()
+    };
+    let wrong = count(Outcome::Wrong);
+    let failed = count(Outcome::Error);
+    let ran = results.0.len() - count(Outcome::Skipped);
+    if wrong + failed == 0 {
+        return Ok(());
+    }
+    Err(Error::failure(format!(
+        "of {ran} cases, {wrong} gave a wrong result and {failed} failed to run"
+    )))
+}
+
+fn check_some_ran(
+    world: &mut World,
+    results: Res<Results>,
+    plan: Option<Res<plan::Flags>>,
+) -> Result<()> {
+    let may_be_empty = world.command() == REPLAY || shard::is_idle(world) || world.is_interrupted();
+    let named = plan.as_ref().and_then(|plan| plan.kernel_name.as_ref());
+    let mut wanted = results
+        .0
+        .iter()
+        .filter(|result| named.is_none_or(|name| result.kernel == *name));
+    let some_ran = wanted
+        .clone()
+        .any(|result| result.outcome != Outcome::Skipped);
+    if may_be_empty || some_ran {
+        return Ok(());
+    }
+    let reason = wanted.find_map(|result| result.reason.as_ref());
+    let why = reason.map_or(String::new(), |reason| format!(" ({reason})"));
+    Err(Error::failure(format!(
+        "nothing matches: every case was skipped{why}"
+    )))
 }

@@ -4,9 +4,10 @@ use std::path::{Path, PathBuf};
 
 use tokenspeed_kernel::{Rank, output::path_for_rank};
 
-use super::{Results, shard::Shard};
+use super::{Results, VERIFY, results, shard::Shard};
 use crate::{
-    App, Result, Stage, World,
+    App, Error, Result, Stage, World,
+    ecs::Res,
     files::{self, export, save::Save},
     terminal,
 };
@@ -60,37 +61,40 @@ pub(super) fn own_path(world: &World, path: &Path) -> PathBuf {
     )
 }
 
-fn own_paths(world: &World) -> Result<[Option<PathBuf>; 2]> {
-    let Flags { save, export } = world.flags()?;
-    Ok([save, export].map(|path| path.map(|path| own_path(world, &path))))
-}
-
 /// Checks the output paths before the run, and writes them after it.
 pub fn result_files(app: &mut App) {
-    app.add_flags::<Flags>()
-        .add_system(Stage::Plan, |world: &mut World| {
-            if world.command() == super::VERIFY && world.flags::<Flags>()?.export.is_some() {
-                return Err(crate::Error::usage(
-                    "an export needs times, which verify does not take; use --save",
-                ));
-            }
-            own_paths(world)?
-                .into_iter()
-                .flatten()
-                .try_for_each(|path| claim_output(world, path))
-        });
-    app.add_system(Stage::Finish, |world: &mut World| {
-        let (results, [save, export]) = (Results::of(world)?, own_paths(world)?);
-        if results.is_empty() && world.is_interrupted() {
-            // An earlier run's file is worth more than an empty one.
-            return Ok(());
-        }
-        let saved = save.map_or(Ok(()), |path| files::write_json(&path, &Save::of(results)));
-        let exported = export.map_or(Ok(()), |path| {
-            files::write_json(&path, &export::of(results))
-        });
-        saved.and(exported).inspect_err(|_| rescue(results))
+    app.add_plugins(results)
+        .add_flags::<Flags>()
+        .add_example(
+            "tokenspeed-bench --save new.json && tokenspeed-bench compare old.json new.json",
+        )
+        .add_systems(Stage::Plan, claim_paths)
+        .add_systems(Stage::Finish, write);
+}
+
+fn claim_paths(world: &mut World, flags: Res<Flags>) -> Result<()> {
+    if world.command() == VERIFY && flags.export.is_some() {
+        return Err(Error::usage(
+            "an export needs times, which verify does not take; use --save",
+        ));
+    }
+    let mut paths = flags.save.iter().chain(&flags.export);
+    paths.try_for_each(|path| claim_output(world, own_path(world, path)))
+}
+
+fn write(world: &mut World, flags: Res<Flags>, results: Res<Results>) -> Result<()> {
+    let results = results.0.as_slice();
+    if results.is_empty() && world.is_interrupted() {
+        // An earlier run's file is worth more than an empty one.
+        return Ok(());
+    }
+    let saved = flags.save.as_ref().map_or(Ok(()), |path| {
+        files::write_json(&own_path(world, path), &Save::of(results))
     });
+    let exported = flags.export.as_ref().map_or(Ok(()), |path| {
+        files::write_json(&own_path(world, path), &export::of(results))
+    });
+    saved.and(exported).inspect_err(|_| rescue(results))
 }
 
 /// The disk filled up or went away during the run.

@@ -14,6 +14,7 @@ mod plan;
 mod profile;
 mod replay;
 mod report;
+mod results;
 mod roofline;
 mod shard;
 mod summary;
@@ -33,62 +34,95 @@ pub use self::{
     inputs::inputs,
     list::list,
     merge::merge,
-    plan::plan,
+    plan::{plan, plan_for},
     profile::profile,
     replay::replay,
     report::report,
+    results::{Results, results},
     roofline::roofline,
     shard::shard,
     summary::summary,
     tables::tables,
-    timing::timing,
+    timing::{timing, timing_for},
     tune::tune,
     verify::{recheck, verify},
 };
-use crate::{App, CaseResult, Plugin, Result, World};
+use crate::{App, Plugin, PluginGroup};
 
-/// Every built-in plugin, in the order that they rely on.
+/// Every built-in plugin, in the order that they rely on. Its methods give an edited list:
+///
+/// ```
+/// use tokenspeed_bench::{App, DefaultPlugins, plugins};
+/// # fn my_tables(_: &mut App) {}
+/// let edited = DefaultPlugins.disable(plugins::roofline).replace(plugins::tables, my_tables);
+/// App::new().add_plugins(edited);
+/// ```
 #[derive(Clone, Copy, Debug, Default)]
 pub struct DefaultPlugins;
 
+impl DefaultPlugins {
+    /// See [`PluginGroup::disable`].
+    pub fn disable(self, plugin: impl Plugin + 'static) -> PluginGroup {
+        default_group().disable(plugin)
+    }
+
+    /// See [`PluginGroup::add_before`].
+    pub fn add_before(
+        self,
+        next: impl Plugin + 'static,
+        plugin: impl Plugin + 'static,
+    ) -> PluginGroup {
+        default_group().add_before(next, plugin)
+    }
+
+    /// See [`PluginGroup::add_after`].
+    pub fn add_after(
+        self,
+        previous: impl Plugin + 'static,
+        plugin: impl Plugin + 'static,
+    ) -> PluginGroup {
+        default_group().add_after(previous, plugin)
+    }
+
+    /// See [`PluginGroup::replace`].
+    pub fn replace(self, old: impl Plugin + 'static, plugin: impl Plugin + 'static) -> PluginGroup {
+        default_group().replace(old, plugin)
+    }
+}
+
 impl Plugin for DefaultPlugins {
     fn build(&self, app: &mut App) {
-        let running = [
-            device,
-            plan,
-            inputs,
-            verify,
-            timing,
-            recheck,
-            roofline,
-            tables,
-            replay,
-            tune,
-            shard,
-            result_files,
-            cycle_trace,
-            profile,
-            exit_status,
-        ];
-        for plugin in running
-            .into_iter()
-            .chain([list, explain, compare, summary, report, merge, doctor])
-        {
-            app.add_plugins(plugin);
-        }
+        app.add_plugins(default_group());
     }
+}
+
+fn default_group() -> PluginGroup {
+    PluginGroup::new()
+        .then(device)
+        .then(plan)
+        .then(inputs)
+        .then(verify)
+        .then(timing)
+        .then(recheck)
+        .then(roofline)
+        .then(results)
+        .then(tables)
+        .then(replay)
+        .then(tune)
+        .then(shard)
+        .then(result_files)
+        .then(cycle_trace)
+        .then(profile)
+        .then(exit_status)
+        .then(list)
+        .then(explain)
+        .then(compare)
+        .then(summary)
+        .then(report)
+        .then(merge)
+        .then(doctor)
 }
 
 const VERIFY: &str = "verify";
 const REPLAY: &str = "replay";
 const TUNE: &str = "tune";
-
-/// The results of the tasks that have been reported so far, which [`tables`] gathers.
-#[derive(Debug, Default)]
-pub struct Results(pub Vec<CaseResult>);
-
-impl Results {
-    fn of(world: &World) -> Result<&[CaseResult]> {
-        Ok(&world.get::<Self>()?.0)
-    }
-}

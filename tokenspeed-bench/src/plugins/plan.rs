@@ -7,7 +7,11 @@ use tokenspeed_kernel::{
 };
 
 use super::VERIFY;
-use crate::{App, Error, Result, Stage, Task, World, files::shapes};
+use crate::{
+    App, Error, Plugin, Result, Stage, Task, World,
+    ecs::{IntoSystems, Res, resource_exists},
+    files::shapes,
+};
 
 /// The fewest default shapes on which `verify` tries each layout or index dtype.
 const SHAPES_PER_STORAGE_OPTION: usize = 2;
@@ -64,15 +68,25 @@ impl ConfigFlags {
 
 /// Plans the tasks of a plain run and of `verify`.
 pub fn plan(app: &mut App) {
-    app.add_flags_to::<Flags>(App::DEFAULT_COMMAND)
-        .add_flags_to::<Flags>(VERIFY)
-        .add_flags::<ConfigFlags>();
-    app.add_system(Stage::Plan, |world: &mut World| {
-        if ![App::DEFAULT_COMMAND, VERIFY].contains(&world.command()) {
-            return Ok(());
-        }
-        add_tasks(world, world.flags()?, world.flags::<ConfigFlags>()?.sweep())
-    });
+    let plan_tasks = |world: &mut World, configs: Res<ConfigFlags>| {
+        add_tasks(world, world.flags()?, configs.sweep())
+    };
+    app.add_plugins(plan_for(App::DEFAULT_COMMAND))
+        .add_plugins(plan_for(VERIFY))
+        .add_flags::<ConfigFlags>()
+        .add_example(
+            "tokenspeed-bench                                   every kernel, on default shapes",
+        )
+        .add_example("tokenspeed-bench --op gemm.mm --dtype fp8 --shapes M=16,N=4096,K=4096")
+        .add_systems(Stage::Plan, plan_tasks.run_if(resource_exists::<Flags>));
+}
+
+/// Has [`plan`] plan the tasks of your [run command](App::add_run_command), which gets `--op`,
+/// `--dtype` and `--shapes`.
+pub fn plan_for(command: &'static str) -> impl Plugin {
+    move |app: &mut App| {
+        app.add_flags_to::<Flags>(command);
+    }
 }
 
 pub(super) fn add_tasks(world: &mut World, flags: Flags, sweep: Sweep) -> Result<()> {

@@ -9,7 +9,11 @@ use tokenspeed_kernel::{
 };
 
 use super::files::{InputFiles, claim_output};
-use crate::{App, Error, InProcess, Result, Stage, World, files, terminal};
+use crate::{
+    App, Error, InProcess, Result, Stage, World,
+    ecs::{IntoSystems, Res, resource_exists},
+    files, terminal,
+};
 
 #[derive(clap::Args)]
 #[group(id = "profiling")]
@@ -43,39 +47,59 @@ struct Flags {
     enable_nvtx: bool,
 }
 
+/// The resource of a run whose flags ask for a profile.
+struct Request(ProfilingConfig);
+
 /// Profiles the run if a flag asks for it. One that the environment asks for also stays in one process.
 pub fn profile(app: &mut App) {
+    let is_requested = resource_exists::<Request>;
     app.add_flags::<Flags>()
-        .add_system(Stage::Startup, |world: &mut World| {
-            if world.flags::<Flags>()?.enable_nvtx {
-                set_nvtx_enabled(true);
-            }
-            config(world).map(drop)
-        });
-    // After every other check, so that a mistyped flag does not replace an earlier profile with an empty one.
-    app.add_system(Stage::Plan, |world: &mut World| {
-        claim_files_of_variables(world)?;
-        let config = config(world)?;
-        if config.is_some() || ProfilingState::get().active() || ShapeCapture::get().enabled() {
-            world.insert(InProcess);
-        }
-        let Some(config) = config else { return Ok(()) };
-        if ProfilingState::get().active() {
-            return Err(Error::usage(
-                "a profile is already running; unset TOKENSPEED_KERNEL_PROFILE to use --proton",
-            ));
-        }
-        claim_output(world, profile_file(&config))?;
-        start_profiling(config)
-            .map(drop)
-            .map_err(|error| Error::usage(format!("cannot profile: {error}")))
-    });
-    app.add_system(Stage::Finish, |world: &mut World| {
-        if config(world)?.is_some() {
-            stop_profiling()?.inspect(|path| terminal::remark("profile", path.display()));
-        }
-        Ok(())
-    });
+        .add_systems(Stage::Startup, read_flags)
+        // After every other check, so that a mistyped flag does not replace an earlier profile.
+        .add_systems(
+            Stage::Plan,
+            (
+                claim_files_of_variables,
+                start.run_if(is_requested),
+                stay_in_process,
+            ),
+        )
+        .add_systems(Stage::Finish, stop.run_if(is_requested));
+}
+
+fn read_flags(world: &mut World, flags: Res<Flags>, device: Res<DeviceInfo>) {
+    if flags.enable_nvtx {
+        set_nvtx_enabled(true);
+    }
+    if let Some(output) = flags.output(world) {
+        world.insert(Request(flags.config(output, &device)));
+    }
+}
+
+fn start(world: &mut World, request: Res<Request>) -> Result<()> {
+    if ProfilingState::get().active() {
+        return Err(Error::usage(
+            "a profile is already running; unset TOKENSPEED_KERNEL_PROFILE to use --proton",
+        ));
+    }
+    claim_output(world, profile_file(&request.0))?;
+    start_profiling(request.0.clone())
+        .map_err(|error| Error::usage(format!("cannot profile: {error}")))?;
+    Ok(())
+}
+
+/// A profile or a capture sees only the calls of its own process.
+fn stay_in_process(world: &mut World, request: Option<Res<Request>>) {
+    if request.is_some() || ProfilingState::get().active() || ShapeCapture::get().enabled() {
+        world.insert(InProcess);
+    }
+}
+
+fn stop() -> Result<()> {
+    if let Some(path) = stop_profiling()? {
+        terminal::remark("profile", path.display());
+    }
+    Ok(())
 }
 
 /// Variables that were exported for a workload reach the bench too.
@@ -95,43 +119,37 @@ fn claim_files_of_variables(world: &mut World) -> Result<()> {
     Ok(())
 }
 
-fn config(world: &World) -> Result<Option<ProfilingConfig>> {
-    let flags = world.flags::<Flags>()?;
-    let Flags {
-        proton_data: data,
-        proton_backend: backend,
-        proton_mode: mode,
-        proton_hook: hook,
-        proton_output_format: format,
-        ..
-    } = flags;
-    let is_tuned =
-        data.is_some() || backend.is_some() || mode.is_some() || hook.is_some() || format.is_some();
-    let output = match flags.proton_output {
-        Some(output) => super::files::with_shard(world, &output),
-        None if flags.proton => {
-            let chosen = world
-                .flags::<super::plan::Flags>()
-                .ok()
-                .and_then(|plan| plan.kernel_name.or(plan.problems.op));
-            format!(
-                "bench_{}",
-                chosen.unwrap_or("all".into()).replace(['.', '/'], "_")
-            )
-            .into()
+impl Flags {
+    /// `None` if no flag asks for a profile.
+    fn output(&self, world: &World) -> Option<PathBuf> {
+        if let Some(output) = &self.proton_output {
+            return Some(super::files::with_shard(world, output));
         }
-        None if is_tuned => ProfilingConfig::default().output,
-        None => return Ok(None),
-    };
-    let by_device = if world.get::<DeviceInfo>()?.id.is_cuda() {
-        Backend::Cupti
-    } else {
-        Backend::Host
-    };
-    let mut config = ProfilingConfig::new(output)
-        .data(data.unwrap_or(Data::Trace))
-        .backend(backend.unwrap_or(by_device))
-        .hook(hook.unwrap_or(Hook::Triton));
-    (config.mode, config.output_format) = (mode, format);
-    Ok(Some(config))
+        if self.proton {
+            let plan = world.flags::<super::plan::Flags>().ok();
+            let chosen = plan.and_then(|plan| plan.kernel_name.or(plan.problems.op));
+            let name = chosen.unwrap_or("all".into()).replace(['.', '/'], "_");
+            return Some(format!("bench_{name}").into());
+        }
+        let is_tuned = self.proton_data.is_some()
+            || self.proton_backend.is_some()
+            || self.proton_mode.is_some()
+            || self.proton_hook.is_some()
+            || self.proton_output_format.is_some();
+        is_tuned.then(|| ProfilingConfig::default().output)
+    }
+
+    fn config(&self, output: PathBuf, device: &DeviceInfo) -> ProfilingConfig {
+        let by_device = match device.id.is_cuda() {
+            true => Backend::Cupti,
+            false => Backend::Host,
+        };
+        let mut config = ProfilingConfig::new(output)
+            .data(self.proton_data.unwrap_or(Data::Trace))
+            .backend(self.proton_backend.unwrap_or(by_device))
+            .hook(self.proton_hook.unwrap_or(Hook::Triton));
+        config.mode = self.proton_mode;
+        config.output_format = self.proton_output_format;
+        config
+    }
 }

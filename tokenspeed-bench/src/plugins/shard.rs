@@ -2,7 +2,11 @@
 
 use tokenspeed_kernel::{DeviceInfo, Rank, cuda};
 
-use crate::{App, Error, Result, Stage, World, terminal};
+use crate::{
+    App, Error, Result, Stage, Task, World,
+    ecs::{Commands, Entity, IntoSystems, Query, Res, ResMut, resource_exists},
+    terminal,
+};
 
 #[derive(clap::Args)]
 #[group(id = "sharding")]
@@ -28,27 +32,30 @@ pub(super) fn is_idle(world: &World) -> bool {
 /// Keeps this process's share of the tasks, and takes its local rank's GPU.
 pub fn shard(app: &mut App) {
     app.add_flags::<Flags>()
-        .add_system(Stage::Startup, find_share)
-        .add_system(Stage::Plan, |world: &mut World| {
-            let Ok(&Shard { index, count, .. }) = world.get() else {
-                return Ok(());
-            };
-            let planned = std::mem::take(&mut world.tasks);
-            let had_work = planned.iter().any(|task| !task.active_cases().is_empty());
-            world.tasks = planned.into_iter().skip(index).step_by(count).collect();
-            world.get_mut::<Shard>()?.is_idle = had_work
-                && world
-                    .tasks
-                    .iter()
-                    .all(|task| task.active_cases().is_empty());
-            Ok(())
-        });
+        .add_systems(Stage::Startup, find_share)
+        .add_systems(Stage::Plan, keep_share.run_if(resource_exists::<Shard>));
 }
 
-fn find_share(world: &mut World) -> Result<()> {
-    let (Some(shard), rank) = (world.flags::<Flags>()?.shard, Rank::from_env()) else {
+fn keep_share(mut shard: ResMut<Shard>, tasks: Query<(Entity, &Task)>, mut commands: Commands) {
+    let mut run_has_work = false;
+    let mut shard_has_work = false;
+    for (number, (entity, task)) in tasks.iter().enumerate() {
+        let has_work = !task.active_cases().is_empty();
+        run_has_work |= has_work;
+        if number % shard.count == shard.index {
+            shard_has_work |= has_work;
+        } else {
+            commands.entity(entity).despawn();
+        }
+    }
+    shard.is_idle = run_has_work && !shard_has_work;
+}
+
+fn find_share(world: &mut World, flags: Res<Flags>) -> Result<()> {
+    let Some(shard) = &flags.shard else {
         return Ok(());
     };
+    let rank = Rank::from_env();
     let (index, count) = if shard == "auto" {
         let no_launcher = || {
             Error::usage(

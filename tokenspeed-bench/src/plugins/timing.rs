@@ -6,7 +6,12 @@ use tokenspeed_kernel::{Device, DeviceInfo};
 
 use super::{REPLAY, TUNE};
 use crate::{
-    App, Cache, Environment, Error, Result, Stage, Timer, Timing, Verdict, Workbench, World,
+    App, Cache, Case, Clocks, Environment, Error, Plugin, Result, Stage, Task, Timer, Timing,
+    Verdict, Workbench, World,
+    ecs::{
+        Active, Entity, IntoSystems, Local, Query, Res, ResMut, Single, With, in_main_process,
+        resource_exists,
+    },
     flag_values::{percent, positive, seconds},
     gpu::{self, Nvml},
     terminal,
@@ -96,8 +101,9 @@ struct Instruments {
     nvml: Option<Nvml>,
 }
 
-struct Rival {
-    case: usize,
+struct Rival<'a> {
+    entity: Entity,
+    case: &'a Case,
     method: Method,
     timing: Timing,
     spent: Duration,
@@ -105,26 +111,32 @@ struct Rival {
 
 /// Gives each case a [`Timing`], and each task its [`Environment`].
 pub fn timing(app: &mut App) {
-    app.add_flags_to::<Flags>(App::DEFAULT_COMMAND)
-        .add_flags_to::<Flags>(REPLAY)
-        .add_flags_to::<Flags>(TUNE);
-    app.add_system(Stage::Startup, check_timer)
-        .add_system(Stage::Report, warn_of_debug_build())
-        .add_system(Stage::Measure, measure);
-}
-
-fn is_timed(world: &World) -> bool {
-    [App::DEFAULT_COMMAND, REPLAY, TUNE].contains(&world.command())
-}
-
-fn check_timer(world: &mut World) -> Result<()> {
-    if !is_timed(world) || world.is_worker() {
-        return Ok(());
+    for command in [App::DEFAULT_COMMAND, REPLAY, TUNE] {
+        app.add_plugins(timing_for(command));
     }
-    match (
-        world.flags::<Flags>()?.timer(),
-        world.get::<DeviceInfo>()?.id.is_cuda(),
-    ) {
+    let is_timed = resource_exists::<Flags>;
+    app.add_systems(
+        Stage::Startup,
+        check_timer.run_if(is_timed).run_if(in_main_process),
+    );
+    app.add_systems(
+        Stage::Measure,
+        (open_instruments, measure)
+            .run_if(is_timed)
+            .run_if(can_attempt_some),
+    );
+    app.add_systems(Stage::Report, warn_of_debug_build.run_if(is_timed));
+}
+
+/// Has [`timing`] time the cases of your [run command](App::add_run_command), which gets its flags.
+pub fn timing_for(command: &'static str) -> impl Plugin {
+    move |app: &mut App| {
+        app.add_flags_to::<Flags>(command);
+    }
+}
+
+fn check_timer(flags: Res<Flags>, device: Res<DeviceInfo>) -> Result<()> {
+    match (flags.timer(), device.id.is_cuda()) {
         (Timer::Cupti, true) => tokenspeed_kernel::cuda::cupti::check_installed()
             .map_err(|error| Error::usage(format!("--timer cupti: {error}"))),
         (Timer::Auto | Timer::Wall, _) | (_, true) => Ok(()),
@@ -134,61 +146,59 @@ fn check_timer(world: &mut World) -> Result<()> {
     }
 }
 
-/// Says it once, and only if something was timed.
-fn warn_of_debug_build() -> impl FnMut(&mut World) -> Result<()> {
-    let mut is_due = cfg!(debug_assertions);
-    move |world| {
-        if is_timed(world) && std::mem::take(&mut is_due) {
-            terminal::remark(
-                "note",
-                "this is a debug build, in which host code is many times slower; time with --release",
-            );
-        }
-        Ok(())
+fn warn_of_debug_build(mut has_warned: Local<bool>) {
+    if cfg!(debug_assertions) && !*has_warned {
+        terminal::remark(
+            "note",
+            "this is a debug build, in which host code is many times slower; time with --release",
+        );
     }
+    *has_warned = true;
 }
 
-fn measure(world: &mut World) -> Result<()> {
-    if !is_timed(world) || !(0..world.task()?.cases.len()).any(|case| world.can_attempt(case)) {
-        return Ok(());
-    }
-    let (flags, device) = (world.flags::<Flags>()?, world.device()?);
-    if world.get::<Instruments>().is_err() {
+fn can_attempt_some(world: &mut World, cases: Query<Entity>) -> bool {
+    cases.iter().any(|case| world.can_attempt_on(case))
+}
+
+fn open_instruments(world: &mut World, flags: Res<Flags>, device: Device) -> Result<()> {
+    if !resource_exists::<Instruments>(world) {
         world.insert(Instruments {
             stopwatch: Stopwatch::new(&device, flags.timer(), flags.cache)?,
             nvml: Nvml::open(&device),
         });
     }
-    // An export needs the times of wrong kernels too. They go last, since they may spoil the inputs.
-    let task = world.task()?;
-    let is_right = |&case: &usize| {
-        task.cases[case]
-            .components
-            .get::<Verdict>()
-            .is_none_or(|verdict| verdict.passed())
+    Ok(())
+}
+
+fn measure(
+    world: &mut World,
+    flags: Res<Flags>,
+    device: Device,
+    mut instruments: ResMut<Instruments>,
+    mut workbench: ResMut<Workbench>,
+    task: Single<Entity, With<Task>>,
+    cases: Query<(Entity, &Case, Option<&Verdict>), Active>,
+) -> Result<()> {
+    let nvml = instruments.nvml.as_ref();
+    let driver = nvml.and_then(|nvml| nvml.driver.clone());
+    world.insert_component(*task, &Environment::of(device.info(), driver))?;
+
+    let mut race = Race {
+        flags: &flags,
+        device: &device,
+        instruments: &mut instruments,
+        workbench: &mut workbench,
     };
-    let (right, wrong): (Vec<_>, Vec<_>) = task.active_cases().into_iter().partition(is_right);
-    world.with(|world, instruments: &mut Instruments| {
-        let driver = instruments
-            .nvml
-            .as_ref()
-            .and_then(|nvml| nvml.driver.clone());
-        world
-            .task_mut()?
-            .components
-            .insert(&Environment::of(device.info(), driver))?;
-        world.with(|world, workbench: &mut Workbench| {
-            let mut race = Race {
-                flags: &flags,
-                device: &device,
-                instruments,
-                workbench,
-            };
-            [right, wrong]
-                .iter()
-                .try_for_each(|cases| race.run(world, cases))
-        })
-    })
+    // An export needs the times of wrong kernels too. They go last, since they may spoil the inputs.
+    for is_right in [true, false] {
+        let heat: Vec<_> = cases
+            .iter()
+            .filter(|(.., verdict)| verdict.is_none_or(Verdict::passed) == is_right)
+            .map(|(entity, case, _)| (entity, case))
+            .collect();
+        race.run(world, &heat)?;
+    }
+    Ok(())
 }
 
 struct Race<'a> {
@@ -199,14 +209,19 @@ struct Race<'a> {
 }
 
 impl Race<'_> {
-    fn run(&mut self, world: &mut World, cases: &[usize]) -> Result<()> {
-        if !cases.iter().any(|&case| world.can_attempt(case)) {
+    fn run(&mut self, world: &mut World, cases: &[(Entity, &Case)]) -> Result<()> {
+        if !cases
+            .iter()
+            .any(|&(entity, _)| world.can_attempt_on(entity))
+        {
             return Ok(());
         }
         self.workbench.reset()?;
         let mut rivals: Vec<_> = cases
             .iter()
-            .filter_map(|&case| world.attempt(case, |world| self.warm_up(world, case)))
+            .filter_map(|&(entity, case)| {
+                world.attempt_on(entity, |world| self.warm_up(world, entity, case))
+            })
             .collect();
         while !rivals.is_empty() {
             let mut unfinished = Vec::new();
@@ -215,7 +230,9 @@ impl Race<'_> {
                     0 => self.finish(world, rival)?,
                     due => unfinished.extend(
                         world
-                            .attempt(rival.case, |world| self.take_turn(world, &mut rival, due))
+                            .attempt_on(rival.entity, |world| {
+                                self.take_turn(world, &mut rival, due)
+                            })
                             .map(|()| rival),
                     ),
                 }
@@ -228,11 +245,14 @@ impl Race<'_> {
     }
 
     /// There is always one call, which loads modules and allocates scratch memory.
-    fn warm_up(&mut self, world: &mut World, case: usize) -> Result<Rival> {
-        let (call, start) = (
-            world.task()?.cases[case].caller(self.device),
-            Instant::now(),
-        );
+    fn warm_up<'c>(
+        &mut self,
+        world: &mut World,
+        entity: Entity,
+        case: &'c Case,
+    ) -> Result<Rival<'c>> {
+        let call = case.caller(self.device);
+        let start = Instant::now();
         for _ in 0..self.flags.warmup_iters.unwrap_or(WARMUP_CALLS).max(1) {
             call(self.workbench.operands())?;
             gpu::wait_for_all(self.device)?;
@@ -250,6 +270,7 @@ impl Race<'_> {
             samples_us: Vec::new(),
         };
         Ok(Rival {
+            entity,
             case,
             method,
             timing,
@@ -258,19 +279,13 @@ impl Race<'_> {
     }
 
     fn take_turn(&mut self, world: &mut World, rival: &mut Rival, due: usize) -> Result<()> {
-        let (call, start) = (
-            world.task()?.cases[rival.case].caller(self.device),
-            Instant::now(),
-        );
+        let call = rival.case.caller(self.device);
+        let start = Instant::now();
         for _ in 0..due {
-            rival
-                .timing
-                .samples_us
-                .push(self.instruments.stopwatch.sample(
-                    &mut rival.method,
-                    self.workbench.operands(),
-                    &call,
-                )?);
+            let operands = self.workbench.operands();
+            let stopwatch = &mut self.instruments.stopwatch;
+            let sample_us = stopwatch.sample(&mut rival.method, operands, &call)?;
+            rival.timing.samples_us.push(sample_us);
             world.heartbeat();
             if start.elapsed() > self.flags.budget() / 10 {
                 break;
@@ -278,33 +293,20 @@ impl Race<'_> {
         }
         rival.spent += start.elapsed();
         let now = self.instruments.nvml.as_ref().and_then(Nvml::clocks);
-        rival.timing.clocks = rival
-            .timing
-            .clocks
-            .take()
-            .into_iter()
-            .chain(now)
-            .reduce(crate::Clocks::merge);
+        let earlier = rival.timing.clocks.take();
+        rival.timing.clocks = earlier.into_iter().chain(now).reduce(Clocks::merge);
         Ok(())
     }
 
-    fn finish(
-        &self,
-        world: &mut World,
-        Rival {
-            case,
-            method,
-            mut timing,
-            ..
-        }: Rival,
-    ) -> Result<()> {
-        timing.notes = method.notes;
+    fn finish(&self, world: &mut World, rival: Rival) -> Result<()> {
+        let mut timing = rival.timing;
+        timing.notes = rival.method.notes;
         if self.flags.is_too_noisy(&timing) {
             let (noise, count) = (100.0 * timing.noise(), timing.samples_us.len());
             timing.notes.push(format!(
                 "--max-noise was not reached in the time budget: {noise:.2}% after {count} samples"
             ));
         }
-        world.task_mut()?.cases[case].components.insert(&timing)
+        world.insert_component(rival.entity, &timing)
     }
 }

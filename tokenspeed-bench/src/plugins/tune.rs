@@ -7,9 +7,12 @@ use tokenspeed_kernel::{
     selection::{self, Tuned, TuningTable},
 };
 
-use super::{Results, TUNE, plan, replay, shard};
+use super::{TUNE, plan, replay, shard};
 use crate::{
-    App, Error, Outcome, Result, Stage, Task, World, flag_values::positive, stats, terminal,
+    App, CaseResult, Error, Outcome, Result, Stage, Task, World,
+    ecs::{IntoSystems, Query, Res, ResMut, in_command},
+    flag_values::positive,
+    stats, terminal,
 };
 
 /// A candidate that beats selection's own choice by less than this and their samples' noise may only have been lucky.
@@ -40,28 +43,13 @@ pub fn tune(app: &mut App) {
         TUNE,
         "Verify and time every configuration, and write a table of the winners for selection",
     );
-    app.add_flags_to::<Flags>(TUNE);
-    app.add_system(Stage::Startup, |world: &mut World| {
-        // A kernel that calls other ops is measured as it runs with no table.
-        if world.command() == TUNE {
-            selection::set_tuning(None);
-        }
-        Ok(())
-    });
-    app.add_system(Stage::Plan, |world: &mut World| {
-        if world.command() == TUNE {
-            plan_sweep(world)
-        } else {
-            Ok(())
-        }
-    });
-    app.add_system(Stage::Finish, |world: &mut World| {
-        if world.command() == TUNE {
-            write(world)
-        } else {
-            Ok(())
-        }
-    });
+    // A kernel that calls other ops is measured as it runs with no table.
+    let drop_table = || selection::set_tuning(None);
+    app.add_flags_to::<Flags>(TUNE)
+        .add_example("tokenspeed-bench tune shapes.json -o tuning.json   a table of the fastest kernels for them")
+        .add_systems(Stage::Startup, drop_table.run_if(in_command(TUNE)))
+        .add_systems(Stage::Plan, plan_sweep.run_if(in_command(TUNE)))
+        .add_systems(Stage::Finish, write.run_if(in_command(TUNE)));
 }
 
 fn plan_sweep(world: &mut World) -> Result<()> {
@@ -101,7 +89,8 @@ fn plan_sweep(world: &mut World) -> Result<()> {
 }
 
 /// The entry of a task, and its speed over selection's own choice.
-fn winner(task: &Task, results: &[crate::CaseResult], device: &DeviceInfo) -> Option<(Tuned, f64)> {
+fn winner(task: &Task, device: &DeviceInfo) -> Option<(Tuned, f64)> {
+    let results = CaseResult::of_task(task, device);
     let timed = task.cases.iter().filter_map(|case| {
         let result = results
             .iter()
@@ -136,17 +125,20 @@ fn may_be_luck(speedup: f64, [first_noise, second_noise]: [f64; 2]) -> bool {
     speedup < stats::doubt(&[LEAST_GAIN, first_noise, second_noise])
 }
 
-fn write(world: &mut World) -> Result<()> {
-    let (device, mut results, mut winners) =
-        (world.get::<DeviceInfo>()?, Results::of(world)?, Vec::new());
-    for task in &world.tasks {
-        let own = results.split_off(..task.cases.len()).unwrap_or_default();
-        winners.extend(winner(task, own, device));
-    }
+fn write(
+    world: &mut World,
+    device: Res<DeviceInfo>,
+    tasks: Query<&Task>,
+    mut destination: ResMut<Destination>,
+) -> Result<()> {
+    let Destination(table, path) = &mut *destination;
     if shard::is_idle(world) {
-        let Destination(table, path) = world.get()?;
         return Ok(table.write(path)?);
     }
+    let winners: Vec<_> = tasks
+        .iter()
+        .filter_map(|task| winner(task, &device))
+        .collect();
     if winners.is_empty() {
         return Err(Error::failure("no kernel passed, so no table is written"));
     }
@@ -155,7 +147,6 @@ fn write(world: &mut World) -> Result<()> {
         winners.iter().filter(|(_, gain)| *gain > 1.0).count(),
     );
     let mean_gain = (winners.iter().map(|(_, gain)| gain.ln()).sum::<f64>() / count as f64).exp();
-    let Destination(table, path) = world.get_mut()?;
     table.extend(winners.into_iter().map(|(entry, _)| entry));
     table.write(&*path)?;
     terminal::remark(

@@ -11,6 +11,7 @@ mod model;
 mod nvrtc;
 mod nvtx;
 mod outside;
+mod plugins;
 mod profiles;
 mod released_flags;
 mod released_variables;

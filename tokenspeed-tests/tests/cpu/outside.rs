@@ -22,6 +22,11 @@ fn cargo(args: &str) -> Finished {
 
 /// Runs the crate's own binary on the CPU, which must succeed.
 fn run_outside(args: &str) -> Finished {
+    run_outside_target("", args)
+}
+
+/// `target` is empty, or cargo's flags for another program with a space before them.
+fn run_outside_target(target: &str, args: &str) -> Finished {
     static COPY_LOCK_FILE: std::sync::Once = std::sync::Once::new();
     // The workspace's versions, so that what it has built is reused.
     COPY_LOCK_FILE.call_once(|| {
@@ -33,7 +38,7 @@ fn run_outside(args: &str) -> Finished {
         .unwrap();
     });
     cargo(&format!(
-        "run --quiet --manifest-path {OUTSIDE}/Cargo.toml -- {args} --device cpu --dtype fp32"
+        "run --quiet --manifest-path {OUTSIDE}/Cargo.toml{target} -- {args} --device cpu --dtype fp32"
     ))
     .expect(0)
 }
@@ -46,6 +51,16 @@ fn its_own_binary_runs_its_kernel_its_op_and_its_plugin() {
         .says("Op: vector.scale");
     assert_eq!(both.out.matches("PASS").count(), 4);
     both.says("spread of scale: ");
+}
+
+#[test]
+fn its_plugin_can_take_the_place_of_the_tables() {
+    let args = "--bench-iters 3 --shapes n=100";
+    assert!(!run_outside(args).says("PASS").out.contains("spread of"));
+
+    let replaced = run_outside_target(" --example spreads_only", args);
+    assert_eq!(replaced.out.lines().count(), 1);
+    replaced.says("spread of scale: ");
 }
 
 #[test]

@@ -63,10 +63,12 @@ fn the_app_of_the_bench_imports_no_plugin() {
     assert!(bench.parts().contains("app"));
     assert!(bench.parts().contains("plugins"));
 
+    // Verdicts, timings and results belong to plugins too.
+    let below_the_app = ["app", "error", "flag_values", "gpu", "stdio", "terminal"];
     let imports = bench.imports().into_iter();
     let of_plugins = imports
         .filter(|import| import.importer == "app")
-        .filter(|import| import.imported == "plugins" || import.imported == ROOT);
+        .filter(|import| !below_the_app.contains(&import.imported.as_str()));
     assert_none("the app imports plugins", of_plugins);
 }
 

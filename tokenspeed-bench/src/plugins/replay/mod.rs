@@ -8,9 +8,13 @@ use std::path::PathBuf;
 use tokenspeed_kernel::{DeviceId, DeviceInfo, OpTable, Problem};
 use traffic::Traffic;
 
-use super::{REPLAY, plan};
+use super::{REPLAY, plan, results};
 use crate::{
-    App, Error, Result, Stage, Task, World, files::Input, flag_values::positive, terminal,
+    App, Error, Result, Stage, Task, World,
+    ecs::{IntoSystems, in_command},
+    files::Input,
+    flag_values::positive,
+    terminal,
 };
 
 #[derive(clap::Args)]
@@ -30,21 +34,13 @@ pub fn replay(app: &mut App) {
         REPLAY,
         "Benchmark the shapes of a capture, and weigh the kernels by its calls",
     );
-    app.add_flags_to::<Flags>(REPLAY);
-    app.add_system(Stage::Plan, |world: &mut World| {
-        if world.command() == REPLAY {
-            plan_replay(world)
-        } else {
-            Ok(())
-        }
-    });
-    app.add_system(Stage::Finish, |world: &mut World| {
-        if world.command() == REPLAY {
-            verdict::print(world)
-        } else {
-            Ok(())
-        }
-    });
+    app.add_plugins(results)
+        .add_flags_to::<Flags>(REPLAY)
+        .add_example(
+            "tokenspeed-bench replay shapes.json --top 20       the shapes that a workload ran",
+        )
+        .add_systems(Stage::Plan, plan_replay.run_if(in_command(REPLAY)))
+        .add_systems(Stage::Finish, verdict::print.run_if(in_command(REPLAY)));
 }
 
 /// A guess at one call's seconds, which only orders the shapes: a launch, then the roofline of a

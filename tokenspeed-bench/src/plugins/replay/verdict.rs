@@ -7,7 +7,8 @@ use tokenspeed_kernel::{DeviceInfo, Shape};
 
 use super::traffic::{Traffic, Usage};
 use crate::{
-    CaseResult, Result, Task, World,
+    CaseResult, Result, Task,
+    ecs::{Query, Res},
     files::{self, save::Save},
     plugins::{Results, tables::FormatFlag},
     table::{Format, Table, escape_markdown, figure},
@@ -61,20 +62,13 @@ pub fn no_kernel(task: &Task) -> String {
     )
 }
 
-fn summarize(world: &World) -> Result<Summary> {
-    let (traffic, device) = (world.get::<Traffic>()?, world.get::<DeviceInfo>()?);
-    let (mut summary, mut not_run) = (
-        Summary {
-            captured_calls: traffic.calls,
-            ..Summary::default()
-        },
-        traffic.unrunnable.clone(),
-    );
-    for (task, usage) in world
-        .tasks
-        .iter()
-        .filter_map(|task| Some((task, task.components.get::<Usage>()?)))
-    {
+fn summarize(traffic: &Traffic, device: &DeviceInfo, tasks: &Query<(&Task, &Usage)>) -> Summary {
+    let mut summary = Summary {
+        captured_calls: traffic.calls,
+        ..Summary::default()
+    };
+    let mut not_run = traffic.unrunnable.clone();
+    for (task, usage) in tasks {
         let results = CaseResult::of_task(task, device);
         let timed = |wanted: &dyn Fn(&CaseResult) -> bool| {
             results
@@ -91,7 +85,7 @@ fn summarize(world: &World) -> Result<Summary> {
                 .or_default() += usage.total();
             continue;
         };
-        for (recorded, calls) in usage.calls {
+        for (recorded, calls) in usage.calls.clone() {
             let own = timed(&|result| result.kernel == recorded);
             let (stand_in, recorded_us) = own
                 .map_or((Some(baseline.0.clone()), baseline.1), |(_, time)| {
@@ -129,14 +123,20 @@ fn summarize(world: &World) -> Result<Summary> {
     summary
         .not_run
         .sort_by_key(|entry| std::cmp::Reverse(entry.calls));
-    Ok(summary)
+    summary
 }
 
-pub fn print(world: &mut World) -> Result<()> {
-    let summary = summarize(world)?;
-    match world.flags::<FormatFlag>()?.format {
+pub fn print(
+    traffic: Res<Traffic>,
+    device: Res<DeviceInfo>,
+    results: Res<Results>,
+    flag: Option<Res<FormatFlag>>,
+    tasks: Query<(&Task, &Usage)>,
+) -> Result<()> {
+    let summary = summarize(&traffic, &device, &tasks);
+    match flag.map_or(Format::Text, |flag| flag.format) {
         Format::Json => {
-            let mut document = serde_json::json!(Save::of(Results::of(world)?));
+            let mut document = serde_json::json!(Save::of(&results.0));
             document["replay"] = serde_json::json!(summary);
             files::print_json(&document)
         }

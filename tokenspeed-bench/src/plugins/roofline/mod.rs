@@ -8,7 +8,10 @@ use std::collections::HashMap;
 use gpu_ceilings::{Fit, Probe};
 use tokenspeed_kernel::{DType, Device, DeviceInfo, scope};
 
-use crate::{App, Result, Roofline, Stage, Task, Timing, World};
+use crate::{
+    App, Result, Roofline, Stage, Task, Timing, World,
+    ecs::{Commands, Entity, IntoSystems, Query, ResMut, Single, With},
+};
 
 /// A ceiling is the best of this many runs.
 const RUNS: usize = 8;
@@ -27,33 +30,33 @@ struct Ceilings {
 
 /// Gives each timed task a [`Roofline`].
 pub fn roofline(app: &mut App) {
-    app.add_system(Stage::Startup, |world: &mut World| {
-        world.insert(Ceilings::default());
-        Ok(())
-    });
-    app.add_system(Stage::Measure, |world: &mut World| {
-        let task = world.task()?;
-        if !(0..task.cases.len()).any(|case| {
-            world.can_attempt(case) && task.cases[case].components.get::<Timing>().is_some()
-        }) {
-            return Ok(());
-        }
-        let roofline = world.with(|world, ceilings: &mut Ceilings| {
-            ceilings.over(&world.device()?, world.task()?)
-        })?;
-        world.task_mut()?.components.insert(&roofline)
-    });
+    let start = |mut commands: Commands| commands.insert_resource(Ceilings::default());
+    app.add_systems(Stage::Startup, start)
+        .add_systems(Stage::Measure, add_roofline.run_if(some_were_timed));
+}
+
+/// After a fault or Ctrl-C the probes could not run either.
+fn some_were_timed(world: &mut World, timed: Query<Entity, With<Timing>>) -> bool {
+    timed.iter().any(|case| world.can_attempt_on(case))
+}
+
+fn add_roofline(
+    mut ceilings: ResMut<Ceilings>,
+    device: Device,
+    task: Single<(Entity, &Task)>,
+    mut commands: Commands,
+) -> Result<()> {
+    let (entity, task) = *task;
+    let _scope = scope("bench.roofline");
+    let roofline = match device.id().is_cuda() {
+        true => ceilings.on_gpu(&device, task)?,
+        false => ceilings.on_host(&device, task)?,
+    };
+    commands.entity(entity).insert(roofline);
+    Ok(())
 }
 
 impl Ceilings {
-    fn over(&mut self, device: &Device, task: &Task) -> Result<Roofline> {
-        let _scope = scope("bench.roofline");
-        match device.id().is_cuda() {
-            true => self.on_gpu(device, task),
-            false => self.on_host(device, task),
-        }
-    }
-
     fn on_gpu(&mut self, device: &Device, task: &Task) -> Result<Roofline> {
         let info = device.info();
         let bytes = match self.bytes {

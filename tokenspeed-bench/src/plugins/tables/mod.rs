@@ -12,10 +12,11 @@ pub(super) use rows::shape_table;
 use tokenspeed_kernel::DeviceInfo;
 use verify_lines::verify_lines;
 
-use super::{Results, VERIFY};
+use super::{REPLAY, Results, VERIFY, results};
 use crate::{
-    App, CaseResult, Outcome, Result, Stage, World,
+    App, CaseResult, Outcome, Result, Stage, Task, World,
     app::ReservedStdout,
+    ecs::{Commands, Res, Single},
     files::{self, save::Save},
     table::{Format, escape_markdown},
     terminal,
@@ -37,59 +38,54 @@ struct VerifyFlags {
     verbose: bool,
 }
 
-/// Gathers [`Results`], and prints them: text and Markdown as they come, JSON and CSV at the end.
+/// Prints the [`Results`]: text and Markdown as they come, JSON and CSV at the end.
 pub fn tables(app: &mut App) {
-    app.add_flags::<FormatFlag>()
-        .add_flags_to::<VerifyFlags>(VERIFY);
-    app.add_system(Stage::Startup, |world: &mut World| {
-        world.insert(Results::default());
-        if matches!(
-            world.flags::<FormatFlag>()?.format,
-            Format::Json | Format::Csv
-        ) {
-            world.insert(ReservedStdout);
-        }
-        Ok(())
-    });
-    app.add_system(Stage::Report, report_task)
-        .add_system(Stage::Finish, |world: &mut World| {
-            match world.flags::<FormatFlag>()?.format {
-                Format::Json if world.command() != super::REPLAY => {
-                    files::print_json(&Save::of(Results::of(world)?))
-                }
-                Format::Csv => terminal::print_exactly(&flat_table(Results::of(world)?).csv()),
-                _ => Ok(()),
-            }
-        });
+    app.add_plugins(results)
+        .add_flags::<FormatFlag>()
+        .add_flags_to::<VerifyFlags>(VERIFY)
+        .add_systems(Stage::Startup, reserve_stdout)
+        .add_systems(Stage::Report, print_task)
+        .add_systems(Stage::Finish, print_document);
 }
 
-fn report_task(world: &mut World) -> Result<()> {
-    let (device, format) = (
-        world.get::<DeviceInfo>()?.clone(),
-        world.flags::<FormatFlag>()?.format,
-    );
-    let results = CaseResult::of_task(world.task()?, &device);
-    let earlier = Results::of(world)?;
-    let text = match format {
-        Format::Text if world.command() == VERIFY => verify_lines(
-            &results,
-            earlier,
-            &device,
-            world.flags::<VerifyFlags>()?.verbose,
-        ),
-        Format::Text | Format::Markdown => section(&results, earlier, &device, format),
-        Format::Json | Format::Csv => {
+fn reserve_stdout(flag: Res<FormatFlag>, mut commands: Commands) {
+    if matches!(flag.format, Format::Json | Format::Csv) {
+        commands.insert_resource(ReservedStdout);
+    }
+}
+
+fn print_task(
+    flag: Res<FormatFlag>,
+    verify: Option<Res<VerifyFlags>>,
+    device: Res<DeviceInfo>,
+    task: Single<&Task>,
+    all: Res<Results>,
+) -> Result<()> {
+    let first_of_task = all.0.len().saturating_sub(task.cases.len());
+    let (earlier, results) = all.0.split_at(first_of_task);
+    let text = match (flag.format, verify) {
+        (Format::Text, Some(verify)) => verify_lines(results, earlier, &device, verify.verbose),
+        (Format::Text | Format::Markdown, _) => section(results, earlier, &device, flag.format),
+        (Format::Json | Format::Csv, _) => {
             let attempted = results
                 .iter()
                 .filter(|result| result.outcome != Outcome::Skipped);
-            notes(attempted, &device)
-                .iter()
-                .for_each(|note| terminal::remark("note", note));
-            String::new()
+            for note in notes(attempted, &device) {
+                terminal::remark("note", note);
+            }
+            return Ok(());
         }
     };
-    world.get_mut::<Results>()?.0.extend(results);
     terminal::print_exactly(&text)
+}
+
+fn print_document(world: &mut World, flag: Res<FormatFlag>, results: Res<Results>) -> Result<()> {
+    match flag.format {
+        // Replay prints the document, with its summary in it.
+        Format::Json if world.command() != REPLAY => files::print_json(&Save::of(&results.0)),
+        Format::Csv => terminal::print_exactly(&flat_table(&results.0).csv()),
+        _ => Ok(()),
+    }
 }
 
 /// The heading of an op if it is new, then the shape's table and its notes.
