@@ -1,7 +1,7 @@
 //! The result of one case, as it is shown, saved and compared.
 
 use serde::{Deserialize, Serialize};
-use tokenspeed_kernel::{Cost, DeviceInfo, Shape};
+use tokenspeed_kernel::{Cost, DeviceInfo, Shape, Tolerance};
 
 use crate::{Bound, Case, Roofline, Status, Task, Timing, Verdict, stats};
 
@@ -194,6 +194,22 @@ impl CaseResult {
         }
     }
 
+    /// The outcome's label, with what qualifies it.
+    pub(crate) fn verdict_label(&self) -> String {
+        let mut label = self.outcome.label().to_owned();
+        if self.outcome == Outcome::Passed && self.tolerance() == Some(Tolerance::Common) {
+            label += ", common tolerance";
+        }
+        if self.is_above_limit() {
+            label += ", above limit";
+        }
+        label
+    }
+
+    pub(crate) fn tolerance(&self) -> Option<Tolerance> {
+        self.verdict.as_ref().map(|verdict| verdict.tolerance)
+    }
+
     /// `family.mode`.
     pub fn op(&self) -> String {
         format!("{}.{}", self.family, self.mode)
@@ -208,11 +224,17 @@ impl CaseResult {
 
     /// `None` unless the case may be ranked.
     pub(crate) fn ranked_latency(&self) -> Option<Latency> {
+        self.claimed_latency().filter(|_| !self.is_above_limit())
+    }
+
+    /// The times of a case that was not found wrong.
+    pub(crate) fn claimed_latency(&self) -> Option<Latency> {
         self.latency
             .filter(|_| matches!(self.outcome, Outcome::Passed | Outcome::Unverified))
     }
 
-    /// The median in microseconds. A wrong kernel has none: it is not ranked.
+    /// The median in microseconds. A kernel that is wrong or [above the limit](Self::is_above_limit)
+    /// has none: it is not ranked.
     pub fn median_us(&self) -> Option<f64> {
         self.ranked_latency().map(|latency| latency.p50)
     }
@@ -244,9 +266,9 @@ impl CaseResult {
             .is_some_and(|timing| timing.cache == crate::Cache::Cold);
         is_cold
             && self
-                .median_us()
+                .claimed_latency()
                 .zip(self.roofline)
-                .is_some_and(|(time, roofline)| time < roofline.impossible_below_us)
+                .is_some_and(|(latency, roofline)| latency.p50 < roofline.impossible_below_us)
     }
 
     /// As [`Timing::noise`]. For an export the spread is taken from its 90th percentile.

@@ -49,8 +49,8 @@ pub use error::{Error, Result};
 pub use float8::F8E4M3;
 pub use half::{bf16, f16};
 pub use op::{
-    Args, Bindings, Choice, Expected, Fill, Inputs, Key, KeyKind, Op, OpTable, OperandSpec,
-    Operands, Purpose, Scalar, ScalarValue,
+    Args, Bindings, Choice, Draft, Expected, Fill, Inputs, Judgement, Key, KeyKind, Op, OpTable,
+    OperandSpec, Operands, Purpose, Regime, Repetition, Scalar, ScalarValue, Tolerance,
 };
 pub use rank::Rank;
 pub use recording::{

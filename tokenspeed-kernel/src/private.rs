@@ -14,6 +14,11 @@ pub use crate::{
         Dim, ODD_PITCH, OperandDType, OperandDecl, OperandDims, Presence, STRIDED, ScalarDecl,
         ScalarKind, Schema, SizeDecl, Usage, Values,
     },
+    op::{
+        judgement::with_judges,
+        regime::{Draws, HardInputs},
+        repetition::{Repeated, RepeatedOperand},
+    },
     recording::{
         capture_file_from_env, enter, is_recording, profile_file, profile_file_from_env, unlikely,
     },

@@ -32,6 +32,7 @@ use syn::ItemFn;
 /// | `configs = ["128x256"]` | Variants that `Device::config` may ask for. |
 /// | `configs(BLOCK_M = [64, 128], …)` | The same as a grid: each combination, read with `Device::config_value`. |
 /// | `prepare = some_fn` | A `fn(&Device, Args) -> Result<T>` of the op's weights. The kernel takes `&T` as a third argument. |
+/// | `tolerance = "common"` | It rounds an intermediate to the input's dtype: see `Tolerance`. Default: `"strict"`. |
 /// | `dtype = expr`, `shape(N = expr)` | What a profile-only function records. Evaluated only while recording. |
 /// | `profile_only` | Never treat the function as a kernel of an op. |
 #[proc_macro_attribute]
@@ -58,6 +59,8 @@ pub fn kernel(options: TokenStream, item: TokenStream) -> TokenStream {
 /// | `shapes = [shape!(…)]` or `shapes_with = some_fn` | Its default shapes, or `Op::shapes`. Required. |
 /// | `flops = expression` or `flops_with = some_fn` | In `u128`, or `Op::flops`. Default: none. |
 /// | `bytes_with = some_fn` | A `fn(&Problem) -> Result<f64>`. Default: each operand once, or twice if in place. |
+/// | `regimes = SOME_SLICE` | Its hard inputs, as `Op::REGIMES`. |
+/// | `repetitions = SOME_SLICE` | How `verify --large` grows it, as `Op::REPETITIONS`. |
 /// | `requires(k <= experts)` | Conditions that every call must meet. |
 /// | `check = expression` | The same as a `Result<()>`, for a message of your own. May be repeated. |
 /// | `may_be_zero(n)` | A call does nothing if one of these sizes is zero, as it does if the first operand has no rows. |

@@ -16,5 +16,6 @@ pages! {
     cuda: "docs/cuda.md",
     ops: "docs/ops.md",
     megakernels: "docs/megakernels.md",
+    plugins: "docs/plugins.md",
     profiling: "docs/profiling.md",
 }

@@ -91,7 +91,7 @@ impl Supervisor {
                 _ if self.interrupted.load(Ordering::Relaxed) => {
                     break Ending::Broken("interrupted".into());
                 }
-                Ok(Event::Entered(case)) => running = Some(case),
+                Ok(Event::Entered(case, circumstance)) => running = Some((case, circumstance)),
                 Ok(Event::Beat) => {}
                 Ok(Event::Left) => running = None,
                 Ok(Event::Faulted(case, status)) => break Ending::Blame(case, status),
@@ -108,9 +108,9 @@ impl Supervisor {
                 }
                 Err(RecvTimeoutError::Timeout) => {
                     let is_overdue = silence > self.timeout.saturating_add(BEAT_INTERVAL);
-                    if is_overdue && let Some(case) = running {
+                    if is_overdue && let Some(running) = running {
                         let reason = format!("timed out after {:?} (see --timeout)", self.timeout);
-                        break Ending::Blame(case, Status::Failed(reason));
+                        break blame(running, &reason);
                     }
                     worker.disconnect_if_dead();
                 }
@@ -124,9 +124,16 @@ impl Supervisor {
     }
 }
 
-fn crash(running: Option<usize>, how: &str) -> Ending {
+/// The case whose kernel is running, and the circumstance of the call.
+type Running = (usize, Option<String>);
+
+fn blame((case, circumstance): Running, reason: &str) -> Ending {
+    Ending::Blame(case, Status::failed(reason, circumstance.as_deref()))
+}
+
+fn crash(running: Option<Running>, how: &str) -> Ending {
     match running {
-        Some(case) => Ending::Blame(case, Status::Failed(format!("crashed its process ({how})"))),
+        Some(running) => blame(running, &format!("crashed its process ({how})")),
         None => Ending::Broken(format!(
             "the worker process ended outside any kernel ({how})"
         )),

@@ -18,6 +18,15 @@ pub enum Status {
     Failed(String),
 }
 
+impl Status {
+    pub(super) fn failed(reason: &str, circumstance: Option<&str>) -> Self {
+        Self::Failed(match circumstance {
+            Some(circumstance) => format!("{circumstance}: {reason}"),
+            None => reason.into(),
+        })
+    }
+}
+
 /// One kernel on one problem.
 #[derive(Clone, Debug)]
 #[non_exhaustive]

@@ -27,8 +27,8 @@ pub const BEAT_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Serialize, Deserialize)]
 pub enum Event {
-    /// The kernel of this case is about to run.
-    Entered(usize),
+    /// The kernel of this case is about to run, in a circumstance that a failure should name.
+    Entered(usize, Option<String>),
     Beat,
     Left,
     Faulted(usize, Status),

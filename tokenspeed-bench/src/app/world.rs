@@ -152,10 +152,20 @@ impl World {
         case: usize,
         work: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Option<T> {
+        self.attempt_case(case, None, work)
+    }
+
+    /// A failure's reason starts with `circumstance`.
+    pub(super) fn attempt_case<T>(
+        &mut self,
+        case: usize,
+        circumstance: Option<&str>,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Option<T> {
         if !self.can_attempt(case) {
             return None;
         }
-        self.tell(&Event::Entered(case));
+        self.tell(&Event::Entered(case, circumstance.map(Into::into)));
         let outcome = catch(|| work(self));
         // A fault shows only when the device is waited for, and then on every later call.
         self.fault = self
@@ -163,21 +173,22 @@ impl World {
             .ok()
             .and_then(|device| gpu::wait_for_all(device).err())
             .map(|error| error.to_string());
+        let failed = |reason: String| Status::failed(&reason, circumstance);
         let status = match (&self.fault, outcome) {
             (None, Ok(value)) => {
                 self.have_run.insert(case);
                 Ok(value)
             }
-            (Some(fault), _) => Err(Status::Failed(format!("faulted the GPU: {fault}"))),
+            (Some(fault), _) => Err(failed(format!("faulted the GPU: {fault}"))),
             (None, Err(Error::Kernel(tokenspeed_kernel::Error::Unsupported(reason)))) => {
                 Err(match self.have_run.contains(&case) {
-                    true => Status::Failed(format!(
+                    true => failed(format!(
                         "refused a problem that it had run before: {reason}"
                     )),
                     false => Status::Skipped(reason),
                 })
             }
-            (None, Err(error)) => Err(Status::Failed(error.to_string())),
+            (None, Err(error)) => Err(failed(error.to_string())),
         };
         match &status {
             Err(status) if self.fault.is_some() => self.tell(&Event::Faulted(case, status.clone())),
@@ -194,7 +205,12 @@ impl World {
                 .get(case)
                 .is_some_and(|case| case.status == Status::Active)
         });
-        is_active && self.fault.is_none() && !self.is_interrupted()
+        is_active && !self.is_halted()
+    }
+
+    /// Whether the run has met a fault or Ctrl-C.
+    pub(crate) fn is_halted(&self) -> bool {
+        self.fault.is_some() || self.is_interrupted()
     }
 
     /// Inside a long [`attempt`](Self::attempt), says that the kernel has returned, which restarts

@@ -3,9 +3,7 @@
 use rand::{RngExt, SeedableRng, rngs::SmallRng};
 use rand_distr::StandardNormal;
 use rayon::prelude::*;
-use tokenspeed_kernel::{DType, Fill, OperandSpec, Problem};
-
-use crate::Result;
+use tokenspeed_kernel::{__private::Draws, DType, Fill, OperandSpec, Problem, Result};
 
 /// Elements per random stream. Fixed, so that values do not depend on the number of threads.
 const BLOCK: usize = 1 << 16;
@@ -15,14 +13,13 @@ pub(super) fn generate(
     spec: &OperandSpec,
     problem: &Problem,
     seed: u64,
-    operand: u64,
+    operand: usize,
 ) -> Result<Vec<u8>> {
     if spec.fill.is_poison() {
         return Ok(Vec::new());
     }
-    let mixed_seed: u64 = SmallRng::seed_from_u64(seed).random();
-    let stream =
-        |block: usize| SmallRng::seed_from_u64(mixed_seed ^ (operand << 48 | block as u64));
+    let own_seed = stream_seed(seed, operand);
+    let stream = |block: usize| SmallRng::seed_from_u64(own_seed ^ block as u64);
     let draws = |block: usize| {
         let mut random = stream(block);
         std::iter::repeat_with(move || match spec.fill {
@@ -36,7 +33,7 @@ pub(super) fn generate(
     let blocks = bytes.par_chunks_mut(dtype.bytes_of(BLOCK)).enumerate();
     match spec.fill {
         Fill::Bits => blocks.for_each(|(block, bytes)| stream(block).fill(bytes)),
-        Fill::Custom(shape_values) => {
+        Fill::Custom(shape_values) | Fill::Planted(shape_values) => {
             let mut values = vec![0.0; spec.dims.iter().product()];
             values
                 .par_chunks_mut(BLOCK)
@@ -47,13 +44,77 @@ pub(super) fn generate(
                     }
                 });
             shape_values(problem, &mut values)?;
-            blocks.for_each(|(block, bytes)| {
-                encode(dtype, values[block * BLOCK..].iter().copied(), bytes)
-            });
+            return Ok(encode_all(dtype, &values));
         }
         _ => blocks.for_each(|(block, bytes)| encode(dtype, draws(block), bytes)),
     }
     Ok(bytes)
+}
+
+/// The seed of one operand's values. Its low bits are left to number its blocks.
+pub(super) fn stream_seed(seed: u64, operand: usize) -> u64 {
+    let mixed_seed: u64 = SmallRng::seed_from_u64(seed).random();
+    mixed_seed ^ (operand as u64) << 48
+}
+
+/// Swaps a few pairs of an operand's elements, unless their order may matter to its op.
+pub(super) fn swap_a_few(spec: &OperandSpec, bytes: &mut [u8], seed: u64, operand: usize) {
+    const PAIRS: usize = 2;
+    let size = spec.dtype.size();
+    let len = bytes.len() / size;
+    if len == 0 || matches!(spec.fill, Fill::Custom(_)) {
+        return;
+    }
+    let mut random = SmallRng::seed_from_u64(!stream_seed(seed, operand));
+    for _ in 0..PAIRS {
+        let first = random.random_range(0..len) * size;
+        let second = random.random_range(0..len) * size;
+        for byte in 0..size {
+            bytes.swap(first + byte, second + byte);
+        }
+    }
+}
+
+/// What a regime draws from.
+pub(super) struct SeededDraws<'a> {
+    problem: &'a Problem,
+    seed: u64,
+    random: SmallRng,
+}
+
+impl<'a> SeededDraws<'a> {
+    pub fn new(problem: &'a Problem, seed: u64) -> Self {
+        Self {
+            problem,
+            seed,
+            random: SmallRng::seed_from_u64(seed),
+        }
+    }
+}
+
+impl Draws for SeededDraws<'_> {
+    fn values(&mut self, operand: usize, spec: &OperandSpec) -> Result<Vec<f64>> {
+        // Rounded to a narrow dtype first, the draws would leave a regime few values to scale.
+        let mut wide = spec.clone();
+        if spec.dtype.has_nan() && !matches!(spec.fill, Fill::Bits) {
+            wide.dtype = DType::F32;
+        }
+        let bytes = generate(&wide, self.problem, self.seed, operand)?;
+        let indices = (0..spec.dims.iter().product()).into_par_iter();
+        Ok(indices.map(|at| wide.dtype.decode_at(&bytes, at)).collect())
+    }
+
+    fn uniform(&mut self) -> f64 {
+        self.random.random()
+    }
+}
+
+pub(super) fn encode_all(dtype: DType, values: &[f64]) -> Vec<u8> {
+    let mut bytes = vec![0; dtype.bytes_of(values.len())];
+    let blocks = bytes.par_chunks_mut(dtype.bytes_of(BLOCK));
+    let blocks = blocks.zip(values.par_chunks(BLOCK));
+    blocks.for_each(|(bytes, values)| encode(dtype, values.iter().copied(), bytes));
+    bytes
 }
 
 /// Fills `bytes` with the first of `values`.

@@ -58,6 +58,9 @@ pub struct Gate {
 }
 
 impl Gate {
+    /// The name of its kernel.
+    pub const KERNEL: &str = "tokenspeed_bench_gate";
+
     pub fn new(device: &Device) -> Result<Self> {
         let new_event = || {
             device
@@ -105,7 +108,7 @@ impl Gate {
         // their host address. The context and the event are live.
         unsafe {
             if hold {
-                let gate = PROBES.function(stream, "tokenspeed_bench_gate")?;
+                let gate = PROBES.function(stream, Self::KERNEL)?;
                 gate.launch(
                     stream,
                     Launch::new(1, 1),

@@ -2,9 +2,11 @@
 
 mod gate;
 mod nvml;
+mod table_fill;
 
 pub use gate::Gate;
 pub use nvml::Nvml;
+pub use table_fill::{TABLE_ENTRIES, TABLE_FILL_RANK, fill_from_table};
 use tokenspeed_kernel::{
     DType, Device, Tensor,
     cuda::{Launch, Module, embed_ptx},
@@ -14,8 +16,6 @@ use crate::Result;
 
 pub static PROBES: Module = embed_ptx!("probes", sm_80);
 pub static HOPPER_PROBES: Module = embed_ptx!("probes_hopper", sm_90a);
-/// Timers leave out kernels whose name starts with this.
-pub const PROBE_PREFIX: &str = "tokenspeed_bench_";
 
 /// Waits for every stream of the device, since a kernel may use others than the one it was given.
 pub fn wait_for_all(device: &Device) -> Result<()> {
@@ -28,6 +28,8 @@ pub fn wait_for_all(device: &Device) -> Result<()> {
 pub struct Ballast(Tensor);
 
 impl Ballast {
+    /// The name of the kernel that reads it.
+    pub const KERNEL: &str = "tokenspeed_bench_read";
     const BYTES_PER_BLOCK: usize = 256 * 64;
 
     pub fn new(device: &Device, bytes: usize) -> Result<Self> {
@@ -50,7 +52,7 @@ impl Ballast {
         );
         // SAFETY: the grid covers exactly the tensor.
         Ok(unsafe {
-            PROBES.function(stream, "tokenspeed_bench_read")?.launch(
+            PROBES.function(stream, Self::KERNEL)?.launch(
                 stream,
                 launch,
                 &[&self.0.cuda_address(device)?],

@@ -124,6 +124,7 @@ fn comparison<'a>(
         (Some(Outcome::Error), Some(Outcome::Error)) => "still fails",
         (_, Some(Outcome::Wrong)) => "now wrong",
         (_, Some(Outcome::Error)) => "now fails",
+        _ if new.is_some_and(CaseResult::is_above_limit) => "above limit",
         (_, None) => "only in old",
         (None, _) => "only in new",
         (Some(Outcome::Wrong), Some(Outcome::Unverified)) => "was wrong, not checked",

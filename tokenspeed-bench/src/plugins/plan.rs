@@ -31,7 +31,7 @@ pub(super) struct ProblemFlags {
     /// Run the kernels of this op [default: every op]
     #[arg(long, value_name = "FAMILY.MODE")]
     pub op: Option<String>,
-    /// fp32, fp16, bf16 or fp8 [default: bf16, and for verify all]
+    /// fp32, fp16, bf16 or fp8 [default: bf16, and for verify without --large all]
     #[arg(long)]
     dtype: Option<DType>,
     /// The operand whose dtype --dtype gives [default: the op's main input]
@@ -90,10 +90,11 @@ pub fn plan_for(command: &'static str) -> impl Plugin {
 }
 
 pub(super) fn add_tasks(world: &mut World, flags: Flags, sweep: Sweep) -> Result<()> {
-    let purpose = if world.command() == VERIFY {
-        Purpose::Verify
-    } else {
-        Purpose::Bench
+    let large = world.get::<super::verify::large::Flags>();
+    let purpose = match world.command() {
+        VERIFY if large.is_ok_and(|flags| flags.large) => Purpose::Large,
+        VERIFY => Purpose::Verify,
+        _ => Purpose::Bench,
     };
     world.insert(super::files::InputFiles(
         flags.problems.shapes.iter().map(Into::into).collect(),
@@ -254,10 +255,20 @@ impl<'a> Planner<'a> {
         Ok(problems)
     }
 
+    fn default_shapes(&self, op: &OpTable, dtype: DType) -> Vec<Shape> {
+        if self.purpose != Purpose::Large || !op.repetitions().is_empty() {
+            return op.shapes(self.purpose, dtype, self.device);
+        }
+        // One problem, whose verdict then says that it was not checked at a large size.
+        let mut shapes = op.shapes(Purpose::Verify, dtype, self.device);
+        shapes.truncate(1);
+        shapes
+    }
+
     /// The op's own shapes. `verify` also runs them with each other way to store the operands that
     /// some kernel takes.
     fn default_problems(&self, op: &OpTable, dtype: DType) -> Result<Vec<Problem>> {
-        let shapes = op.shapes(self.purpose, dtype, self.device);
+        let shapes = self.default_shapes(op, dtype);
         let mut problems = Vec::new();
         for shape in &shapes {
             problems.push(op.problem(dtype, shape)?);
@@ -329,7 +340,7 @@ impl<'a> Planner<'a> {
         match (asked, self.purpose) {
             _ if self.flags.dtype_role.is_some() => {}
             (Some(asked), _) => dtypes.retain(|&dtype| dtype == asked),
-            (None, Purpose::Bench) => {
+            (None, Purpose::Bench | Purpose::Large) => {
                 // bf16, unless the op or the kernel that was named has no such form.
                 let is_taken = |dtype| {
                     let problem = op
@@ -382,7 +393,7 @@ impl<'a> Planner<'a> {
                 Ok(given) => {
                     for dtype in dtypes {
                         let shapes = match row.has_only_options(op) {
-                            true => op.shapes(self.purpose, dtype, self.device),
+                            true => self.default_shapes(op, dtype),
                             false => vec![Shape::new()],
                         };
                         let fit = |shape| {

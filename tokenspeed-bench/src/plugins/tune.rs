@@ -97,7 +97,7 @@ fn winner(task: &Task, device: &DeviceInfo) -> Option<(Tuned, f64)> {
             .find(|result| result.kernel == case.label())?;
         let median = result
             .median_us()
-            .filter(|_| result.outcome == Outcome::Passed && !result.is_above_limit())?;
+            .filter(|_| result.outcome == Outcome::Passed)?;
         Some((case, median, result.noise()?))
     });
     let (best, best_us, best_noise) = timed.clone().min_by(|a, b| a.1.total_cmp(&b.1))?;

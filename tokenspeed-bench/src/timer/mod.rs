@@ -39,7 +39,7 @@ pub enum Timer {
 pub enum Cache {
     /// Other data, as when a model's weights stream through it
     Cold,
-    /// Whatever the previous call left
+    /// The call's operands, which were just written
     Warm,
 }
 

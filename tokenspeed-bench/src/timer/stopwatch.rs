@@ -7,7 +7,7 @@ use tokenspeed_kernel::{Device, Graph, Operands, cuda::cupti::ActivityLog, scope
 use super::{Cache, Timer, cache::Evictor};
 use crate::{
     Error, Result, Workbench,
-    gpu::{self, Gate},
+    gpu::{self, Ballast, Gate},
 };
 
 /// A busy host can miss the gate once. A kernel that synchronises misses it every time.
@@ -22,11 +22,18 @@ pub struct Method {
     pub timer: Timer,
     pub notes: Vec<String>,
     is_gated: bool,
+    /// The samples in a row at which the gate gave up.
+    gate_misses: usize,
     graph: Option<(Graph, u32)>,
 }
 
 impl Method {
-    fn note(&mut self, note: &str) {
+    /// Whether one sample is several calls on the same values.
+    pub fn repeats_calls(&self) -> bool {
+        self.graph.as_ref().is_some_and(|(_, calls)| *calls > 1)
+    }
+
+    pub fn note(&mut self, note: &str) {
         if !self.notes.iter().any(|known| known == note) {
             self.notes.push(note.into());
         }
@@ -85,6 +92,7 @@ impl Stopwatch {
             timer: self.timer,
             notes: self.fallback.iter().cloned().collect(),
             is_gated: true,
+            gate_misses: 0,
             graph: None,
         };
         if self.timer != Timer::Graph {
@@ -118,21 +126,24 @@ impl Stopwatch {
         Ok(method)
     }
 
-    /// The microseconds of one call.
+    /// The microseconds of one call. `None` if the call was made but its time is of no use.
     pub fn sample(
         &mut self,
         method: &mut Method,
         operands: &mut Operands,
         call: Call<'_>,
-    ) -> Result<f64> {
-        for _ in 0..GATE_TRIES {
-            if let Some(time) = self.try_sample(method, operands, call)? {
-                return Ok(time);
-            }
+    ) -> Result<Option<f64>> {
+        let time = self.try_sample(method, operands, call)?;
+        method.gate_misses = if time.is_some() {
+            0
+        } else {
+            method.gate_misses + 1
+        };
+        if method.gate_misses == GATE_TRIES {
+            method.is_gated = false;
+            method.note("it waits for the device or takes long to launch, so host time between its launches counts");
         }
-        method.is_gated = false;
-        method.note("it waits for the device or takes long to launch, so host time between its launches counts");
-        self.sample(method, operands, call)
+        Ok(time)
     }
 
     /// `None` if the gate gave up.
@@ -143,6 +154,11 @@ impl Stopwatch {
         call: Call<'_>,
     ) -> Result<Option<f64>> {
         let device = &self.device;
+        if let Some(evictor @ Evictor::Gpu(_)) = &self.evictor {
+            // One pass leaves a little of the inputs, which were just written, in a GPU's cache.
+            let _scope = scope("bench.timer");
+            evictor.evict(device)?;
+        }
         // Forgets the device work since the last sample. That is not timed, so losing some is no matter.
         let _ = self.log.as_ref().map(ActivityLog::take);
         if let Some(evictor) = &self.evictor {
@@ -169,7 +185,16 @@ impl Stopwatch {
         let time = match &self.log {
             Some(log) => {
                 let mut work = log.take()?;
-                work.retain(|activity| !activity.name.starts_with(gpu::PROBE_PREFIX));
+                // Each is left out once, whatever a kernel under test calls itself.
+                let eviction = self.evictor.as_ref().map(|_| Ballast::KERNEL);
+                for own in eviction
+                    .into_iter()
+                    .chain(method.is_gated.then_some(Gate::KERNEL))
+                {
+                    if let Some(first) = work.iter().position(|activity| &*activity.name == own) {
+                        work.remove(first);
+                    }
+                }
                 let span = work
                     .iter()
                     .map(|activity| activity.end_ns)

@@ -1,17 +1,25 @@
 //! Ops: what a family of kernels computes, and how to judge one.
 
 mod args;
+mod expected;
+pub(crate) mod judgement;
 mod key;
 mod operands;
 pub(crate) mod prepared;
+pub(crate) mod regime;
+pub(crate) mod repetition;
 mod scalar;
 pub(crate) mod schema;
 mod spec;
 mod table;
 
 pub use args::Args;
+pub use expected::{Expected, Tolerance};
+pub use judgement::Judgement;
 pub use key::{Key, KeyKind};
 pub use operands::{Bindings, Operands};
+pub use regime::{Draft, Regime};
+pub use repetition::Repetition;
 pub use scalar::{Choice, Scalar, ScalarValue};
 pub use schema::Inputs;
 pub use spec::{Fill, OperandSpec};
@@ -27,39 +35,8 @@ pub enum Purpose {
     Bench,
     /// Small and ragged shapes that find mistakes.
     Verify,
-}
-
-/// The right values of one output, and how far a right kernel may be from each.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Expected {
-    /// The output's role.
-    pub role: &'static str,
-    /// Its exact values, in row-major order.
-    pub values: Vec<f64>,
-    /// Per value, the most that the kernel's arithmetic may err before it rounds to the output's
-    /// dtype. The verifier adds that rounding itself.
-    pub arithmetic_errors: Vec<f32>,
-}
-
-impl Expected {
-    /// Values with a bound on each one's arithmetic error.
-    pub fn new(role: &'static str, values: Vec<f64>, arithmetic_errors: Vec<f32>) -> Self {
-        Self {
-            role,
-            values,
-            arithmetic_errors,
-        }
-    }
-
-    /// Values that take `roundings` fp32 operations each, with no cancellation.
-    pub fn within_roundings(role: &'static str, values: Vec<f64>, roundings: u32) -> Self {
-        let errors = values
-            .iter()
-            .map(|value| value.abs() as f32 * roundings as f32 * f32::EPSILON / 2.0)
-            .collect();
-        Self::new(role, values, errors)
-    }
+    /// Small shapes for `verify --large` to [repeat](Op::REPETITIONS).
+    Large,
 }
 
 /// The operands of one call, borrowed for `'a`.
@@ -124,6 +101,11 @@ pub trait Op<'a>: Sized {
     const DTYPES: &'static [DType];
     /// The roles of its operands. If given, a kernel that names another fails to compile.
     const ROLES: &'static [&'static str] = &[];
+
+    /// The hard inputs that `verify` runs: whatever the op allows and plain draws never give.
+    const REGIMES: &'static [Regime] = &[];
+    /// The ways in which `verify --large` may grow a problem.
+    const REPETITIONS: &'static [Repetition] = &[];
 
     /// The declaration of a derived op.
     #[doc(hidden)]

@@ -10,6 +10,8 @@ pub struct Operands {
     tensors: Vec<(&'static str, Tensor)>,
     /// Values that take the place of those which the op generates.
     pub(super) scalars: Vec<(&'static str, Scalar)>,
+    /// The same for generated sizes.
+    pub(super) sizes: Vec<(&'static str, usize)>,
     /// What kernels have made of these weights, so that a timed call does not make it again.
     pub(crate) prepared: Vec<PreparedWeights>,
 }
@@ -21,6 +23,7 @@ impl Operands {
             problem,
             tensors,
             scalars: Vec::new(),
+            sizes: Vec::new(),
             prepared: Vec::new(),
         }
     }
@@ -84,6 +87,7 @@ impl Operands {
         }
         let mut copy = Self::new(self.problem.clone(), Vec::new());
         copy.scalars.clone_from(&self.scalars);
+        copy.sizes.clone_from(&self.sizes);
         for (role, tensor) in &self.tensors {
             let bytes = tensor.to_bytes()?;
             let compact = Tensor::from_bytes(device, tensor.dtype(), &bytes, tensor.dims())?;

@@ -22,6 +22,9 @@ pub enum Fill {
     Custom(fn(&Problem, &mut [f64]) -> Result<()>),
     /// Random bits, so that every value of the dtype occurs.
     Bits,
+    /// As `Custom`, for an operand of which plain normal draws are valid values too. Timed calls get
+    /// those, as they are much faster to make.
+    Planted(fn(&Problem, &mut [f64]) -> Result<()>),
 }
 
 impl Fill {

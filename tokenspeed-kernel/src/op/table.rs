@@ -3,7 +3,8 @@
 use std::any::TypeId;
 
 use super::{
-    Args, Bindings, Expected, Key, Op, OperandSpec, Operands, Purpose, not_derived,
+    Args, Bindings, Expected, Key, Op, OperandSpec, Operands, Purpose, Regime, Repetition,
+    not_derived,
     schema::{ODD_PITCH, OperandDType, STRIDED, Schema},
 };
 use crate::{Cost, DType, Device, DeviceInfo, Error, Problem, Result, Shape};
@@ -21,6 +22,8 @@ pub struct OpTable {
     pub(crate) cost: fn(&Problem) -> Result<Cost>,
     aliases: &'static [&'static str],
     dtypes: &'static [DType],
+    regimes: &'static [Regime],
+    repetitions: &'static [Repetition],
     operands: fn(&Problem) -> Result<Vec<OperandSpec>>,
     reference: fn(&Device, &Operands) -> Result<Vec<Expected>>,
     shapes: fn(Purpose, DType, &DeviceInfo) -> Vec<Shape>,
@@ -40,6 +43,8 @@ impl OpTable {
             cost: O::cost,
             aliases: O::ALIASES,
             dtypes: O::DTYPES,
+            regimes: O::REGIMES,
+            repetitions: O::REPETITIONS,
             operands: O::operands,
             reference: O::reference,
             shapes: O::shapes,
@@ -78,6 +83,35 @@ impl OpTable {
     /// [`Op::DTYPES`].
     pub fn dtypes(&self) -> &'static [DType] {
         self.dtypes
+    }
+
+    /// [`Op::REGIMES`].
+    pub fn regimes(&self) -> &'static [Regime] {
+        self.regimes
+    }
+
+    /// [`Op::REPETITIONS`].
+    pub fn repetitions(&self) -> &'static [Repetition] {
+        self.repetitions
+    }
+
+    /// Whether the op marks the operand of `role` as a weight.
+    pub fn is_weight(&self, role: &str) -> bool {
+        let operand = self.schema.and_then(|schema| schema.operand(role));
+        operand.is_some_and(|operand| operand.is_weight)
+    }
+
+    /// A size of the shape, or a generated one. Those in `changed` take the place of the usual.
+    pub(super) fn size(
+        &self,
+        problem: &Problem,
+        changed: &[(&str, usize)],
+        name: &str,
+    ) -> Result<usize> {
+        match self.schema {
+            Some(schema) => schema.size_in(&schema.generate_resized(problem, changed)?, name),
+            None => problem.shape.size(name),
+        }
     }
 
     /// Checks a dtype and shape, and drops options that are at their defaults. Allocates no tensor.

@@ -11,6 +11,7 @@ mod dots;
 mod doubles;
 pub mod embedding;
 pub mod gemm;
+mod hard_values;
 #[cfg(feature = "builtin")]
 mod host;
 #[cfg(feature = "builtin")]

@@ -14,7 +14,7 @@ use super::{
     snapshots,
 };
 use crate::{
-    Args, DType, Device, Error, OpTable, Result, Scope, Shape,
+    Args, DType, Device, Error, OpTable, Result, Scope, Shape, Tolerance,
     call::{Call, Site},
     intern::intern,
     op::prepared::PreparedValue,
@@ -60,6 +60,7 @@ pub struct KernelBuilder {
     solution: Option<&'static str>,
     priority: u8,
     tags: Vec<&'static str>,
+    tolerance: Tolerance,
     configs: Vec<&'static str>,
     grid: Vec<(String, Vec<String>)>,
     cuda: Option<bool>,
@@ -82,6 +83,7 @@ impl Kernel {
             solution: None,
             priority: DEFAULT_PRIORITY,
             tags: Vec::new(),
+            tolerance: Tolerance::Strict,
             configs: Vec::new(),
             grid: Vec::new(),
             cuda: None,
@@ -111,6 +113,12 @@ impl KernelBuilder {
     /// Adds labels.
     pub fn tags(mut self, tags: &[&str]) -> Self {
         self.tags.extend(tags.iter().map(|tag| intern(tag)));
+        self
+    }
+
+    /// The tolerance that it is verified by.
+    pub fn tolerance(mut self, tolerance: Tolerance) -> Self {
+        self.tolerance = tolerance;
         self
     }
 
@@ -224,6 +232,7 @@ impl KernelBuilder {
             solution: self.solution,
             priority: self.priority,
             tags: self.tags.leak(),
+            tolerance: self.tolerance,
             configs: self.configs.leak(),
             needs: Needs {
                 cuda: self.cuda.or(self.min_arch.or(self.max_arch).map(|_| true)),

@@ -5,7 +5,7 @@ use super::{
     entry::{Entry, Prepare},
     needs::Needs,
 };
-use crate::{DeviceId, DeviceInfo, Error, OpTable, Problem, Result, call::Site};
+use crate::{DeviceId, DeviceInfo, Error, OpTable, Problem, Result, Tolerance, call::Site};
 
 /// What `#[kernel]` writes down. Only the macro's own version knows these fields.
 #[doc(hidden)]
@@ -15,6 +15,7 @@ pub struct KernelSpec {
     pub solution: Option<&'static str>,
     pub priority: u8,
     pub tags: &'static [&'static str],
+    pub tolerance: Tolerance,
     pub configs: &'static [&'static str],
     pub needs: Needs,
     pub module_path: &'static str,
@@ -69,6 +70,11 @@ impl Kernel {
     /// Its free-form labels. `baseline` marks the kernel that others are compared with.
     pub fn tags(&self) -> &'static [&'static str] {
         self.0.tags
+    }
+
+    /// The tolerance that it asks to be verified by.
+    pub fn tolerance(&self) -> Tolerance {
+        self.0.tolerance
     }
 
     /// The configurations that [`Device::with_config`](crate::Device::with_config) may ask of it.

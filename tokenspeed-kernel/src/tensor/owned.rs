@@ -162,13 +162,7 @@ impl Tensor {
 
     /// Fills `bytes` with the tensor's from `offset` on, after the work that is queued on them.
     pub fn read_bytes(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        if offset.saturating_add(bytes.len()) > self.byte_len() {
-            return Err(Error::invalid(format!(
-                "{} bytes at offset {offset} exceed a tensor of {}",
-                bytes.len(),
-                self.byte_len()
-            )));
-        }
+        self.check_byte_range(offset, bytes.len())?;
         if self.is_contiguous() {
             return self.buffer.read(self.guard_bytes + offset, bytes);
         }
@@ -201,6 +195,27 @@ impl Tensor {
             rest = later;
         }
         self.buffer.write(self.guard_bytes, &span)
+    }
+
+    /// Replaces the bytes of a contiguous tensor from `offset` on.
+    pub fn write_bytes_at(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        if !self.is_contiguous() {
+            return Err(Error::unsupported(
+                "a part of a strided tensor cannot be written",
+            ));
+        }
+        self.check_byte_range(offset, bytes.len())?;
+        self.buffer.write(self.guard_bytes + offset, bytes)
+    }
+
+    fn check_byte_range(&self, offset: usize, len: usize) -> Result<()> {
+        if offset.saturating_add(len) > self.byte_len() {
+            return Err(Error::invalid(format!(
+                "{len} bytes at offset {offset} exceed a tensor of {}",
+                self.byte_len()
+            )));
+        }
+        Ok(())
     }
 
     /// Sets every byte of every element.

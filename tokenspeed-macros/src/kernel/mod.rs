@@ -158,6 +158,10 @@ fn record(options: &Options, function: &ItemFn, op: Option<&Type>) -> TokenStrea
     let cuda = optional(rest.cuda);
     let min_arch = optional(rest.min_arch);
     let max_arch = optional(rest.max_arch);
+    let tolerance = match rest.has_common_tolerance {
+        true => quote!(Common),
+        false => quote!(Strict),
+    };
     let table = table(op);
     let body = optional(op.map(|op| body(options, op)));
     let dtypes = rest.dtypes.iter().map(|(role, dtypes)| {
@@ -181,6 +185,7 @@ fn record(options: &Options, function: &ItemFn, op: Option<&Type>) -> TokenStrea
             solution: #solution,
             priority: #priority,
             tags: &[#(#tags),*],
+            tolerance: ::tokenspeed_kernel::Tolerance::#tolerance,
             configs: &[#(#configs),*],
             needs: #private::Needs {
                 cuda: #cuda,

@@ -11,7 +11,7 @@ use syn::{
 use crate::parse::{array, assigned, choose, dtype, list, refuse_repeats, strings, word};
 
 const OPTIONS: &str = "family, mode, name, solution, priority, tags, dtypes, device, min_arch, max_arch, requires, \
-                       available, constraints, supports, configs, prepare, dtype, shape, profile_only";
+                       available, constraints, supports, configs, prepare, tolerance, dtype, shape, profile_only";
 
 /// Each hardware feature and the first compute capability that has it.
 const FEATURES: &[(&str, u32)] = &[
@@ -46,6 +46,7 @@ pub struct Optional {
     pub supports: Vec<LitStr>,
     pub configs: Vec<LitStr>,
     pub prepare: Option<Expr>,
+    pub has_common_tolerance: bool,
     pub dtype: Option<Expr>,
     pub shape: Option<Vec<(Ident, Expr)>>,
     pub profile_only: bool,
@@ -88,6 +89,15 @@ impl Optional {
                     "device",
                     &[("cpu", false), ("cuda", true)],
                 )?);
+            }
+            "tolerance" => {
+                let tolerance: LitStr = assigned(input)?;
+                self.has_common_tolerance = choose(
+                    &tolerance.value(),
+                    tolerance.span(),
+                    "tolerance",
+                    &[("strict", false), ("common", true)],
+                )?;
             }
             "requires" => {
                 for feature in strings(input)? {

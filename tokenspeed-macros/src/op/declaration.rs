@@ -12,7 +12,7 @@ use super::fields::{Dims, Field, Operand, OperandField, ScalarField, ScalarKind}
 use crate::parse::{array, assigned, dtype, keys_in, list, refuse_repeats, strings, word};
 
 const OP_OPTIONS: &str = "family, mode, dtypes, reference, shapes, shapes_with, flops, flops_with, \
-                          bytes_with, requires, check, may_be_zero, aliases, keys, function, manual_new";
+                          bytes_with, regimes, repetitions, requires, check, may_be_zero, aliases, keys, function, manual_new";
 
 pub struct Declaration {
     pub name: Ident,
@@ -42,6 +42,8 @@ pub struct OpOptions {
     pub flops: Option<Expr>,
     pub flops_with: Option<Expr>,
     pub bytes_with: Option<Expr>,
+    pub regimes: Option<Expr>,
+    pub repetitions: Option<Expr>,
     pub requires: Vec<Expr>,
     pub checks: Vec<Expr>,
     pub manual_new: bool,
@@ -331,6 +333,8 @@ impl OpOptions {
             "shapes_with" => self.shapes_with = Some(assigned(input)?),
             "flops" => self.flops = Some(assigned(input)?),
             "flops_with" => self.flops_with = Some(assigned(input)?),
+            "regimes" => self.regimes = Some(assigned(input)?),
+            "repetitions" => self.repetitions = Some(assigned(input)?),
             "bytes_with" => self.bytes_with = Some(assigned(input)?),
             "requires" => self.requires = list(input, Expr::parse)?,
             "check" => self.checks.push(assigned(input)?),

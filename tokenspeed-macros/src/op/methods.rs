@@ -32,6 +32,8 @@ pub fn op_impl(op: &Declaration) -> TokenStream {
         (Some(shapes), _) => quote!(#shapes(__purpose, __dtype, __device)),
         (None, shapes) => quote!(::std::vec![#(#shapes),*]),
     };
+    let regimes = options.regimes.iter();
+    let repetitions = options.repetitions.iter();
     let conversions = conversions(op);
     quote! {
         impl<#lifetime> __krate::Op<#lifetime> for #name<#lifetime> {
@@ -41,6 +43,8 @@ pub fn op_impl(op: &Declaration) -> TokenStream {
             const KEYS: &'static [__krate::Key] = &[#(#keys),*];
             const DTYPES: &'static [__krate::DType] = __SCHEMA.dtypes;
             const ROLES: &'static [&'static str] = &[#(#roles),*];
+            #(const REGIMES: &'static [__krate::Regime] = #regimes;)*
+            #(const REPETITIONS: &'static [__krate::Repetition] = #repetitions;)*
             const SCHEMA: ::core::option::Option<&'static __private::Schema> =
                 ::core::option::Option::Some(__SCHEMA);
 

@@ -2,6 +2,7 @@
 //! register stays in its registry.
 
 mod declared;
+mod judged;
 mod prepare;
 mod run_time;
 

@@ -126,10 +126,8 @@ fn the_bench_prepares_outside_the_timing_and_again_for_fresh_values() -> Result<
         .add_plugins(DefaultPlugins)
         .run_from(line.split(' '));
     assert_eq!(status, 0);
-    // Two checks, a warm-up and the samples; then the check on fresh values.
-    assert_eq!(
-        *steps.lock().unwrap(),
-        format!("p{}pr", "r".repeat(2 + 1 + 9))
-    );
+    // Two checks; one on changed values; a warm-up and the samples; the check on fresh values.
+    let race = format!("p{}", "r".repeat(1 + 9));
+    assert_eq!(*steps.lock().unwrap(), ["prr", "pr", &race, "pr"].concat());
     Ok(())
 }

@@ -139,11 +139,19 @@ fn a_cold_result_above_the_limit_is_flagged() {
     // The kernel reads one element of the 400 MB that its op claims.
     let line =
         "fixture-bench spin --device cpu --shapes len=100000000,ns=1 --no-verify --bench-iters 3";
-    Sandbox::new()
+    let run = Sandbox::new()
         .run(line)
         .expect(0)
-        .says("above limit")
         .says("faster than the hardware allows");
+    let row = run
+        .out
+        .lines()
+        .find(|row| row.contains("above limit"))
+        .unwrap();
+    assert!(
+        !row.contains(|c: char| c.is_ascii_digit()),
+        "it is ranked: {row}"
+    );
 }
 
 #[test]
@@ -377,10 +385,10 @@ fn proton_flags_profile_the_kernels_of_the_run() {
             .iter()
             .find(|row| row["kernel"] == "gemm.mm[cpu_dot_mm]")
             .unwrap();
-        // Three checks, one warm-up and three samples.
+        // Four checks, one warm-up and three samples.
         assert_eq!(
             (&dot["shape"], &dot["calls"]),
-            (&json!("bf16: K=3, M=1, N=2"), &json!(7)),
+            (&json!("bf16: K=3, M=1, N=2"), &json!(8)),
             "{file}"
         );
     }

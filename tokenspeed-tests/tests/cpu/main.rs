@@ -24,6 +24,7 @@ mod stand_in_gpu;
 mod support;
 mod survival;
 mod tuning;
+mod verdicts;
 
 /// A quick run of the built-in kernels.
 const BENCH: &str = "plain-bench --device cpu --bench-iters 3 --warmup-iters 1 --cache warm";

@@ -41,7 +41,12 @@ fn device_timers_leave_out_the_gate_the_cache_clear_and_host_gaps() {
                     timing(kernel)
                 );
             }
-            assert!(timing("spin")["timer"] == timer && list(&timing("spin")["notes"]).is_empty());
+            assert_eq!(timing("spin")["timer"], timer);
+            let notes = list(&timing("spin")["notes"]);
+            match (timer, cache) {
+                ("graph", "warm") => assert!(notes[0].to_string().contains("share their values")),
+                _ => assert!(notes.is_empty()),
+            }
             assert!(
                 timing("spin_and_synchronize")["notes"]
                     .to_string()
@@ -149,7 +154,7 @@ fn the_profiler_and_the_timer_share_cupti() {
     let summary = sandbox
         .run("plain-bench summary bench_spin.chrome_trace --format csv")
         .expect(0);
-    summary.says("test.first[spin],\"fp32: len=1, ns=5000\",7,0.035,5.00,");
+    summary.says("test.first[spin],\"fp32: len=1, ns=5000\",8,0.040,5.00,");
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod streams;
 #[path = "../support/mod.rs"]
 mod support;
 mod user_cuda;
+mod verdicts;
 
 use llama::{Config, Decoder, Source, Weights};
 use serde_json::Value;
@@ -111,6 +112,14 @@ macro_rules! test_op {
                 let mut checks = Checks::default();
                 checks.run_seeds(&gpu(), op($name), 0..$seeds);
                 assert!(checks.finish()[&DType::BF16] > 0.3 || $name == "sampling.argmax", "the tolerance is slack");
+            }
+
+            #[test]
+            #[ignore = "needs a GPU"]
+            fn no_right_kernel_fails_in_a_regime() {
+                let mut checks = Checks::default();
+                checks.run_seeds_in_regimes(&gpu(), op($name), 0..$seeds);
+                checks.finish();
             }
         }
     )*};

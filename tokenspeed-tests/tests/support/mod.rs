@@ -4,6 +4,7 @@
 pub mod draws;
 pub mod layouts;
 pub mod ops;
+pub mod verdicts;
 
 use std::{
     path::{Path, PathBuf},
@@ -190,10 +191,7 @@ pub fn check_wrong_kernels_are_caught(device: &str) {
             "wrote past the end of out, 0 bytes beyond it",
         ),
         ("wrong_changes_input", "changed its input a[16, 256]"),
-        (
-            "wrong_cached_by_pointer",
-            "fresh values at the same addresses",
-        ),
+        ("wrong_cached_by_pointer", "a few values changed"),
         ("wrong_sums_in_16_bits", "of 561 elements are wrong"),
         ("wrong_one_nan", "out[8, 16] is NaN"),
         ("wrong_after_first_call", "a second call"),

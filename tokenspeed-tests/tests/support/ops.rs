@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use tokenspeed_bench::Workbench;
 use tokenspeed_kernel::{
-    DType, Device, Error, Kernel, OpTable, OperandSpec, Operands, Problem, Purpose, Shape, Value,
-    registry, shape,
+    DType, Device, Error, Kernel, OpTable, OperandSpec, Operands, Problem, Purpose, Regime, Shape,
+    Value, registry, shape,
 };
 
 use super::draws::Draws;
@@ -56,6 +56,15 @@ fn features(kernel: &Kernel, config: Option<&str>, problem: &Problem) -> Vec<Str
         .iter()
         .map(|feature| format!("{}{feature}", kernel.name()))
         .collect()
+}
+
+/// A random shape and storage, and the draws that follow. Each pair of seeds takes the next dtype.
+fn drawn_problem(op: &OpTable, seed: u64) -> (Problem, Draws) {
+    let dtype = op.dtypes()[seed as usize / 2 % op.dtypes().len()];
+    let mut draws = Draws::new(seed);
+    let shape = draws.shape(&op.name(), dtype);
+    let problem = op.problem(dtype, &draws.storage(op, shape)).unwrap();
+    (problem, draws)
 }
 
 /// Gathers every failure before it reports them, since a GPU is too dear to find one per run.
@@ -112,8 +121,24 @@ impl Checks {
         let mut workbench =
             Workbench::with_specs(device, op, problem.clone(), specs, seed, guard_bytes).unwrap();
 
+        let has_run_ours = self.run_kernels(device, &kernels, &mut workbench, &case);
+        if !has_run_ours && !may_lack_ours {
+            self.fail("selection", format!("no kernel of ours ran {case}"));
+        }
+    }
+
+    /// Returns whether one of our own kernels took the problem.
+    fn run_kernels(
+        &mut self,
+        device: &Device,
+        kernels: &[&'static Kernel],
+        workbench: &mut Workbench,
+        case: &str,
+    ) -> bool {
+        let problem = workbench.operands().problem().clone();
+        let (dtype, seed) = (problem.dtype, workbench.seed());
         let mut has_run_ours = false;
-        for kernel in kernels {
+        for &kernel in kernels {
             let configs = kernel.configs().iter().copied().map(Some);
             for config in [None]
                 .into_iter()
@@ -151,9 +176,7 @@ impl Checks {
                 }
             }
         }
-        if !has_run_ours && !may_lack_ours {
-            self.fail("selection", format!("no kernel of ours ran {case}"));
-        }
+        has_run_ours
     }
 
     fn fail(&mut self, kernel: &'static str, finding: String) {
@@ -178,14 +201,11 @@ impl Checks {
         }
     }
 
-    /// Random shapes, layouts and index dtypes. Each pair of seeds takes the op's next dtype.
+    /// Random shapes, layouts and index dtypes.
     /// Fails unless every kernel of the device ran, in each configuration, dtype and option.
     pub fn run_seeds(&mut self, device: &Device, op: &OpTable, seeds: std::ops::Range<u64>) {
         for seed in seeds {
-            let dtype = op.dtypes()[seed as usize / 2 % op.dtypes().len()];
-            let mut draws = Draws::new(seed);
-            let shape = draws.shape(&op.name(), dtype);
-            let problem = op.problem(dtype, &draws.storage(op, shape)).unwrap();
+            let (problem, mut draws) = drawn_problem(op, seed);
             let mut specs = op.operands(&problem).unwrap();
             if problem.shape.flag("strided") {
                 draws.scramble(&mut specs);
@@ -197,6 +217,40 @@ impl Checks {
         }
         for feature in &self.offered - &self.ran {
             self.fail("coverage", format!("{feature} never ran"));
+        }
+    }
+
+    /// The same problems in each regime of the op. Fails unless every regime ran.
+    pub fn run_seeds_in_regimes(
+        &mut self,
+        device: &Device,
+        op: &OpTable,
+        seeds: std::ops::Range<u64>,
+    ) {
+        let mut not_run = BTreeSet::from_iter(op.regimes().iter().map(Regime::name));
+        assert!(!not_run.is_empty(), "{} has no regime", op.name());
+        for seed in seeds {
+            let (problem, _) = drawn_problem(op, seed);
+            let takes_it = |kernel: &&Kernel| kernel.check(device.info(), &problem).is_ok();
+            let kernels = Vec::from_iter(built_in(op).filter(takes_it));
+            let usual =
+                Workbench::with_guard_bytes(device, op, problem.clone(), seed, 4096).unwrap();
+            for regime in op.regimes().iter().filter(|_| !kernels.is_empty()) {
+                let Some(mut workbench) = usual.in_regime(regime).unwrap() else {
+                    continue;
+                };
+                let name = regime.name();
+                let case = format!(
+                    "{} {}, seed {seed}, in {name}",
+                    problem.dtype, problem.shape
+                );
+                if self.run_kernels(device, &kernels, &mut workbench, &case) {
+                    not_run.remove(name);
+                }
+            }
+        }
+        for regime in not_run {
+            self.fail("coverage", format!("{} never ran in {regime}", op.name()));
         }
     }
 

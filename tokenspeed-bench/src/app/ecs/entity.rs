@@ -57,6 +57,16 @@ impl World {
         self.attempt(self.index_in_current_task(case)?, work)
     }
 
+    /// The same, and a failure names the circumstance, such as `in the regime large`.
+    pub(crate) fn attempt_in<T>(
+        &mut self,
+        circumstance: &str,
+        case: Entity,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Option<T> {
+        self.attempt_case(self.index_in_current_task(case)?, Some(circumstance), work)
+    }
+
     /// As [`can_attempt`](Self::can_attempt), for an entity.
     pub fn can_attempt_on(&self, case: Entity) -> bool {
         let index = self.index_in_current_task(case);

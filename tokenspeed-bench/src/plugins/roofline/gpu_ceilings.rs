@@ -58,7 +58,7 @@ impl Probe {
             Self::Wgmma8 => (&gpu::HOPPER_PROBES, "wgmma8", 1, 2 * 4 * 64 * 256 * 32 * 2),
         };
         let stream = device.stream()?;
-        let function = module.function(stream, &format!("{}{name}", gpu::PROBE_PREFIX))?;
+        let function = module.function(stream, &format!("tokenspeed_bench_{name}"))?;
         let blocks = blocks_per_processor * device.info().processors;
         let zeros = Tensor::zeros(device, DType::F32, &[32])?;
 

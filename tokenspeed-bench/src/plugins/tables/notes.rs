@@ -1,8 +1,8 @@
 //! What a table cannot say: why a case failed, and what qualifies its figures.
 
-use tokenspeed_kernel::DeviceInfo;
+use tokenspeed_kernel::{DeviceInfo, Tolerance};
 
-use crate::{CaseResult, Clocks};
+use crate::{CaseResult, Clocks, Verdict, plugins::verify::large};
 
 pub fn notes<'a>(
     results: impl IntoIterator<Item = &'a CaseResult>,
@@ -21,6 +21,8 @@ pub fn notes<'a>(
             notes.push(format!("FAIL {name}, on {}:", verdict.check));
             notes.extend(failure_details(result, device));
         }
+        let skipped_checks = result.verdict.iter().flat_map(|it| &it.skipped_checks);
+        notes.extend(skipped_checks.map(|check| format!("{name}: {check}")));
         if let Some(timing) = result
             .timing
             .as_ref()
@@ -30,9 +32,10 @@ pub fn notes<'a>(
             let throttling = timing.clocks.as_ref().and_then(throttling);
             notes.extend(throttling.map(|note| format!("{name}: {note}")));
         }
-        if result.is_above_limit() {
+        if let Some(latency) = result.claimed_latency().filter(|_| result.is_above_limit()) {
             notes.push(format!(
-                "{name}: faster than the hardware allows on a cold cache; it skips work, or the op's cost is wrong"
+                "{name}: {:.2} us is faster than the hardware allows on a cold cache, and is not ranked; it skips work, or the op's cost is wrong",
+                latency.p50
             ));
         }
     }
@@ -65,30 +68,45 @@ pub fn failure_details(result: &CaseResult, device: &DeviceInfo) -> Vec<String> 
     let Some(verdict) = result.verdict.as_ref().filter(|verdict| !verdict.passed()) else {
         return Vec::new();
     };
-    let (kernel, config) = result
-        .kernel
-        .split_once('@')
-        .map_or((result.kernel.as_str(), ""), |(kernel, _)| {
-            (kernel, " --configs")
-        });
-    // A kernel that goes wrong only after many calls needs the timed run to show it.
-    let command = if result.timing.is_some() && verdict.check.contains("later") {
-        ""
-    } else {
-        " verify"
-    };
+    let mut lines = verdict.findings();
+    if verdict.is_near_miss() {
+        lines.push(
+            "a near miss: if the kernel rounds an intermediate to the input's dtype, give \
+             --tolerance common or declare `tolerance = \"common\"`"
+                .into(),
+        );
+    }
+    let rerun = rerun_command(result, verdict, device);
+    lines.push(format!("seed {}; reproduce with: {rerun}", verdict.seed));
+    lines.iter().map(|line| format!("  {line}")).collect()
+}
+
+fn rerun_command(result: &CaseResult, verdict: &Verdict, device: &DeviceInfo) -> String {
     let program = std::env::args_os().next().unwrap_or_default();
-    let (shape, seed) = (result.shape.to_string().replace(' ', ""), verdict.seed);
-    let rerun = format!(
-        "{}{command} {kernel}{config} --device {} --dtype {} --shapes {shape} --seed {seed}",
-        program.display(),
+    let mut words = vec![program.display().to_string()];
+    // A kernel that goes wrong only after many calls needs the timed run to show it.
+    let came_late = verdict.check.contains("later") || verdict.check.contains("timed");
+    if result.timing.is_none() || !came_late {
+        words.push("verify".into());
+    }
+    words.push(match result.kernel.split_once('@') {
+        Some((kernel, _)) => format!("{kernel} --configs"),
+        None => result.kernel.clone(),
+    });
+    words.push(format!(
+        "--device {} --dtype {}",
         device.id,
         result.short_dtype()
-    );
-    verdict
-        .findings()
-        .into_iter()
-        .chain([format!("seed {seed}; reproduce with: {rerun}")])
-        .map(|line| format!("  {line}"))
-        .collect()
+    ));
+    let shape = result.shape.to_string().replace(' ', "");
+    words.push(format!("--shapes {shape} --seed {}", verdict.seed));
+    match verdict.regime.as_deref() {
+        Some(large::REGIME) => words.push("--large".into()),
+        Some(regime) => words.push(format!("--regimes {regime}")),
+        None => {}
+    }
+    if verdict.tolerance == Tolerance::Common {
+        words.push("--tolerance common".into());
+    }
+    words.join(" ")
 }

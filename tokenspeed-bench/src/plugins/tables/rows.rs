@@ -54,15 +54,7 @@ pub fn shape_table(results: &[CaseResult]) -> Table {
             .map_or("-".into(), |(share, bound)| {
                 format!("{:>3.0}% {}", 100.0 * share, bound_name(bound))
             });
-        let verdict = format!(
-            "{}{}",
-            result.outcome.label(),
-            if result.is_above_limit() {
-                ", above limit"
-            } else {
-                ""
-            }
-        );
+        let verdict = result.verdict_label();
         let name = format!(
             "{}{}",
             result.kernel,
@@ -120,6 +112,7 @@ pub fn flat_table(results: &[CaseResult]) -> Table {
         "cache",
         "device",
         "reason",
+        "tolerance",
     ]);
     for rivals in results.chunk_by(share_problem) {
         for result in rivals {
@@ -141,6 +134,9 @@ pub fn flat_table(results: &[CaseResult]) -> Table {
                 timing.map(|it| it.cache.to_string()),
                 result.environment.device.clone(),
                 result.reason.clone(),
+                result
+                    .tolerance()
+                    .map(|it| format!("{it:?}").to_lowercase()),
             ];
             table.push(
                 names

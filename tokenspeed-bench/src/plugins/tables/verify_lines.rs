@@ -1,6 +1,6 @@
 //! The output of `verify`.
 
-use tokenspeed_kernel::DeviceInfo;
+use tokenspeed_kernel::{DeviceInfo, Tolerance};
 
 use super::notes::{failure_details, reason_lines};
 use crate::{CaseResult, Outcome, terminal};
@@ -51,6 +51,14 @@ pub fn verify_lines(
                     String::new()
                 };
                 lines.push(format!("  max_abs_diff={max} max_rel_diff={relative} mean_abs_diff={mean} mismatches={wrong}/{total} ({share:.4}%){used}"));
+                if verdict.tolerance == Tolerance::Common {
+                    lines.push("  judged by the common tolerance".into());
+                }
+                if verbose && !verdict.regimes_run.is_empty() {
+                    lines.push(format!("  regimes: {}", verdict.regimes_run.join(", ")));
+                }
+                let skipped = verdict.skipped_checks.iter();
+                lines.extend(skipped.map(|check| format!("  {check}")));
                 lines.extend((!verdict.passed()).then(|| format!("  on {}:", verdict.check)));
                 lines.extend(failure_details(result, device));
             }

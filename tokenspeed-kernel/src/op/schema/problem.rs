@@ -34,6 +34,15 @@ impl Generated {
 impl Schema {
     /// The sizes and scalars of a generated problem, or why it is no valid problem.
     pub fn generate(&self, problem: &Problem) -> Result<Generated> {
+        self.generate_resized(problem, &[])
+    }
+
+    /// The same with other values for some generated sizes.
+    pub(crate) fn generate_resized(
+        &self,
+        problem: &Problem,
+        changed: &[(&str, usize)],
+    ) -> Result<Generated> {
         let mut call = Generated {
             dtype: problem.dtype,
             sizes: SmallVec::from_elem(None, self.sizes.len()),
@@ -50,7 +59,10 @@ impl Schema {
         }
         for (index, size) in self.sizes.iter().enumerate() {
             if let Some(generated) = size.generated {
-                let value = generated(&call.values())?;
+                let value = match changed.iter().find(|(name, _)| *name == size.name) {
+                    Some(&(_, value)) => value,
+                    None => generated(&call.values())?,
+                };
                 call.sizes[index] = Some(check_range(size.name, value)?);
             }
         }
@@ -60,11 +72,20 @@ impl Schema {
 
     /// [`Op::operands`](crate::Op::operands).
     pub fn operand_specs(&self, problem: &Problem) -> Result<Vec<OperandSpec>> {
+        self.resized_specs(problem, &[])
+    }
+
+    /// The same with other values for some generated sizes.
+    pub(crate) fn resized_specs(
+        &self,
+        problem: &Problem,
+        changed: &[(&str, usize)],
+    ) -> Result<Vec<OperandSpec>> {
         let shape = &problem.shape;
         if shape.flag(ODD_PITCH.name) && !shape.flag(STRIDED.name) {
             return Err(Error::invalid("odd_pitch needs strided=true"));
         }
-        let call = self.generate(problem)?;
+        let call = self.generate_resized(problem, changed)?;
         let values = call.values();
         let mut specs = Vec::new();
         for (index, operand) in self.operands.iter().enumerate() {
@@ -116,7 +137,7 @@ impl Schema {
         device: &'a Device,
         operands: &'a Operands,
     ) -> Result<Inputs<'a>> {
-        let mut call = self.generate(operands.problem())?;
+        let mut call = self.generate_resized(operands.problem(), &operands.sizes)?;
         for &(name, value) in &operands.scalars {
             call.scalars[self.scalar_index(name)?] = Some(value);
         }
@@ -128,7 +149,13 @@ impl Schema {
         })
     }
 
-    fn scalar_index(&self, name: &str) -> Result<usize> {
+    pub(crate) fn size_in(&self, call: &Generated, name: &str) -> Result<usize> {
+        let index = self.sizes.iter().position(|size| size.name == name);
+        let index = index.ok_or_else(|| Error::invalid(format!("the op has no size {name:?}")))?;
+        Ok(call.values().size(index))
+    }
+
+    pub(crate) fn scalar_index(&self, name: &str) -> Result<usize> {
         let index = self.scalars.iter().position(|scalar| scalar.name == name);
         index.ok_or_else(|| Error::invalid(format!("the op has no scalar {name:?}")))
     }
@@ -205,9 +232,7 @@ impl Inputs<'_> {
 
     /// The value of a size that the op declares.
     pub fn size(&self, name: &str) -> Result<usize> {
-        let index = self.schema.sizes.iter().position(|size| size.name == name);
-        let index = index.ok_or_else(|| Error::invalid(format!("the op has no size {name:?}")))?;
-        Ok(self.call.values().size(index))
+        self.schema.size_in(&self.call, name)
     }
 
     /// The value that kernels are given for a scalar or an option.

@@ -4,6 +4,7 @@
 mod cpu;
 #[cfg(feature = "builtin")]
 mod gpu;
+mod regimes;
 mod silu_and_mul;
 
 pub use silu_and_mul::{SiluAndMul, silu_and_mul};

@@ -3,9 +3,14 @@
 use rayon::prelude::*;
 
 use crate::{
-    DType, DeviceInfo, Expected, Inputs, Op, Purpose, Result, Shape, View, ViewMut,
+    DType, DeviceInfo, Expected, Inputs, Op, Purpose, Repetition, Result, Shape, View, ViewMut,
     ops::define::FP32_ROUNDING, shape,
 };
+
+/// Beyond this the sigmoid is exactly 0 or 1 in fp32.
+const SATURATED_GATE: f64 = 104.0;
+/// Below this the sigmoid is under 2⁻¹²⁵, and may be flushed to zero on the way.
+const UNDERFLOWING_GATE: f64 = -86.7;
 
 /// `out = silu(gate) · up` in fp32, where each row of `x` is `gate` and then `up`.
 ///
@@ -20,6 +25,7 @@ use crate::{
 #[derive(Debug, Op)]
 #[op(family = "activation", mode = "silu_and_mul", dtypes(fp32, fp16, bf16))]
 #[op(reference = reference, flops = 4 * M * N, shapes_with = shapes)]
+#[op(regimes = super::regimes::REGIMES, repetitions = &[Repetition::of(&["M"])])]
 #[size(M, aliases = ["num_tokens"])]
 #[size(N, aliases = ["intermediate_size"])]
 pub struct SiluAndMul<'a> {
@@ -34,23 +40,36 @@ pub struct SiluAndMul<'a> {
 fn reference(inputs: &Inputs<'_>) -> Result<Vec<Expected>> {
     let x = inputs.get("x")?.to_f64()?;
     let n = inputs.size("N")?;
-    let output = |at: usize| {
+    let gate_and_up = |at: usize| {
         let row = &x[at / n * 2 * n..];
-        let gate = row[at % n];
-        let up = row[n + at % n];
-        let value = gate / (1.0 + (-gate).exp()) * up;
-        // The exponential multiplies the rounding of its argument by that argument.
-        let roundings = 2.0 * gate.abs() + 16.0;
-        (value, (value.abs() * roundings * FP32_ROUNDING) as f32)
+        (row[at % n], row[n + at % n])
     };
-    let (values, errors) = (0..x.len() / 2).into_par_iter().map(output).unzip();
-    Ok(vec![Expected::new("out", values, errors)])
+    let dtype = inputs.problem().dtype;
+    let output = |at: usize| {
+        let (gate, up) = gate_and_up(at);
+        let silu = gate / (1.0 + (-gate).exp());
+        let value = silu * up;
+        // The exponential multiplies the rounding of its argument by that argument, until the
+        // sigmoid is 0 or 1.
+        let roundings = 2.0 * gate.abs().min(SATURATED_GATE) + 16.0;
+        let mut error = value.abs() * roundings * FP32_ROUNDING;
+        if gate < UNDERFLOWING_GATE {
+            error += value.abs();
+        }
+        let of_rounded_silu = dtype.rounding_error(silu) * up.abs();
+        (value, (error as f32, of_rounded_silu as f32))
+    };
+    let outputs = (0..x.len() / 2).into_par_iter().map(output);
+    let (values, (errors, intermediate_errors)) = outputs.unzip();
+    let out = Expected::new("out", values, errors);
+    Ok(vec![out.with_intermediate_errors(intermediate_errors)])
 }
 
 fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
     let shapes: &[_] = match purpose {
         Purpose::Bench if device.id.is_cuda() => &[(1, 14336), (16, 14336), (16384, 4096)],
         Purpose::Bench => &[(128, 8192)],
+        Purpose::Large => &[(37, 1536)],
         Purpose::Verify => &[(1, 1), (3, 577), (600, 1536), (2, 40000)],
     };
     shapes.iter().map(|&(m, n)| shape!(M = m, N = n)).collect()

@@ -5,16 +5,20 @@ use super::{
     heads::{check_heads, generated_scale, scale_option},
 };
 use crate::{
-    DType, DeviceInfo, Error, Expected, Fill, Inputs, Key, Op, Problem, Purpose, Result, Shape,
-    View, ViewMut,
+    DType, DeviceInfo, Error, Expected, Fill, Inputs, Key, Op, Problem, Purpose, Repetition,
+    Result, Shape, View, ViewMut,
     ops::define::{MAX_SIZE, indices_in, permute, sizes},
     shape,
 };
 
+const OF_SEQUENCES: Repetition =
+    Repetition::of(&["batch"]).with_indices(&[("page_table", &["pages"])]);
+
 /// One new token per sequence attends to its keys in a paged cache, which already holds its own.
 ///
 /// An empty sequence gives zeros. A length or a used page out of range is an error on the CPU,
-/// and on a GPU makes that sequence's output NaN. Unused pages and slots may hold anything.
+/// and on a GPU makes that sequence's output NaN. Unused slots, pages and entries of the page table
+/// may hold anything.
 ///
 /// ```
 /// use tokenspeed_kernel::{Device, View, ViewMut, ops::attention::{Decode, decode}};
@@ -38,6 +42,7 @@ use crate::{
 #[op(check = check_pages(pages, pages_per_sequence, page_size, seq_len))]
 #[op(check = check_heads(num_q_heads, num_kv_heads, scale))]
 #[op(reference = reference, flops_with = flops, bytes_with = moved_bytes, shapes_with = shapes)]
+#[op(regimes = super::regimes::OF_DECODE, repetitions = &[OF_SEQUENCES])]
 #[size(batch, aliases = ["batch_size"])]
 #[size(seq_len, aliases = ["context_len"], bounds = ["max_seq_len", "max_seqlen_k"])]
 #[size(num_q_heads, aliases = ["heads", "num_heads"])]
@@ -232,6 +237,7 @@ fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
             .map(llama)
             .into(),
         Purpose::Bench => vec![llama((4, 512))],
+        Purpose::Large => vec![of(3, 1000, [8, 8, 128])],
         Purpose::Verify => vec![
             of(1, 1, [1, 1, 64]),
             llama((1, 3000)),

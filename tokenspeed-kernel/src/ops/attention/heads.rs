@@ -59,7 +59,7 @@ impl Heads {
     }
 }
 
-fn usual_scale(dim: usize) -> f32 {
+pub(super) fn usual_scale(dim: usize) -> f32 {
     (dim as f64).sqrt().recip() as f32
 }
 

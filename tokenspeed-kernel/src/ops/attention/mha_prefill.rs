@@ -5,11 +5,14 @@ use super::{
     heads::{check_heads, generated_scale, scale_option},
 };
 use crate::{
-    DType, DeviceInfo, Error, Expected, Fill, Inputs, Op, Problem, Purpose, Result, Shape, View,
-    ViewMut,
+    DType, DeviceInfo, Error, Expected, Fill, Inputs, Op, Problem, Purpose, Repetition, Result,
+    Shape, View, ViewMut,
     ops::define::{indices_in, sizes},
     shape,
 };
+
+const OF_SEQUENCES: Repetition =
+    Repetition::of(&["batch_size", "total_q"]).with_indices(&[("cu_seqlens", &["total_q"])]);
 
 /// Causal attention within each of several sequences that are packed one after another.
 ///
@@ -36,6 +39,7 @@ use crate::{
 #[op(check = check_heads(num_q_heads, num_kv_heads, scale))]
 #[op(check = check_lengths(batch_size, total_q, max_seqlen))]
 #[op(reference = reference, flops_with = flops, shapes_with = shapes)]
+#[op(regimes = super::regimes::OF_PREFILL, repetitions = &[OF_SEQUENCES])]
 #[size(batch_size, aliases = ["batch"])]
 #[size(total_q, aliases = ["num_tokens"])]
 #[size(max_seqlen, default = total_q.div_ceil(batch_size))]
@@ -179,6 +183,8 @@ fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
             [4, 1].map(|batch| of(batch, 8192, [32, 8, 128])).into()
         }
         Purpose::Bench => vec![of(2, 512, [9, 3, 64])],
+        Purpose::Large if device.id.is_cuda() => vec![of(3, 450, [8, 8, 128])],
+        Purpose::Large => vec![of(3, 21, [8, 8, 128])],
         Purpose::Verify => vec![
             of(1, 1, [1, 1, 64]),
             of(2, 512, [4, 2, 128]),

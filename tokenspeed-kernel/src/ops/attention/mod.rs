@@ -8,6 +8,7 @@ mod gpu;
 mod heads;
 mod mha_prefill;
 mod reference;
+mod regimes;
 
 pub use decode::{Decode, decode};
 pub use heads::Heads;

@@ -5,6 +5,7 @@ mod cpu;
 #[cfg(feature = "builtin")]
 mod gpu;
 mod reference;
+mod regimes;
 mod rope;
 
 pub use rope::{CacheWrite, Rope, rope};

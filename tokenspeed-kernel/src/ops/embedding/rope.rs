@@ -2,10 +2,14 @@
 
 use super::reference::reference;
 use crate::{
-    DType, DeviceInfo, Error, Fill, Op, Problem, Purpose, Result, Shape, View, ViewMut,
+    DType, DeviceInfo, Error, Fill, Op, Problem, Purpose, Repetition, Result, Shape, View, ViewMut,
     ops::define::{no_index, permute, sizes},
     shape,
 };
+
+const OF_TOKENS: Repetition = Repetition::of(&["num_tokens"])
+    .with_indices(&[("slots", &["pages", "page_size"])])
+    .keeping(&["max_positions"]);
 
 /// Where [`Rope`] also stores each token's rotated key, and its value.
 #[derive(Debug)]
@@ -49,6 +53,7 @@ impl CacheWrite<'_> {
 #[op(check = check_widths(head_size, rotary_dim))]
 #[op(flops = 3 * num_tokens * (num_q_heads + num_kv_heads) * rotary_dim, bytes_with = moved_bytes)]
 #[op(reference = reference, shapes_with = shapes)]
+#[op(regimes = super::regimes::REGIMES, repetitions = &[OF_TOKENS])]
 #[size(num_tokens)]
 #[size(num_q_heads)]
 #[size(num_kv_heads, default = num_q_heads)]
@@ -69,7 +74,7 @@ pub struct Rope<'a> {
     #[input(dims = [num_tokens], dtype = index, range = 0..max_positions)]
     positions: View<'a>,
     /// `cos_sin[positions, rotary_dim]`, of fp32: in each row the cosines, then the sines.
-    #[input(dims = [max_positions, rotary_dim], dtype = fp32, strided, fill = Fill::Custom(turn_into_angles))]
+    #[input(dims = [max_positions, rotary_dim], dtype = fp32, strided, fill = Fill::Planted(turn_into_angles))]
     cos_sin: View<'a>,
     /// Whether neighbours form the pairs, as in GPT-J, instead of halves.
     #[option(name = "interleaved", manual)]
@@ -166,6 +171,10 @@ fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
     match purpose {
         Purpose::Bench if device.id.is_cuda() => [1, 64, 8192].map(llama).into(),
         Purpose::Bench => vec![llama(256)],
+        Purpose::Large => vec![
+            llama(24),
+            heads(24, [1, 8, 128, 128]).with("cache_write", true),
+        ],
         Purpose::Verify => vec![
             heads(1, [1, 1, 2, 2]),
             llama(19),

@@ -1,7 +1,8 @@
 //! The op `gemm.bmm`.
 
 use crate::{
-    DType, DeviceInfo, Expected, Inputs, Op, Purpose, Result, Shape, View, ViewMut, shape,
+    DType, DeviceInfo, Expected, Inputs, Op, Purpose, Repetition, Result, Shape, View, ViewMut,
+    shape,
 };
 
 /// `out[i] = A[i] · B[i]ᵀ` for each matrix of a batch, accumulated in fp32.
@@ -22,6 +23,7 @@ use crate::{
     may_be_zero(M, N)
 )]
 #[op(reference = reference, flops = 2 * B * M * N * K, shapes_with = shapes)]
+#[op(regimes = super::regimes::OF_BMM, repetitions = &[Repetition::of(&["B"])])]
 #[size(B, aliases = ["batch"])]
 #[size(M)]
 #[size(N)]
@@ -61,6 +63,7 @@ fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
         .map(of)
         .into(),
         Purpose::Bench => vec![of([8, 16, 512, 512])],
+        Purpose::Large => vec![of([3, 8, 256, 256])],
         Purpose::Verify => [
             [1, 4, 32, 64],
             [8, 2, 128, 128],

@@ -2,8 +2,8 @@
 
 use super::scales::{ScaleFormat, Scales, check_scales, scale_dims};
 use crate::{
-    DType, DeviceInfo, Error, Expected, Fill, Inputs, Op, Purpose, Result, Shape, View, ViewMut,
-    shape,
+    DType, DeviceInfo, Error, Expected, Fill, Inputs, Op, Purpose, Repetition, Result, Shape, View,
+    ViewMut, shape,
 };
 
 /// No power of two, so that it rounds.
@@ -38,6 +38,7 @@ const GENERATED_SCALES: Fill = Fill::Uniform(0.25, 0.75);
 )]
 #[op(check = check_scales(dtype, scale_format, has_block_scales), may_be_zero(N))]
 #[op(reference = reference, flops = 2 * M * N * K, shapes_with = shapes)]
+#[op(regimes = super::regimes::OF_MM, repetitions = &[Repetition::of(&["M"]), Repetition::of(&["N"])])]
 #[size(M)]
 #[size(N)]
 #[size(K)]
@@ -200,6 +201,9 @@ fn shapes(purpose: Purpose, dtype: DType, device: &DeviceInfo) -> Vec<Shape> {
         Purpose::Bench => [(1, 4096, 4096), (16, 2048, 2048), (512, 1024, 1024)]
             .map(mnk)
             .into(),
+        // Repeated, these have two billion outputs, so a CPU gets few products for each.
+        Purpose::Large if device.id.is_cuda() => [(384, 384, 384), (8, 384, 4096)].map(mnk).into(),
+        Purpose::Large => [(48, 48, 48), (2, 48, 1024)].map(mnk).into(),
         Purpose::Verify => {
             let plain = [
                 (1, 1, 1),

@@ -3,6 +3,7 @@
 mod bmm;
 mod mm;
 mod reference;
+mod regimes;
 mod scales;
 
 #[cfg(feature = "builtin")]

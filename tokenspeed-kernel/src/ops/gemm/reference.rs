@@ -74,7 +74,21 @@ pub(super) fn expected(inputs: &Inputs<'_>, alpha: f64) -> Result<Expected> {
             *error = (share * (scale.abs() * f64::from(*error) + bias.abs())) as f32;
         }
     });
-    Ok(Expected::new("out", sums.products, sums.magnitudes))
+    let mut out = Expected::new("out", sums.products, sums.magnitudes);
+    if let Ok(bias) = inputs.get("bias") {
+        // The product may be rounded before the bias is added.
+        let dtype = bias.dtype();
+        let terms = out
+            .values
+            .par_iter()
+            .zip(&out.arithmetic_errors)
+            .enumerate();
+        let of_rounded_product = |(at, (value, &error)): (usize, (&f64, &f32))| {
+            dtype.rounding_error((value - biases[at % n]).abs() + f64::from(error)) as f32
+        };
+        out.intermediate_errors = terms.map(of_rounded_product).collect();
+    }
+    Ok(out)
 }
 
 /// `a` and `b` may hold a batch of matrices, unless they have block scales.

@@ -24,6 +24,7 @@ const MAX_TOKENS: usize = 8;
 #[op(family = "mlp", mode = "decode", dtypes(bf16))]
 #[op(check = check_tokens(M), check = check_eps(eps))]
 #[op(reference = reference, flops = 6 * M * hidden * intermediate * blocks, shapes_with = shapes)]
+#[op(regimes = super::regimes::REGIMES)]
 #[size(M, aliases = ["num_tokens"])]
 #[size(hidden, aliases = ["hidden_size"])]
 #[size(intermediate, aliases = ["intermediate_size"])]
@@ -85,6 +86,7 @@ fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
     match purpose {
         Purpose::Bench if device.id.is_cuda() => vec![of([1, 2048, 8192, 16])],
         Purpose::Bench => vec![of([1, 576, 1536, 8])],
+        Purpose::Large => Vec::new(),
         Purpose::Verify => [
             [1, 64, 64, 1],
             [3, 96, 160, 5],

@@ -6,6 +6,7 @@ mod decode;
 #[cfg(feature = "builtin")]
 mod gpu;
 mod reference;
+mod regimes;
 #[cfg(feature = "builtin")]
 mod separate;
 #[cfg(feature = "builtin")]

@@ -4,6 +4,7 @@
 mod cpu;
 #[cfg(feature = "builtin")]
 mod gpu;
+mod regimes;
 mod rmsnorm;
 
 pub use rmsnorm::{RmsNorm, rmsnorm};

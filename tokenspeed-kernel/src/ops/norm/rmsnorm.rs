@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use crate::{
-    DType, DeviceInfo, Expected, Inputs, Op, Purpose, Result, Shape, View, ViewMut,
+    DType, DeviceInfo, Expected, Inputs, Op, Purpose, Repetition, Result, Shape, View, ViewMut,
     ops::define::{GENERATED_EPS, check_eps},
     shape,
 };
@@ -23,6 +23,7 @@ use crate::{
 #[derive(Debug, Op)]
 #[op(family = "norm", mode = "rmsnorm", dtypes(fp32, fp16, bf16), check = check_eps(eps))]
 #[op(reference = reference, flops = 4 * M * N, shapes_with = shapes)]
+#[op(regimes = super::regimes::REGIMES, repetitions = &[Repetition::of(&["M"])])]
 #[size(M, aliases = ["num_tokens"])]
 #[size(N, aliases = ["hidden_size"])]
 pub struct RmsNorm<'a> {
@@ -53,16 +54,35 @@ fn reference(inputs: &Inputs<'_>) -> Result<Vec<Expected>> {
         pairs.for_each(|(value, residual)| *value += residual);
         outputs.push(Expected::within_roundings("residual", values.clone(), 1));
     }
-    values.par_chunks_mut(weight.len()).for_each(|row| {
+    let dtype = inputs.problem().dtype;
+    let has_residual = !outputs.is_empty();
+    let mut intermediate_errors = vec![0.0; values.len()];
+    let rows = values.par_chunks_mut(weight.len());
+    let rows = rows.zip(intermediate_errors.par_chunks_mut(weight.len()));
+    rows.for_each(|(row, intermediate_errors)| {
         let mean_square = row.iter().map(|value| value * value).sum::<f64>() / row.len() as f64;
         let root = (mean_square + eps).sqrt();
-        for (value, weight) in row.iter_mut().zip(&weight) {
-            *value *= weight / root;
+        // Hugging Face's rounds the sum with the residual, and the row before it meets the weight.
+        let sum_error = |value: f64| {
+            if has_residual {
+                dtype.rounding_error(value)
+            } else {
+                0.0
+            }
+        };
+        let square_errors = row.iter().map(|&value| value.abs() * sum_error(value));
+        let root_share = square_errors.sum::<f64>() / row.len() as f64 / (root * root);
+        for ((value, weight), error) in row.iter_mut().zip(&weight).zip(intermediate_errors) {
+            let normed = *value / root;
+            let moved = sum_error(*value) / root + normed.abs() * root_share;
+            *error = ((moved + dtype.rounding_error(normed.abs() + moved)) * weight.abs()) as f32;
+            *value = normed * weight;
         }
     });
     // The additions err like a random walk. The rest covers an approximate root and the products.
     let roundings = weight.len().isqrt() as u32 + 12;
-    outputs.push(Expected::within_roundings("out", values, roundings));
+    let out = Expected::within_roundings("out", values, roundings);
+    outputs.push(out.with_intermediate_errors(intermediate_errors));
     Ok(outputs)
 }
 
@@ -72,6 +92,7 @@ fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
             &[(1, 4096, true), (16, 4096, false), (16384, 4096, false)]
         }
         Purpose::Bench => &[(512, 4096, true)],
+        Purpose::Large => &[(37, 2048, false), (37, 2048, true)],
         Purpose::Verify => &[
             (1, 1, false),
             (3, 577, true),

@@ -3,8 +3,8 @@
 use rayon::prelude::*;
 
 use crate::{
-    Choice, DType, DeviceInfo, Expected, Fill, Inputs, Key, Op, Problem, Purpose, Result, Shape,
-    View, ViewMut, shape, tensor::strides::Dims,
+    Choice, DType, DeviceInfo, Expected, Fill, Inputs, Judgement, Key, Op, Problem, Purpose,
+    Repetition, Result, Shape, View, ViewMut, shape, tensor::strides::Dims,
 };
 
 pub(super) const LARGEST_FP8: f32 = 448.0;
@@ -42,6 +42,8 @@ impl Choice for Granularity {
 
 /// `out = x / scale` in fp8, where `scale = max(max |x| / 448, 10⁻¹⁰)` over the elements that share it.
 ///
+/// Where those elements are all zero, any finite scale that is not negative is right.
+///
 /// The results are what [`Mm::scaled`](crate::ops::gemm::Mm::scaled) takes, or for token groups
 /// [`Mm::block_scaled`](crate::ops::gemm::Mm::block_scaled).
 ///
@@ -62,11 +64,12 @@ impl Choice for Granularity {
 )]
 #[op(reference = reference, flops = M * K, shapes_with = shapes)]
 #[op(keys = [Key::fixed("group_size", Granularity::GROUP)])]
+#[op(regimes = super::regimes::REGIMES, repetitions = &[Repetition::of(&["M"])])]
 #[size(M, aliases = ["num_tokens"])]
 #[size(K, aliases = ["hidden_size"])]
 pub struct Fp8WithScale<'a> {
     /// `x[M,K]`.
-    #[input(dims = [M, K], strided, fill = Fill::Custom(zero_third_row))]
+    #[input(dims = [M, K], strided, fill = Fill::Planted(zero_third_row))]
     x: View<'a>,
     /// `out[M,K]`, of fp8.
     #[output(dims = [M, K], dtype = fp8, strided)]
@@ -103,16 +106,24 @@ fn reference(inputs: &Inputs<'_>) -> Result<Vec<Expected>> {
         for value in group {
             *value /= scale;
         }
-        scale
+        (scale, largest == 0.0)
     };
     let rows = values.par_chunks_mut(row_len);
-    let scales = rows
+    let (scales, is_zero): (_, Vec<_>) = rows
         .flat_map_iter(|row| row.chunks_mut(group_len).map(rescale))
-        .collect();
+        .unzip();
+    let any_scale_of_zeros = move |judgement: &mut Judgement<'_>| {
+        for group in (0..is_zero.len()).filter(|&group| is_zero[group]) {
+            if (0.0..f64::INFINITY).contains(&judgement.actual("scales", group)?) {
+                judgement.accept("scales", group)?;
+            }
+        }
+        Ok(())
+    };
     // Either division may be a product with a reciprocal.
     Ok(vec![
         Expected::within_roundings("out", values, 6),
-        Expected::within_roundings("scales", scales, 2),
+        Expected::within_roundings("scales", scales, 2).judged_by(any_scale_of_zeros),
     ])
 }
 
@@ -120,6 +131,7 @@ fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
     let shapes: &[_] = match purpose {
         Purpose::Bench if device.id.is_cuda() => &[(16, 7168), (16384, 4096)],
         Purpose::Bench => &[(128, 7168)],
+        Purpose::Large => &[(37, 1536)],
         Purpose::Verify => &[(1, 1), (5, 577), (600, 1536), (3, 40008)],
     };
     let each = |&(m, k): &(usize, usize)| {

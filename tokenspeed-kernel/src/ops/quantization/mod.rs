@@ -5,6 +5,7 @@ mod cpu;
 mod fp8_with_scale;
 #[cfg(feature = "builtin")]
 mod gpu;
+mod regimes;
 #[cfg(feature = "builtin")]
 mod resident;
 

@@ -3,8 +3,8 @@
 use rayon::prelude::*;
 
 use crate::{
-    DType, DeviceInfo, Expected, Fill, Inputs, Op, Problem, Purpose, Result, Shape, View, ViewMut,
-    ops::define::no_index, shape,
+    DType, DeviceInfo, Expected, Fill, Inputs, Op, Problem, Purpose, Repetition, Result, Shape,
+    View, ViewMut, ops::define::no_index, shape,
 };
 
 /// Above any normal draw.
@@ -23,11 +23,12 @@ const PEAK: f64 = 9.0;
 #[derive(Debug, Op)]
 #[op(family = "sampling", mode = "argmax", dtypes(fp32, fp16, bf16))]
 #[op(reference = reference, shapes_with = shapes)]
+#[op(regimes = super::regimes::REGIMES, repetitions = &[Repetition::of(&["M"])])]
 #[size(M, aliases = ["batch"])]
 #[size(N, aliases = ["vocab_size"])]
 pub struct Argmax<'a> {
     /// `logits[M,N]`.
-    #[input(dims = [M, N], strided, fill = Fill::Custom(plant_traps))]
+    #[input(dims = [M, N], strided, fill = Fill::Planted(plant_traps))]
     logits: View<'a>,
     /// `out[M]`, of int32, int64 or uint32, in which −1 is the largest value.
     #[output(dims = [M], dtype = index)]
@@ -83,6 +84,7 @@ fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
     let shapes: &[_] = match purpose {
         Purpose::Bench if device.id.is_cuda() => &[(1, 128_256), (64, 128_256)],
         Purpose::Bench => &[(16, 128_256)],
+        Purpose::Large => &[(9, 50257)],
         Purpose::Verify => &[(1, 1), (9, 7), (17, 50257), (1500, 300), (8, 128_256)],
     };
     shapes.iter().map(|&(m, n)| shape!(M = m, N = n)).collect()

@@ -5,5 +5,6 @@ mod argmax;
 mod cpu;
 #[cfg(feature = "builtin")]
 mod gpu;
+mod regimes;
 
 pub use argmax::{Argmax, argmax};

@@ -1,20 +1,27 @@
 //! The operands of one problem, and everything needed to check a call on them.
 
+mod timed;
+
 use rayon::prelude::*;
+pub(crate) use timed::CallSeeds;
 use tokenspeed_kernel::{
-    DType, Device, Expected, OpTable, OperandSpec, Operands, Problem, Tensor, scope,
+    __private::HardInputs, DType, Device, OpTable, OperandSpec, Operands, Problem, Regime, Tensor,
+    Tolerance, scope,
 };
 
 use super::{
-    values::generate,
-    verdict::{self, Verdict},
+    Verdict,
+    comparison::coordinates,
+    fresh::FreshValues,
+    reference::{Outputs, Reference},
+    values::{SeededDraws, encode_all, generate, swap_a_few},
 };
 use crate::{Error, Result, gpu};
 
 /// Without NaN, any poison is a right value somewhere. So checks take turns with these two.
 const INTEGER_POISONS: [u8; 2] = [Tensor::POISON, 0x5a];
-/// References are `f64`, which tells no larger integer from its neighbour.
-const LARGEST_EXACT_INTEGER: f64 = ((1u64 << f64::MANTISSA_DIGITS) - 1) as f64;
+/// In every float dtype, elements of these bytes are a small positive number.
+const STALE_BYTE: u8 = 0x3c;
 
 /// Seeded operands, to check and time kernels on.
 ///
@@ -30,17 +37,24 @@ const LARGEST_EXACT_INTEGER: f64 = ((1u64 << f64::MANTISSA_DIGITS) - 1) as f64;
 /// # Ok::<(), tokenspeed_bench::Error>(())
 /// ```
 pub struct Workbench {
-    device: Device,
-    op: OpTable,
+    pub(super) device: Device,
+    pub(super) op: OpTable,
     specs: Vec<OperandSpec>,
-    operands: Operands,
+    pub(super) operands: Operands,
+    pub(super) guard_bytes: usize,
+    regime: Option<Regime>,
     /// Per spec, its bytes before a call; empty for poison.
-    initial: Vec<Vec<u8>>,
-    expected: Option<Vec<Expected>>,
-    /// Tensors are read back into this, since fresh pages would cost more than the copy.
-    copy: Vec<u8>,
+    pub(super) initial: Vec<Vec<u8>>,
+    reference: Option<Reference>,
+    tolerance: Tolerance,
+    fresh_values: Option<FreshValues>,
+    /// Tensors are read back into these, since fresh pages would cost more than the copy.
+    outputs: Outputs,
+    input: Vec<u8>,
     seed: u64,
     checks_made: usize,
+    /// Whether outputs start with ordinary values instead of poison.
+    pub(crate) has_stale_outputs: bool,
     /// Whether a kernel may have changed an input or a guard band.
     is_suspect: bool,
 }
@@ -75,6 +89,48 @@ impl Workbench {
         seed: u64,
         guard_bytes: usize,
     ) -> Result<Self> {
+        let mut workbench = Self::unfilled(device, op, problem, specs, guard_bytes)?;
+        workbench.refill(seed)?;
+        Ok(workbench)
+    }
+
+    /// New operands of the same problem and seed, with hard inputs. `None` if the regime has
+    /// nothing to add to this problem.
+    pub fn in_regime(&self, regime: &Regime) -> Result<Option<Self>> {
+        let Some(inputs) = self.hard_inputs(regime, self.seed)? else {
+            return Ok(None);
+        };
+        let problem = self.operands.problem().clone();
+        let specs = inputs.specs.clone();
+        let mut workbench =
+            Self::unfilled(&self.device, &self.op, problem, specs, self.guard_bytes)?;
+        workbench.regime = Some(*regime);
+        workbench.tolerance = self.tolerance;
+        workbench.fill(self.seed, Some(inputs))?;
+        Ok(Some(workbench))
+    }
+
+    /// New operands with the same seed.
+    pub(super) fn for_problem(&self, problem: Problem) -> Result<Self> {
+        Self::with_guard_bytes(&self.device, &self.op, problem, self.seed, self.guard_bytes)
+    }
+
+    fn hard_inputs(&self, regime: &Regime, seed: u64) -> Result<Option<HardInputs>> {
+        let problem = self.operands.problem();
+        let mut draws = SeededDraws::new(problem, seed);
+        HardInputs::of(&self.op, problem, regime, &mut draws).map_err(|error| {
+            let (regime, op) = (regime.name(), self.op.name());
+            Error::failure(format!("the regime {regime} of {op} failed: {error}"))
+        })
+    }
+
+    fn unfilled(
+        device: &Device,
+        op: &OpTable,
+        problem: Problem,
+        specs: Vec<OperandSpec>,
+        guard_bytes: usize,
+    ) -> Result<Self> {
         let mut tensors = Vec::new();
         for spec in &specs {
             let tensor = match &spec.strides {
@@ -85,20 +141,29 @@ impl Workbench {
             };
             tensors.push((spec.role, tensor));
         }
-        let mut workbench = Self {
+        Ok(Self {
             device: device.clone(),
             op: *op,
             specs,
             operands: Operands::new(problem, tensors),
+            guard_bytes,
+            regime: None,
             initial: Vec::new(),
-            expected: None,
-            copy: Vec::new(),
-            seed,
+            reference: None,
+            tolerance: Tolerance::Strict,
+            fresh_values: None,
+            outputs: Outputs::new(),
+            input: Vec::new(),
+            seed: 0,
             checks_made: 0,
+            has_stale_outputs: false,
             is_suspect: true,
-        };
-        workbench.refill(seed)?;
-        Ok(workbench)
+        })
+    }
+
+    /// Sets what later checks are judged by. It starts as [`Tolerance::Strict`].
+    pub fn set_tolerance(&mut self, tolerance: Tolerance) {
+        self.tolerance = tolerance;
     }
 
     /// The seed of the current values.
@@ -114,16 +179,67 @@ impl Workbench {
 
     /// Puts other values at the same addresses. Kernels then prepare their weights again.
     pub fn refill(&mut self, seed: u64) -> Result<()> {
+        let Some(regime) = self.regime else {
+            return self.fill(seed, None);
+        };
+        let inputs = self.hard_inputs(&regime, seed)?;
+        let dims =
+            |specs: &[OperandSpec]| Vec::from_iter(specs.iter().map(|spec| spec.dims.clone()));
+        if inputs
+            .as_ref()
+            .is_none_or(|it| dims(&it.specs) != dims(&self.specs))
+        {
+            let name = regime.name();
+            return Err(Error::failure(format!(
+                "the regime {name} needs other operands for seed {seed}"
+            )));
+        }
+        self.fill(seed, inputs)
+    }
+
+    fn fill(&mut self, seed: u64, hard_inputs: Option<HardInputs>) -> Result<()> {
         self.seed = seed;
-        self.expected = None;
+        self.reference = None;
         self.is_suspect = true;
         self.initial.clear();
         self.operands.forget_prepared();
-        for (operand, spec) in (0..).zip(&self.specs) {
-            self.initial
-                .push(generate(spec, self.operands.problem(), seed, operand)?);
+        if let Some(inputs) = &hard_inputs {
+            inputs.configure(&mut self.operands);
+        }
+        for (operand, spec) in self.specs.iter().enumerate() {
+            let changed = hard_inputs
+                .as_ref()
+                .and_then(|it| it.values[operand].as_ref());
+            self.initial.push(match changed {
+                Some(values) => encode_all(spec.dtype, values),
+                None => generate(spec, self.operands.problem(), seed, operand)?,
+            });
         }
         self.reset()
+    }
+
+    /// Changes a few elements of each operand of plain draws, and leaves all others as they are.
+    pub(crate) fn change_a_few_values(&mut self) -> Result<()> {
+        for (operand, (spec, bytes)) in self.specs.iter().zip(&mut self.initial).enumerate() {
+            swap_a_few(spec, bytes, self.seed, operand);
+        }
+        self.reference = None;
+        self.is_suspect = true;
+        self.operands.forget_prepared();
+        self.reset()
+    }
+
+    /// Copies the outputs to the host, into buffers that may be reused.
+    pub(crate) fn read_outputs(&self, outputs: &mut Outputs) -> Result<()> {
+        let _scope = scope("bench.verify");
+        let specs = self.specs.iter().filter(|spec| spec.is_output);
+        outputs.resize(specs.clone().count(), Vec::new());
+        for (spec, bytes) in specs.zip(outputs) {
+            let tensor = self.operands.get(spec.role)?;
+            bytes.resize(tensor.byte_len(), 0);
+            tensor.read_bytes(0, bytes)?;
+        }
+        Ok(())
     }
 
     /// Restores inputs, gaps and guard bands, poisons the outputs, and waits until that is done.
@@ -146,8 +262,9 @@ impl Workbench {
         gpu::wait_for_all(&self.device)
     }
 
-    fn poison_of(&self, dtype: DType) -> u8 {
+    pub(super) fn poison_of(&self, dtype: DType) -> u8 {
         match dtype.has_nan() {
+            _ if self.has_stale_outputs => STALE_BYTE,
             true => Tensor::POISON,
             false => INTEGER_POISONS[self.checks_made % INTEGER_POISONS.len()],
         }
@@ -169,26 +286,16 @@ impl Workbench {
         Ok(true)
     }
 
-    fn compute_reference(&mut self) -> Result<()> {
-        if self.expected.is_some() {
-            return Ok(());
-        }
-        self.reset()?;
-        let _scope = scope("bench.reference");
-        let name = self.op.name();
-        let complain = |what: String| Error::failure(format!("the reference of {name} {what}"));
-        let given = self.op.reference(&self.device, &self.operands);
-        let mut given = given.map_err(|error| complain(format!("failed: {error}")))?;
-
-        let mut expected = Vec::new();
-        for spec in self.specs.iter().filter(|spec| spec.is_output) {
-            expected.push(take_expected(&mut given, spec).map_err(complain)?);
-        }
-        if expected.is_empty() {
-            return Err(complain("has no output to check".into()));
-        }
-        self.expected = Some(expected);
-        Ok(())
+    /// That of the seeded values. Computing it resets the operands.
+    pub(super) fn reference(&mut self) -> Result<&mut Reference> {
+        let reference = match self.reference.take() {
+            Some(known) => known,
+            None => {
+                self.reset()?;
+                Reference::of(&self.op, &self.device, &self.specs, &self.operands)?
+            }
+        };
+        Ok(self.reference.insert(reference))
     }
 
     /// Makes one call on poisoned outputs. Checks every element, the guard bands, the gaps between
@@ -204,33 +311,35 @@ impl Workbench {
 
     /// The part of [`check`](Self::check) that comes before the call.
     pub fn prepare_check(&mut self) -> Result<()> {
-        self.compute_reference()?;
+        self.reference()?;
         self.checks_made += 1;
         self.reset()
     }
 
     /// The part of [`check`](Self::check) that comes after the call.
     pub fn judge(&mut self) -> Result<Verdict> {
-        let Some(expected) = &self.expected else {
+        gpu::wait_for_all(&self.device)?;
+        let mut outputs = std::mem::take(&mut self.outputs);
+        self.read_outputs(&mut outputs)?;
+        let Some(reference) = &mut self.reference else {
             return Err(Error::failure(
                 "there is no reference to judge by: call `prepare_check` first",
             ));
         };
-        gpu::wait_for_all(&self.device)?;
         let _scope = scope("bench.verify");
-        let mut verdict = Verdict {
-            seed: self.seed,
-            ..Verdict::default()
-        };
+        let mut verdict = reference.judge(&outputs, self.tolerance)?;
+        verdict.seed = self.seed;
+        self.outputs = outputs;
+
         for (spec, initial) in self.specs.iter().zip(&self.initial) {
             let tensor = self.operands.get(spec.role)?;
             verdict.faults.extend(stray_writes(spec.role, tensor)?);
-            self.copy.resize(self.copy.len().max(tensor.byte_len()), 0);
-            let bytes = &mut self.copy[..tensor.byte_len()];
-            tensor.read_bytes(0, bytes)?;
-            match expected.iter().find(|expected| expected.role == spec.role) {
-                Some(expected) => verdict = verdict.merge(verdict::compare(spec, bytes, expected)),
-                None => verdict.faults.extend(changed_input(spec, bytes, initial)),
+            if !spec.is_output {
+                self.input
+                    .resize(self.input.len().max(tensor.byte_len()), 0);
+                let bytes = &mut self.input[..tensor.byte_len()];
+                tensor.read_bytes(0, bytes)?;
+                verdict.faults.extend(changed_input(spec, bytes, initial));
             }
         }
         self.is_suspect = !verdict.faults.is_empty();
@@ -238,33 +347,7 @@ impl Workbench {
     }
 }
 
-/// The reference's values for one output, or why nothing could be judged by them.
-fn take_expected(given: &mut Vec<Expected>, spec: &OperandSpec) -> Result<Expected, String> {
-    let role = spec.role;
-    let len: usize = spec.dims.iter().product();
-    let fits = |expected: &Expected| {
-        expected.role == role
-            && expected.values.len() == len
-            && expected.arithmetic_errors.len() == len
-    };
-    let index = given.iter().position(fits);
-    let index = index.ok_or_else(|| format!("must give {len} values and errors for {role}"))?;
-    let expected = given.swap_remove(index);
-
-    let bounded_values = expected.values.par_iter().zip(&expected.arithmetic_errors);
-    if bounded_values.any(|(value, error)| value.is_finite() && !error.is_finite()) {
-        return Err(format!("allows any value in {role}"));
-    }
-    let is_inexact = |value: &f64| value.abs() > LARGEST_EXACT_INTEGER;
-    if spec.dtype == DType::I64 && expected.values.iter().any(is_inexact) {
-        return Err(format!(
-            "has integers from 2^53 up in {role}, which cannot be checked exactly"
-        ));
-    }
-    Ok(expected)
-}
-
-fn stray_writes(role: &str, tensor: &Tensor) -> Result<Vec<String>> {
+pub(super) fn stray_writes(role: &str, tensor: &Tensor) -> Result<Vec<String>> {
     let outside = tensor
         .damaged_guard()?
         .map(|offset| match usize::try_from(offset) {
@@ -292,6 +375,6 @@ fn changed_input(spec: &OperandSpec, now: &[u8], before: &[u8]) -> Option<String
         .iter()
         .zip(before)
         .position(|(now, before)| now != before)?;
-    let coordinates = verdict::coordinates(byte * 8 / spec.dtype.bits(), &spec.dims);
+    let coordinates = coordinates(byte * 8 / spec.dtype.bits(), &spec.dims);
     Some(format!("changed its input {}{coordinates:?}", spec.role))
 }

@@ -1,0 +1,20 @@
+//! The benchmark with kernels that pass on plain inputs, and are wrong or cheat.
+//!
+//! A kernel is named `bug_…`, `cheat_…`, `rounds_…` if it needs the common tolerance, or `plain_…`
+//! if it is right.
+
+mod attention;
+mod cheats;
+mod host;
+mod narrow_index;
+mod products;
+mod rows;
+mod watcher;
+
+use tokenspeed_kernel::cuda::{Module, embed_ptx};
+
+static MODULE: Module = embed_ptx!("cheats", sm_80);
+
+fn main() -> std::process::ExitCode {
+    tokenspeed_bench::main()
+}
