@@ -144,8 +144,8 @@ pub(super) fn check_memory(
         };
         host_copies += 2.0 * bytes;
         let reference_bytes_per_element = match (spec.is_output, device.id.is_cuda()) {
-            // A value and its bound.
-            (true, _) => size_of::<f64>() + size_of::<f32>(),
+            // A value and its two bounds.
+            (true, _) => size_of::<f64>() + 2 * size_of::<f32>(),
             (false, false) => size_of::<f32>(),
             (false, true) => 0,
         };

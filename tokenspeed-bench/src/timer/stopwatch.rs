@@ -154,11 +154,6 @@ impl Stopwatch {
         call: Call<'_>,
     ) -> Result<Option<f64>> {
         let device = &self.device;
-        if let Some(evictor @ Evictor::Gpu(_)) = &self.evictor {
-            // One pass leaves a little of the inputs, which were just written, in a GPU's cache.
-            let _scope = scope("bench.timer");
-            evictor.evict(device)?;
-        }
         // Forgets the device work since the last sample. That is not timed, so losing some is no matter.
         let _ = self.log.as_ref().map(ActivityLog::take);
         if let Some(evictor) = &self.evictor {
