@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use tokenspeed_kernel::{
     __private::{Repeated, RepeatedOperand},
-    DType, Error as KernelError, Operands, Problem, Repetition, Tensor,
+    DType, Error as KernelError, Operands, Problem, Repetition, Tensor, Tolerance,
 };
 
 use super::{Verdict, Workbench, reference::Outputs, workbench::stray_writes};
@@ -20,6 +20,8 @@ const SAMPLED_COPIES: usize = 64;
 const BYTES_PER_WRITE: usize = 16 << 20;
 /// What a problem may be multiplied by, so that its copies fit side by side.
 const UNIT_FACTORS: [usize; 3] = [1, 3, 24];
+/// Enough copies to show a dimension that is rounded up, and so does not grow by whole copies.
+const TRIAL_COPIES: usize = 256;
 
 /// The operands of a large problem.
 pub struct LargeWorkbench {
@@ -57,7 +59,6 @@ impl LargeWorkbench {
     /// Writes the inputs and poisons the outputs.
     pub fn prepare_check(&mut self) -> Result<()> {
         self.unit.prepare_check()?;
-        self.operands.forget_prepared();
         for (operand, unit_bytes) in self.repeated.operands.iter().zip(&self.unit.initial) {
             let tensor = self.operands.get_mut(operand.spec.role)?;
             tensor.restore_guards()?;
@@ -73,7 +74,7 @@ impl LargeWorkbench {
     }
 
     /// The verdict of the first sampled copy that is wrong, or else of the last.
-    pub fn judge(&mut self, tolerance: tokenspeed_kernel::Tolerance) -> Result<Verdict> {
+    pub fn judge(&mut self, tolerance: Tolerance) -> Result<Verdict> {
         gpu::wait_for_all(&self.unit.device)?;
         let copies = self.repeated.copies;
         let evenly = (0..=SAMPLED_COPIES).map(|step| (copies - 1) * step / SAMPLED_COPIES);
@@ -173,10 +174,16 @@ fn advance_indices(bytes: &mut [u8], copy: &[u8], operand: &RepeatedOperand, fir
 }
 
 /// The elements of one copy of each operand that is repeated.
-fn copy_lens(two_copies: &Repeated) -> Vec<usize> {
-    let repeated = two_copies.operands.iter().filter(|it| it.axis.is_some());
-    let len = |it: &RepeatedOperand| it.spec.dims.iter().product::<usize>() / two_copies.copies;
+fn copy_lens(problem: &Repeated) -> Vec<usize> {
+    let repeated = problem.operands.iter().filter(|it| it.axis.is_some());
+    let len = |it: &RepeatedOperand| it.spec.dims.iter().product::<usize>() / problem.copies;
     repeated.map(len).collect()
+}
+
+/// If a copy's length is a power of two, an offset that wraps around finds the same values.
+fn shows_wrapped_offsets(problem: &Repeated) -> bool {
+    let largest = copy_lens(problem).into_iter().max();
+    largest.is_some_and(|len| !len.is_power_of_two())
 }
 
 /// The small problem, or a few copies of it with values of their own.
@@ -184,15 +191,9 @@ fn unit_problem(small: &Workbench, way: &Repetition) -> Result<Problem> {
     let mut refusal = KernelError::unsupported("the op repeats no operand");
     for factor in UNIT_FACTORS {
         let unit = way.multiply(small.operands.problem(), factor)?;
-        // Enough copies to show a dimension that is rounded up.
-        match Repeated::of(&small.op, &unit, way, 1 << 8) {
-            // With such a period, an offset that wraps around would find the same values.
-            Ok(trial)
-                if copy_lens(&trial)
-                    .iter()
-                    .max()
-                    .is_none_or(|len| len.is_power_of_two()) => {}
-            Ok(_) => return Ok(unit),
+        match Repeated::of(&small.op, &unit, way, TRIAL_COPIES) {
+            Ok(trial) if shows_wrapped_offsets(&trial) => return Ok(unit),
+            Ok(_) => {}
             Err(error) => refusal = KernelError::unsupported(error.to_string()),
         }
     }

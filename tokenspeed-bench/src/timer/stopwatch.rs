@@ -182,10 +182,8 @@ impl Stopwatch {
                 let mut work = log.take()?;
                 // Each is left out once, whatever a kernel under test calls itself.
                 let eviction = self.evictor.as_ref().map(|_| Ballast::KERNEL);
-                for own in eviction
-                    .into_iter()
-                    .chain(method.is_gated.then_some(Gate::KERNEL))
-                {
+                let gate = method.is_gated.then_some(Gate::KERNEL);
+                for own in [eviction, gate].into_iter().flatten() {
                     if let Some(first) = work.iter().position(|activity| &*activity.name == own) {
                         work.remove(first);
                     }

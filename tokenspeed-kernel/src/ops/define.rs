@@ -6,6 +6,9 @@ use crate::{DType, Error, Result, Shape, Tensor};
 /// The most that one fp32 operation errs, as a share of its result.
 pub const FP32_ROUNDING: f64 = f32::EPSILON as f64 / 2.0;
 
+/// The largest finite value of e4m3.
+pub const LARGEST_FP8: f32 = 448.0;
+
 /// The `eps` of a generated rmsnorm: so large that a kernel which ignores it cannot pass.
 pub const GENERATED_EPS: f32 = 0.125;
 

@@ -63,12 +63,15 @@ fn check_in_regimes(
     cases: Judged,
 ) -> Result<()> {
     for regime in task.op.regimes() {
+        if !flags.wants(regime, world.command()) {
+            continue;
+        }
         let mut some_are_right = false;
         for (entity, ..) in &cases {
             some_are_right |= is_right(world, entity)?;
         }
-        if !some_are_right || !flags.wants(regime, world.command()) {
-            continue;
+        if !some_are_right {
+            break;
         }
         let mut checker = Checker::new(world, &device, usual.seed()).in_regime(regime.name());
         match check_host_memory(&task).and_then(|()| usual.in_regime(regime)) {

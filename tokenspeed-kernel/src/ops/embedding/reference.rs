@@ -32,7 +32,7 @@ fn rotated(inputs: &Inputs<'_>, role: &'static str) -> Result<Expected> {
     let half = rotary_dim / 2;
     let mut values = heads.to_f64()?;
     let mut errors = vec![0.0; values.len()];
-    let mut intermediate_errors = errors.clone();
+    let mut intermediate_errors = vec![0.0; values.len()];
     let dtype = heads.dtype();
     let each_head = values
         .par_chunks_mut(head_size)

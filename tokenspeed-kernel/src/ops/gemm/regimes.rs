@@ -2,7 +2,10 @@
 
 use crate::{
     DType, Draft, Regime, Result,
-    ops::hard_values::{exponents_of, make_nan_rows, spread_rows},
+    ops::{
+        define::LARGEST_FP8,
+        hard_values::{exponents_of, make_nan_rows, spread_rows},
+    },
 };
 
 const WIDE_RANGE: Regime = Regime::new("wide_range", wide_range);
@@ -14,8 +17,6 @@ pub(super) const OF_MM: &[Regime] = &[
     NAN_ROWS,
     Regime::new("other_alpha", other_alpha),
 ];
-
-const LARGEST_FP8: f64 = 448.0;
 
 /// The rows of a matrix, or of all matrices of a batch.
 fn rows_of(draft: &Draft<'_>, size: &str) -> Result<usize> {
@@ -36,8 +37,8 @@ fn wide_range(draft: &mut Draft<'_>) -> Result<()> {
     spread_rows(draft, "b", rows_of(draft, "N")?, of_b)?;
 
     if dtype == DType::F8E4M3 {
-        draft.values("a")?[0] = LARGEST_FP8;
-        draft.values("b")?[0] = -LARGEST_FP8;
+        draft.values("a")?[0] = f64::from(LARGEST_FP8);
+        draft.values("b")?[0] = -f64::from(LARGEST_FP8);
         for role in ["a_scales", "b_scales"] {
             let rows = draft.operand(role).map_or(1, |scales| scales.dims[0]);
             spread_rows(draft, role, rows, -20..=12)?;

@@ -71,11 +71,13 @@ fn reference(inputs: &Inputs<'_>) -> Result<Vec<Expected>> {
             }
         };
         let square_errors = row.iter().map(|&value| value.abs() * sum_error(value));
+        // The share by which those errors can move the root.
         let root_share = square_errors.sum::<f64>() / row.len() as f64 / (root * root);
         for ((value, weight), error) in row.iter_mut().zip(&weight).zip(intermediate_errors) {
             let normed = *value / root;
-            let moved = sum_error(*value) / root + normed.abs() * root_share;
-            *error = ((moved + dtype.rounding_error(normed.abs() + moved)) * weight.abs()) as f32;
+            let normed_error = sum_error(*value) / root + normed.abs() * root_share;
+            let rounding = dtype.rounding_error(normed.abs() + normed_error);
+            *error = ((normed_error + rounding) * weight.abs()) as f32;
             *value = normed * weight;
         }
     });

@@ -2,12 +2,12 @@
 
 use rayon::prelude::*;
 
+pub(super) use crate::ops::define::LARGEST_FP8;
 use crate::{
     Choice, DType, DeviceInfo, Expected, Fill, Inputs, Judgement, Key, Op, Problem, Purpose,
     Repetition, Result, Shape, View, ViewMut, shape, tensor::strides::Dims,
 };
 
-pub(super) const LARGEST_FP8: f32 = 448.0;
 pub(super) const SMALLEST_SCALE: f32 = 1e-10;
 
 /// Which elements share a scale.
