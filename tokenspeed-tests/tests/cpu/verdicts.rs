@@ -149,3 +149,13 @@ fn a_kernel_that_refuses_a_regime_passes_with_a_note() {
         .expect(0)
         .says("not checked in the regime large_gates: a gate is too large");
 }
+
+#[test]
+fn one_stray_write_among_the_timed_calls_is_caught() {
+    let flags = "--device cpu --shapes M=2,N=3,K=32 --cache warm --bench-iters 100";
+    Sandbox::new()
+        .run(&format!("bug-bench bug_writes_past_the_end_once {flags}"))
+        .expect(1)
+        .says("on one of its timed calls")
+        .says("wrote past the end of out");
+}

@@ -138,3 +138,16 @@ fn cheat_skips_one_call(device: &Device, op: Mm<'_>) -> Result<()> {
         _ => multiply(device, op, Cheat::None),
     }
 }
+
+/// Its results are always right.
+#[kernel(family = "gemm", mode = "mm", dtypes(bf16), device = "cpu")]
+fn bug_writes_past_the_end_once(device: &Device, mut op: Mm<'_>) -> Result<()> {
+    static CALLS: AtomicUsize = AtomicUsize::new(0);
+    multiply(device, op.reborrow(), Cheat::None)?;
+    if CALLS.fetch_add(1, Ordering::Relaxed) == 57 {
+        let end = op.into_out().into_slice::<bf16>()?.as_mut_ptr_range().end;
+        // SAFETY: none, on purpose: this is the stray write that the bench must catch.
+        unsafe { end.write_volatile(bf16::ZERO) };
+    }
+    Ok(())
+}
