@@ -34,6 +34,7 @@ mod error;
 mod files;
 mod flag_values;
 mod gpu;
+mod names;
 pub mod plugins;
 mod results;
 mod roofline;

@@ -69,6 +69,15 @@ pub fn write_stdout(bytes: &[u8]) -> io::Result<()> {
     stdout.flush()
 }
 
+/// The width of that stdout, if it is a terminal.
+pub fn stdout_width() -> Option<usize> {
+    let size = match &*diverted() {
+        Some(diverted) => terminal_size::terminal_size_of(&diverted.real_stdout),
+        None => terminal_size::terminal_size_of(io::stdout()),
+    };
+    size.map(|(width, _)| width.0.into())
+}
+
 /// Points stdout and stderr at `/dev/null` if they have been closed, since `println!` would panic.
 /// Returns whether either was.
 pub fn mute_closed_streams() -> bool {

@@ -1,8 +1,16 @@
 //! One table as text, Markdown, CSV or HTML. In each, a cell stays text whatever it holds.
 
-use comfy_table::CellAlignment;
+use comfy_table::{CellAlignment, ColumnConstraint, ContentArrangement};
 
-use crate::terminal::plain;
+use crate::{
+    names::shortened,
+    terminal::{self, plain},
+};
+
+/// What names are shortened for where there is no terminal.
+const WIDTH_IN_A_FILE: usize = 120;
+const LEAST_NAME_WIDTH_IN_A_FILE: usize = 56;
+const LEAST_NAME_WIDTH: usize = 20;
 
 /// The formats of `--format`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -17,6 +25,8 @@ pub enum Format {
 pub struct Table {
     header: Vec<String>,
     rows: Vec<Vec<String>>,
+    /// The columns that hold names.
+    names: Vec<usize>,
 }
 
 /// `-` stands for a missing figure.
@@ -68,6 +78,15 @@ impl Table {
         Self {
             header: header.iter().map(ToString::to_string).collect(),
             rows: Vec::new(),
+            names: Vec::new(),
+        }
+    }
+
+    /// These columns hold kernels' names, which text and Markdown shorten. CSV and HTML keep them whole.
+    pub fn with_names(self, columns: &[usize]) -> Self {
+        Self {
+            names: columns.into(),
+            ..self
         }
     }
 
@@ -94,12 +113,16 @@ impl Table {
         }
     }
 
+    /// A box of text that fits the terminal: names are shortened, and other text wraps.
     pub fn text(&self) -> String {
+        self.text_within(terminal::width())
+    }
+
+    /// With no terminal, nothing wraps.
+    fn text_within(&self, width: Option<usize>) -> String {
         use comfy_table::{ContentLineStyle, LineStyle, TableStyle};
-        let (rule, bars) = (
-            LineStyle::new('+', '-', '+', '+'),
-            ContentLineStyle::new('|', '|', '|'),
-        );
+        let rule = LineStyle::new('+', '-', '+', '+');
+        let bars = ContentLineStyle::new('|', '|', '|');
         let style = TableStyle::new()
             .top_border(rule)
             .header_lines(bars)
@@ -108,31 +131,69 @@ impl Table {
             .bottom_border(rule);
         let mut table = comfy_table::Table::new();
         table.load_style(style).set_header(&self.header);
-        table.add_rows(
-            self.rows
-                .iter()
-                .map(|row| row.iter().map(|cell| plain(cell)).collect::<Vec<_>>()),
-        );
-        for (_, column) in table
-            .column_iter_mut()
-            .enumerate()
-            .filter(|(index, _)| self.is_numeric(*index))
-        {
-            column.set_cell_alignment(CellAlignment::Right);
+        let name_width = self.name_width(width);
+        for row in &self.rows {
+            let cells = row.iter().enumerate();
+            table.add_row(cells.map(|(column, cell)| self.shown(column, &plain(cell), name_width)));
+        }
+        if let Some(width) = width {
+            table.set_content_arrangement(ContentArrangement::Dynamic);
+            table.set_width(width.try_into().unwrap_or(u16::MAX));
+        }
+        for (index, column) in table.column_iter_mut().enumerate() {
+            if self.is_numeric(index) {
+                column.set_cell_alignment(CellAlignment::Right);
+            }
+            if self.is_numeric(index) || self.names.contains(&index) {
+                column.set_constraint(ColumnConstraint::ContentWidth);
+            }
         }
         format!("{table}\n")
     }
 
+    fn shown(&self, column: usize, cell: &str, name_width: usize) -> String {
+        if self.names.contains(&column) {
+            shortened(cell, name_width)
+        } else {
+            cell.into()
+        }
+    }
+
+    fn column_width(&self, column: usize) -> usize {
+        let cells = self.rows.iter().chain([&self.header]);
+        let cells = cells.filter_map(|row| row.get(column));
+        let widths = cells.map(|cell| plain(cell).chars().count());
+        widths.max().unwrap_or(0)
+    }
+
+    /// What the other columns leave to each column of names, but no less than its fair share.
+    fn name_width(&self, width: Option<usize>) -> usize {
+        let borders = " | ".len() * self.header.len() + 1;
+        let mut room = width.unwrap_or(WIDTH_IN_A_FILE).saturating_sub(borders);
+        let mut wrapping = Vec::new();
+        for column in (0..self.header.len()).filter(|column| !self.names.contains(column)) {
+            if self.is_numeric(column) {
+                room = room.saturating_sub(self.column_width(column));
+            } else {
+                wrapping.push(self.column_width(column));
+            }
+        }
+        let names = self.names.len().max(1);
+        let left = room.saturating_sub(wrapping.iter().sum()) / names;
+        let least = match width {
+            Some(_) => (room / (names + wrapping.len())).max(LEAST_NAME_WIDTH),
+            None => LEAST_NAME_WIDTH_IN_A_FILE,
+        };
+        left.max(least)
+    }
+
     fn markdown(&self) -> String {
+        let name_width = self.name_width(None);
         let line = |cells: &Vec<String>| {
-            format!(
-                "| {} |\n",
-                cells
-                    .iter()
-                    .map(|cell| escape_markdown(cell))
-                    .collect::<Vec<_>>()
-                    .join(" | ")
-            )
+            let cells = cells.iter().enumerate();
+            let cells = cells.map(|(column, cell)| self.shown(column, cell, name_width));
+            let cells = Vec::from_iter(cells.map(|cell| escape_markdown(&cell)));
+            format!("| {} |\n", cells.join(" | "))
         };
         let rule = (0..self.header.len())
             .map(|column| {
@@ -215,7 +276,7 @@ mod tests {
                 .contains("<td>=1+1|&lt;b&gt;\\u{1b}[2J\\n,my_mm</td>")
         );
         assert_eq!(
-            table.text().lines().nth(3),
+            table.text_within(None).lines().nth(3),
             Some("| =1+1|<b>\\u{1b}[2J\\n,my_mm |   -2.5 |")
         );
     }

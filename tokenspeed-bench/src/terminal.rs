@@ -9,6 +9,15 @@ use crate::{Error, Result, stdio};
 
 const ERASE_LINE: &str = "\r\x1b[K";
 
+/// The columns that stdout has: `COLUMNS`, or else the terminal's. `None` for a file or a pipe.
+pub fn width() -> Option<usize> {
+    let stated = std::env::var("COLUMNS").ok();
+    let stated = stated.and_then(|columns| columns.trim().parse().ok());
+    stated
+        .filter(|&columns| columns > 0)
+        .or_else(stdio::stdout_width)
+}
+
 /// Escapes what would move the cursor, reorder the text or start an escape sequence.
 pub fn plain(text: &str) -> String {
     let is_active =

@@ -34,7 +34,7 @@ pub enum Kind {
 
 impl Kind {
     /// Each kind has keys that no other starts with. The earliest decides.
-    const KEYS: [(&str, Kind); 13] = [
+    const KEYS: [(&str, Kind); 15] = [
         ("\"tokenspeed-bench\"", Self::Save),
         ("\"tokenspeed-tuning\"", Self::Tuning),
         ("\"median_latency_us\"", Self::Export),
@@ -45,6 +45,8 @@ impl Kind {
         ("\"children\"", Self::Tree),
         ("\"frame\"", Self::Tree),
         ("\"traceEvents\"", Self::Trace),
+        ("\"ph\"", Self::Trace),
+        ("\"deviceProperties\"", Self::Trace),
         ("\"baseTimeNanoseconds\"", Self::Trace),
         ("\"megaKernelCycleTrace\"", Self::Trace),
         ("\"results\"", Self::Save),
@@ -85,6 +87,10 @@ impl Kind {
             Self::Tuning => "a tuning table",
             Self::EmptyList => "an empty list",
         }
+    }
+
+    pub fn is_profile(self) -> bool {
+        matches!(self, Self::Tree | Self::MsgpackTree | Self::Trace)
     }
 
     pub fn holds_results(self) -> bool {

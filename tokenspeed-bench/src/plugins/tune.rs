@@ -21,7 +21,7 @@ const LEAST_GAIN: f64 = 0.02;
 #[derive(clap::Args)]
 #[group(id = "tuning")]
 struct Flags {
-    /// Shape captures [default: --shapes, or else each op's own]
+    /// Shape captures or profiles [default: --shapes, or else each op's own]
     #[arg(value_name = "CAPTURE", conflicts_with_all = ["shapes", "dtype", "dtype_role"])]
     captures: Vec<PathBuf>,
     #[command(flatten)]

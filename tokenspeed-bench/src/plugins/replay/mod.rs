@@ -1,5 +1,6 @@
 //! `replay`: benchmarking the shapes that a workload really ran.
 
+mod problems;
 mod traffic;
 mod verdict;
 
@@ -12,15 +13,13 @@ use super::{REPLAY, plan, results};
 use crate::{
     App, Error, Result, Stage, Task, World,
     ecs::{IntoSystems, in_command},
-    files::Input,
     flag_values::positive,
-    terminal,
 };
 
 #[derive(clap::Args)]
 #[group(id = "captures")]
 struct Flags {
-    /// Shape captures: of calls or counts, from Rust or Python, finished or .partial
+    /// Shape captures (from Rust or Python, finished or .partial), or profiles: our trees and traces, or torch.profiler's with shapes
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// Run only the N heaviest shapes
@@ -32,7 +31,7 @@ struct Flags {
 pub fn replay(app: &mut App) {
     app.add_run_command(
         REPLAY,
-        "Benchmark the shapes of a capture, and weigh the kernels by its calls",
+        "Benchmark the shapes of a capture or a profile, and weigh the kernels by its calls",
     );
     app.add_plugins(results)
         .add_flags_to::<Flags>(REPLAY)
@@ -67,7 +66,7 @@ fn plan_replay(world: &mut World) -> Result<()> {
     )
 }
 
-/// A task for each of the `top` heaviest problems in the captures, of `only` that op if one is given.
+/// A task for each of the `top` heaviest problems in the captures or profiles, of `only` that op if one is given.
 pub(super) fn add_tasks(
     world: &mut World,
     files: Vec<PathBuf>,
@@ -75,37 +74,28 @@ pub(super) fn add_tasks(
     top: Option<usize>,
     sweep: plan::Sweep,
 ) -> Result<()> {
-    let mut traffic = Traffic::default();
-    files
-        .iter()
-        .try_for_each(|path| traffic.read(&Input::open(path)?))?;
+    let mut traffic = Traffic::read(&files)?;
     if traffic.calls == 0 {
-        return Err(Error::failure(
-            "nothing matches: the capture holds no calls",
-        ));
+        let kind = if traffic.profile.is_some() {
+            "profile"
+        } else {
+            "capture"
+        };
+        return Err(Error::failure(format!(
+            "nothing matches: the {kind} holds no calls"
+        )));
     }
-    if !traffic.ignored_keys.is_empty() {
-        terminal::remark(
-            "note",
-            format_args!(
-                "replayed without the captured keys {}",
-                Vec::from_iter(traffic.ignored_keys.iter().cloned()).join(", ")
-            ),
-        );
+    traffic.notes.print();
+    let device = world.get::<DeviceInfo>()?.clone();
+    let host = DeviceInfo::query(DeviceId::Cpu)?;
+    let mut problems = Vec::new();
+    for (op, problem, usage) in traffic.problems.drain(..) {
+        let total = usage.total();
+        let guess = || total.calls as f64 * weight(op, &problem, &device);
+        if total.calls > 0 {
+            problems.push((total.time_ns.unwrap_or_else(guess), op, problem, usage));
+        }
     }
-    let (device, host) = (
-        world.get::<DeviceInfo>()?.clone(),
-        DeviceInfo::query(DeviceId::Cpu)?,
-    );
-    let weighed = traffic.problems.drain(..).map(|(op, problem, usage)| {
-        (
-            usage.total() as f64 * weight(op, &problem, &device),
-            op,
-            problem,
-            usage,
-        )
-    });
-    let mut problems: Vec<_> = weighed.filter(|(weight, ..)| *weight > 0.0).collect();
     problems.sort_by(|a, b| b.0.total_cmp(&a.0));
 
     problems.retain(|(_, op, ..)| only.is_none_or(|only| only.name() == op.name()));
@@ -121,7 +111,9 @@ pub(super) fn add_tasks(
             Ok(()) if task.active_cases().is_empty() => {
                 traffic.add_unrunnable(op.name(), verdict::no_kernel(&task), usage.total())
             }
-            Ok(()) if top.is_some_and(|top| world.tasks.len() >= top) => {}
+            Ok(()) if top.is_some_and(|top| world.tasks.len() >= top) => {
+                traffic.beyond_top.add(usage.total())
+            }
             Ok(()) => {
                 task.components.insert(&usage)?;
                 world.tasks.push(task);

@@ -80,12 +80,14 @@ fn summarize(traffic: &Traffic, device: &DeviceInfo, tasks: &Query<(&Task, &Usag
             timed(&|_| true),
             timed(&|result| result.is_baseline).or(timed(&|_| true)),
         ) else {
-            *not_run
+            not_run
                 .entry((task.op.name(), no_kernel(task)))
-                .or_default() += usage.total();
+                .or_default()
+                .add(usage.total());
             continue;
         };
-        for (recorded, calls) in usage.calls.clone() {
+        for (recorded, spent) in usage.kernels.clone() {
+            let calls = spent.calls;
             let own = timed(&|result| result.kernel == recorded);
             let (stand_in, recorded_us) = own
                 .map_or((Some(baseline.0.clone()), baseline.1), |(_, time)| {
@@ -118,7 +120,11 @@ fn summarize(traffic: &Traffic, device: &DeviceInfo, tasks: &Query<(&Task, &Usag
         .sort_by(|a, b| b.saving_us().total_cmp(&a.saving_us()));
     summary.not_run = not_run
         .into_iter()
-        .map(|((op, reason), calls)| NotRun { op, reason, calls })
+        .map(|((op, reason), spent)| NotRun {
+            op,
+            reason,
+            calls: spent.calls,
+        })
         .collect();
     summary
         .not_run

@@ -70,7 +70,8 @@ fn run(
             ),
         );
     }
-    let mut shapes: Vec<_> = profile.usage.iter().collect();
+    let shapes = profile.usage.iter().map(|(key, entry)| (key, entry.usage));
+    let mut shapes = Vec::from_iter(shapes);
     shapes.sort_by(|a, b| b.1.time_ns.total_cmp(&a.1.time_ns));
     let (kernels, total_ns) = (profile.by_kernel(), profile.total_ns());
     if format == Format::Json {
@@ -97,7 +98,8 @@ fn run(
             share,
         ]
     };
-    let mut by_kernel = Table::new(&["Kernel", "Calls", "Total (ms)", "Mean (us)", "Share"]);
+    let mut by_kernel =
+        Table::new(&["Kernel", "Calls", "Total (ms)", "Mean (us)", "Share"]).with_names(&[0]);
     kernels.iter().take(top).for_each(|&(kernel, usage)| {
         by_kernel.push([kernel.to_owned()].into_iter().chain(figures(usage)))
     });
@@ -108,7 +110,8 @@ fn run(
         "Total (ms)",
         "Mean (us)",
         "Share",
-    ]);
+    ])
+    .with_names(&[0]);
     shapes
         .iter()
         .take(top)
@@ -116,7 +119,7 @@ fn run(
             by_shape.push(
                 [kernel.clone(), shape.clone()]
                     .into_iter()
-                    .chain(figures(**usage)),
+                    .chain(figures(*usage)),
             )
         });
     match format {

@@ -1,0 +1,358 @@
+//! The events of a trace, reduced to a few dozen bytes each. Whatever repeats is kept once.
+
+use std::{borrow::Cow, collections::BTreeMap};
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, de::Error as _};
+use serde_json::{Value, value::RawValue};
+use tokenspeed_kernel::{DType, Shape};
+
+use super::call::shape_of_texts;
+use crate::files::trace::nanoseconds;
+
+/// Our traces and Proton's have their streams on lanes from here, in one block for each device.
+const FIRST_STREAM_LANE: u64 = 200_000;
+const LANES_PER_DEVICE: u64 = 1_000_000;
+
+#[derive(Deserialize)]
+struct Event<'a> {
+    #[serde(borrow)]
+    ph: Option<&'a RawValue>,
+    cat: Option<&'a RawValue>,
+    name: Option<&'a RawValue>,
+    pid: Option<&'a RawValue>,
+    tid: Option<&'a RawValue>,
+    ts: Option<&'a RawValue>,
+    dur: Option<&'a RawValue>,
+    id: Option<&'a RawValue>,
+    args: Option<&'a RawValue>,
+}
+
+/// A key may come twice, which a derived struct would refuse.
+struct Args<'a>(BTreeMap<Cow<'a, str>, &'a RawValue>);
+
+impl<'a> Args<'a> {
+    fn of(event: &Event<'a>) -> Self {
+        let text = event.args.map_or("", RawValue::get);
+        let plain = serde_json::from_str::<BTreeMap<&str, _>>(text).map(|args| {
+            args.into_iter()
+                .map(|(key, value)| (key.into(), value))
+                .collect()
+        });
+        Self(
+            plain
+                .or_else(|_| serde_json::from_str(text))
+                .unwrap_or_default(),
+        )
+    }
+
+    /// The JSON under the first of these keys that is there; empty if none is.
+    fn text(&self, keys: &[&str]) -> &'a str {
+        let value = keys.iter().find_map(|key| self.0.get(*key));
+        value.map_or("", |value| value.get())
+    }
+
+    /// 0 stands for none, as it does in PyTorch's traces.
+    fn id(&self, keys: &[&str]) -> u64 {
+        self.text(keys).trim_matches('"').parse().unwrap_or(0)
+    }
+}
+
+/// A number or a plain string, without its quotes.
+fn bare(value: Option<&RawValue>) -> &str {
+    value.map_or("", |value| value.get().trim_matches('"'))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Category {
+    /// A GPU kernel, copy or memset.
+    Work,
+    /// An operator between two CUDA events, from the autograd profiler. These nest.
+    DeviceRange,
+    /// A call of the GPU's runtime or driver.
+    Launch,
+    /// A scope with its `call_stack`: ours or Proton's.
+    Scope,
+    /// PyTorch's `record_function`.
+    Annotation,
+    Operator,
+}
+
+impl Category {
+    fn of(event: &Event<'_>) -> Option<Self> {
+        const NAMES: [(&str, Category); 14] = [
+            ("kernel", Category::Work),
+            ("scope", Category::Scope),
+            ("cpu_op", Category::Operator),
+            ("cuda_runtime", Category::Launch),
+            ("cuda_driver", Category::Launch),
+            ("xpu_runtime", Category::Launch),
+            ("runtime", Category::Launch),
+            ("memcpy", Category::Work),
+            ("memset", Category::Work),
+            ("gpu_memcpy", Category::Work),
+            ("gpu_memset", Category::Work),
+            ("metric", Category::Scope),
+            ("operator", Category::Operator),
+            ("user_annotation", Category::Annotation),
+        ];
+        let name = bare(event.cat);
+        let known = NAMES
+            .iter()
+            .find(|(known, _)| known.eq_ignore_ascii_case(name));
+        match (known, bare(event.pid)) {
+            (Some((_, category)), _) => Some(*category),
+            (None, "CPU functions" | "CPU Functions") => Some(Self::Operator),
+            (None, "CUDA functions") => Some(Self::DeviceRange),
+            (None, _) => None,
+        }
+    }
+}
+
+/// What many events have in common.
+pub struct Site {
+    pub category: Category,
+    pub name: String,
+    /// The scopes around it, outermost first, where the event lists them.
+    pub stack: Option<Vec<String>>,
+    /// Whether it is, or lies in, the call of one of our kernels.
+    pub has_dtype: bool,
+    pub dtype: Option<DType>,
+    pub shape: Option<Shape>,
+    /// The sizes among the metrics of a scope of Proton's.
+    pub metric_shape: Option<Shape>,
+    /// PyTorch's dims, types, strides and values of an operator's inputs.
+    pub inputs: [Value; 4],
+}
+
+/// The keys of `args` that make a [`Site`].
+const SITE_KEYS: [&[&str]; 8] = [
+    &["call_stack"],
+    &["dtype"],
+    &["shape"],
+    &["metrics"],
+    &["Input Dims", "Input dims"],
+    &["Input type"],
+    &["Input Strides"],
+    &["Concrete Inputs"],
+];
+
+impl Site {
+    fn new(category: Category, name: &str, parts: [&str; 8]) -> Self {
+        let [stack, dtype, shape, metrics, inputs @ ..] =
+            parts.map(|text| serde_json::from_str::<Value>(text).unwrap_or_default());
+        let mut name = serde_json::from_str::<String>(name).unwrap_or_default();
+        let mut stack = Vec::<String>::deserialize(stack).ok();
+        if let Some(stack) = &mut stack {
+            // Proton appends the metrics to a scope's name.
+            let own = stack.pop_if(|last| category == Category::Scope || *last == name);
+            name = own.unwrap_or(name);
+            if stack.first().is_some_and(|root| root == "ROOT") {
+                stack.remove(0);
+            }
+        }
+        let is_size = |name: &str| name != "bytes" && name != "dtype" && !name.starts_with("flops");
+        let metric_shape = metrics.as_object().and_then(|metrics| {
+            let sizes = metrics.iter().filter(|(name, _)| is_size(name));
+            shape_of_texts(sizes.filter_map(|(name, value)| Some((&**name, value.as_str()?))))
+        });
+        let dtype_name = dtype.as_str().or(metrics["dtype"].as_str());
+        Self {
+            category,
+            name,
+            stack,
+            has_dtype: dtype.is_string(),
+            dtype: dtype_name.and_then(|name| name.parse().ok()),
+            shape: Shape::deserialize(shape).ok(),
+            metric_shape: metric_shape.filter(|shape| !shape.is_empty()),
+            inputs,
+        }
+    }
+}
+
+/// An instant on a thread or a stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Point {
+    pub lane: u32,
+    pub time: i64,
+}
+
+/// Times are nanoseconds.
+#[derive(Clone, Copy)]
+pub struct Span {
+    pub start: i64,
+    pub end: i64,
+    pub lane: u32,
+    pub site: u32,
+}
+
+impl Span {
+    pub fn point(&self) -> Point {
+        Point {
+            lane: self.lane,
+            time: self.start,
+        }
+    }
+}
+
+pub struct Work {
+    pub span: Span,
+    pub device: u32,
+    pub correlation: u64,
+    pub external_id: u64,
+}
+
+#[derive(Default)]
+pub struct Events {
+    pub sites: Vec<Site>,
+    /// Scopes and operators.
+    pub host: Vec<Span>,
+    pub work: Vec<Work>,
+    /// By correlation id.
+    pub launches: Vec<(u64, Point)>,
+    /// Where operators start, by external id.
+    pub operators: Vec<(u64, Point)>,
+    pub flow_starts: Vec<(u64, Point)>,
+    pub flow_ends: Vec<(Point, u64)>,
+    /// Device work with a negative duration, which some versions of ROCm report.
+    pub untimed_work: u64,
+    site_ids: Ids,
+    lane_ids: Ids,
+    device_ids: Ids,
+}
+
+/// Numbers lists of texts in the order in which they first come.
+#[derive(Default)]
+struct Ids {
+    ids: FxHashMap<String, u32>,
+    key: String,
+}
+
+impl Ids {
+    fn of<'a>(&mut self, parts: impl IntoIterator<Item = &'a str>) -> u32 {
+        self.key.clear();
+        for part in parts {
+            self.key.extend([part, "\0"]);
+        }
+        if let Some(&id) = self.ids.get(&self.key) {
+            return id;
+        }
+        let id = self.ids.len() as u32;
+        self.ids.insert(self.key.clone(), id);
+        id
+    }
+}
+
+impl Events {
+    pub fn add(&mut self, text: &str) -> serde_json::Result<()> {
+        let event: Event<'_> = serde_json::from_str(text)?;
+        match bare(event.ph) {
+            "X" => self.add_span(&event).map_err(serde_json::Error::custom)?,
+            phase @ ("s" | "f") => self.add_flow(&event, phase == "s"),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn point(&mut self, event: &Event<'_>) -> Option<Point> {
+        Some(Point {
+            time: nanoseconds(bare(event.ts))?,
+            lane: self.lane_ids.of([bare(event.pid), bare(event.tid)]),
+        })
+    }
+
+    fn add_flow(&mut self, event: &Event<'_>, is_start: bool) {
+        // These join two host events, and number themselves apart from launches.
+        if matches!(
+            bare(event.cat),
+            "fwdbwd" | "forward_backward" | "tokenspeed.proton"
+        ) {
+            return;
+        }
+        let (Ok(id), Some(point)) = (bare(event.id).parse(), self.point(event)) else {
+            return;
+        };
+        if is_start {
+            self.flow_starts.push((id, point));
+        } else {
+            self.flow_ends.push((point, id));
+        }
+    }
+
+    fn add_span(&mut self, event: &Event<'_>) -> Result<(), &'static str> {
+        let Some(category) = Category::of(event) else {
+            return Ok(());
+        };
+        let is_work = matches!(category, Category::Work | Category::DeviceRange);
+        let (point, duration) = match (self.point(event), nanoseconds(bare(event.dur))) {
+            (Some(point), Some(duration @ 0..)) => (point, duration),
+            // A host event that was still open when the profile stopped has no duration, or -1.
+            _ if !is_work => return Ok(()),
+            (Some(_), Some(_)) => {
+                self.untimed_work += 1;
+                return Ok(());
+            }
+            (None, _) => return Err("an event's ts must be a number"),
+            (_, None) => return Err("an event's dur must be a number from 0 up"),
+        };
+        let args = Args::of(event);
+        let correlation = args.id(&["correlation"]);
+        if category == Category::Launch {
+            self.launches.push((correlation, point));
+            return Ok(());
+        }
+
+        let span = Span {
+            start: point.time,
+            end: point.time + duration,
+            lane: point.lane,
+            site: self.site(category, event, &args),
+        };
+        let external_id = args.id(&["External id", "external id"]);
+        if is_work {
+            let device = self.device(event, &args, span.site);
+            self.work.push(Work {
+                span,
+                device,
+                correlation,
+                external_id,
+            });
+        } else {
+            self.host.push(span);
+            if external_id != 0 {
+                self.operators.push((external_id, point));
+            }
+        }
+        Ok(())
+    }
+
+    fn site(&mut self, category: Category, event: &Event<'_>, args: &Args<'_>) -> u32 {
+        let name = event.name.map_or("", RawValue::get);
+        let mut parts = SITE_KEYS.map(|keys| args.text(keys));
+        // Our own metrics may differ at every call, and hold no sizes.
+        if bare(event.cat) != "metric" {
+            parts[3] = "";
+        }
+        let kind = [bare(event.cat), bare(event.pid), name];
+        let id = self.site_ids.of(kind.into_iter().chain(parts));
+        if id as usize == self.sites.len() {
+            self.sites.push(Site::new(category, name, parts));
+        }
+        id
+    }
+
+    fn device(&mut self, event: &Event<'_>, args: &Args<'_>, site: u32) -> u32 {
+        let site = &self.sites[site as usize];
+        let lane = bare(event.tid);
+        let block = lane.parse::<u64>().ok().filter(|_| site.stack.is_some());
+        let ordinal = match (block, args.text(&["device"])) {
+            _ if site.category == Category::DeviceRange => Cow::from(lane),
+            (Some(lane), "") => {
+                let ordinal = lane.saturating_sub(FIRST_STREAM_LANE) / LANES_PER_DEVICE;
+                ordinal.to_string().into()
+            }
+            (_, stated) => stated.into(),
+        };
+        self.device_ids.of([bare(event.pid), &ordinal])
+    }
+}

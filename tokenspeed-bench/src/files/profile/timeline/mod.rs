@@ -1,0 +1,52 @@
+//! Reading traces: nesting the host's events, and putting device work under what launched it.
+
+mod device;
+mod host;
+mod labels;
+mod replays;
+
+use host::Host;
+use labels::Labels;
+use serde_json::Value;
+
+use super::{About, Clock, call_tree::CallTree, events::Events};
+use crate::{
+    Result,
+    files::{Input, trace},
+    terminal,
+};
+
+pub fn read(input: &Input, tree: &mut CallTree) -> Result<About> {
+    let mut events = Events::default();
+    let header = Value::Object(trace::read_texts(input, |text| events.add(text))?);
+    if events.untimed_work > 0 {
+        terminal::remark(
+            "warning",
+            format_args!(
+                "{}: {} device event(s) end before they start, and are left out",
+                input.name().display(),
+                events.untimed_work
+            ),
+        );
+    }
+    let ours = &header["tokenspeed"];
+    let clock = if !events.work.is_empty() {
+        Some(Clock::Gpu)
+    } else if events.host.is_empty() || ours["backend"].as_str().is_some_and(|name| name != "host")
+    {
+        None
+    } else {
+        Some(Clock::Host)
+    };
+
+    let sites = std::mem::take(&mut events.sites);
+    let mut labels = Labels::new(&sites, ours.is_object(), clock);
+    let host = Host::nest(std::mem::take(&mut events.host), &mut labels, tree);
+    device::add_work(events, &host, &mut labels, tree);
+    Ok(About {
+        tells_idle: true,
+        tells_overlap: true,
+        clock,
+        dropped_records: ours["dropped_records"].as_u64().unwrap_or(0),
+    })
+}

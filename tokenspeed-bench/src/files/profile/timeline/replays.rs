@@ -1,0 +1,92 @@
+//! The calls of kernels that ran in a CUDA graph.
+//!
+//! A trace has the events of their scopes from the capture, when nothing ran. Of each replay it has
+//! only the device work.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{
+    host::{Host, Placed},
+    labels::Labels,
+};
+use crate::files::profile::call_tree::{CallTree, NodeId, Role};
+
+/// How often one kind of work ran in one scope.
+#[derive(Default)]
+struct Launches {
+    /// While an event of that scope was open.
+    direct: u64,
+    replayed: u64,
+    /// The trace does not tell.
+    unlinked: u64,
+}
+
+pub struct Replays {
+    launches: FxHashMap<NodeId, Launches>,
+    replayed_sites: FxHashSet<u32>,
+    /// For each of the host's spans, whether work was launched in it.
+    has_work: Vec<bool>,
+}
+
+impl Replays {
+    pub fn new(host: &Host) -> Self {
+        Self {
+            launches: FxHashMap::default(),
+            replayed_sites: FxHashSet::default(),
+            has_work: vec![false; host.all().len()],
+        }
+    }
+
+    pub fn add_direct(&mut self, work: NodeId, around: impl Iterator<Item = Placed>) {
+        self.launches.entry(work).or_default().direct += 1;
+        for span in around {
+            self.has_work[span.index] = true;
+        }
+    }
+
+    pub fn add_replayed(&mut self, work: NodeId, site: u32) {
+        self.launches.entry(work).or_default().replayed += 1;
+        self.replayed_sites.insert(site);
+    }
+
+    pub fn add_unlinked(&mut self, work: NodeId) {
+        self.launches.entry(work).or_default().unlinked += 1;
+    }
+
+    /// Takes the captures out of the kernels' calls, and puts the replays in.
+    pub fn correct_calls(&self, host: &Host, labels: &Labels<'_>, tree: &mut CallTree) {
+        let mut captured_stacks = FxHashSet::default();
+        for &site in &self.replayed_sites {
+            let stack = labels.site(site).stack.as_deref().unwrap_or_default();
+            captured_stacks.extend((0..stack.len()).map(|depth| (&stack[..depth], &stack[depth])));
+        }
+        for span in host.all().filter(|span| !self.has_work[span.index]) {
+            let site = labels.site(span.site);
+            let stack = site.stack.as_deref().unwrap_or_default();
+            if tree.label_of(span.node).role == Role::Kernel
+                && captured_stacks.contains(&(stack, &site.name))
+            {
+                let calls = &mut tree.node_mut(span.node).usage.calls;
+                *calls = calls.saturating_sub(1);
+            }
+        }
+
+        // The work that ran most often stands for the calls. Direct calls show how often each runs it.
+        let mut unseen = FxHashMap::<NodeId, u64>::default();
+        for (&work, counts) in &self.launches {
+            let kernel = tree.node(work).parent;
+            if tree.label_of(kernel).role != Role::Kernel {
+                continue;
+            }
+            let calls = match tree.node(kernel).usage.calls {
+                0 => counts.replayed + counts.unlinked,
+                seen => counts.replayed / (counts.direct / seen).max(1),
+            };
+            let most = unseen.entry(kernel).or_default();
+            *most = calls.max(*most);
+        }
+        for (kernel, calls) in unseen {
+            tree.node_mut(kernel).usage.calls += calls;
+        }
+    }
+}
