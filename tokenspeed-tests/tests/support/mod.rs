@@ -52,13 +52,14 @@ impl Finished {
     }
 }
 
-/// Programs lie one folder above the test, in cargo's target folder and in `dist` alike.
+/// Programs lie where cargo put them, or in `dist` one folder above the test.
 pub fn program(name: &str) -> PathBuf {
-    std::env::current_exe()
-        .unwrap()
-        .parent()
-        .unwrap()
-        .with_file_name(name)
+    let test = std::env::current_exe().unwrap();
+    let folder = test.parent().unwrap();
+    match folder.ends_with("tests") {
+        true => folder.with_file_name(name),
+        false => Path::new(env!("CARGO_BIN_EXE_workload")).with_file_name(name),
+    }
 }
 
 impl Sandbox {
