@@ -3,18 +3,19 @@
 pub mod capture;
 pub mod cycles;
 pub mod export;
+mod input;
 pub mod profile;
 pub mod save;
 pub mod shapes;
-mod text;
 pub mod trace;
+pub mod tree;
 
 use std::{
     io::Read,
     path::{Path, PathBuf},
 };
 
-pub use text::Input;
+pub use input::Input;
 
 use crate::{CaseResult, Error, Result};
 
@@ -86,6 +87,16 @@ impl Kind {
             Self::Trace => "a trace",
             Self::Tuning => "a tuning table",
             Self::EmptyList => "an empty list",
+        }
+    }
+
+    /// The most that a pipe may deliver. Formats that are read as a stream are limited only by
+    /// the temporary folder.
+    fn max_pipe_mib(self) -> u64 {
+        match self {
+            Self::Capture | Self::Trace => 16 << 10,
+            Self::Tuning => 256,
+            _ => save::MAX_MIB,
         }
     }
 

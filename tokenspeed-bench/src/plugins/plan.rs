@@ -37,7 +37,7 @@ pub(super) struct ProblemFlags {
     /// The operand whose dtype --dtype gives [default: the op's main input]
     #[arg(long, value_name = "ROLE")]
     dtype_role: Option<String>,
-    /// JSON, `M=16,N=4096,K=4096`, or a JSON, JSON Lines or CSV file. May be repeated
+    /// JSON, `M=16,N=4096,K=4096`, or a JSON, JSON Lines or CSV file. `M=1..512` doubles, and `M=[1,8,64]` lists. May be repeated
     #[arg(long)]
     shapes: Vec<String>,
 }
@@ -236,13 +236,16 @@ impl<'a> Planner<'a> {
     fn problems(&self) -> Result<Vec<(String, &'static OpTable, Problem)>> {
         let mut problems = Vec::new();
         for argument in &self.flags.shapes {
-            for row in shapes::read(argument, &self.ops)? {
-                problems.extend(
-                    self.problems_of_row(&row)?
-                        .into_iter()
-                        .map(|(op, problem)| (row.origin.clone(), op, problem)),
-                );
+            let (rows, mut notes) = shapes::read(argument, &self.ops)?;
+            for row in rows {
+                for (op, problem) in self.problems_of_row(&row)? {
+                    for (column, _) in row.unknown_to(op) {
+                        notes.ignore(column);
+                    }
+                    problems.push((row.origin.clone(), op, problem));
+                }
             }
+            notes.print();
         }
         for &op in self.ops.iter().filter(|_| self.flags.shapes.is_empty()) {
             for dtype in self.dtypes(op, self.flags.dtype) {
@@ -386,6 +389,7 @@ impl<'a> Planner<'a> {
         });
         let (mut problems, mut first_error) = (Vec::new(), None);
         for op in ops {
+            row.check_spelling(op)?;
             let dtypes =
                 own_dtype.map_or_else(|| self.dtypes(op, self.flags.dtype), |dtype| vec![dtype]);
             let mut outcomes = Vec::new();

@@ -13,6 +13,7 @@ mod nvtx;
 mod outside;
 mod plugins;
 mod profiles;
+mod reading;
 mod released_flags;
 mod released_variables;
 mod replay;

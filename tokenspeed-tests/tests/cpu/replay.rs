@@ -213,10 +213,11 @@ fn a_damaged_capture_is_refused_with_its_line() {
         ),
         ("tokenspeed partial capture 2\n".into(), 2, "newer version"),
         (
-            r#"{"traceEvents": []}"#.into(),
+            r#"{"format": "tokenspeed-bench"}"#.into(),
             2,
-            "this is a trace, not a shape capture",
+            "this is a save, not a shape capture",
         ),
+        (r#"{"traceEvents": []}"#.into(), 1, "holds no calls"),
         (String::new(), 2, "the file is empty"),
         ("[]".into(), 1, "holds no calls"),
     ] {

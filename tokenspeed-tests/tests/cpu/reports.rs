@@ -113,11 +113,9 @@ fn traces_merge_on_one_axis_with_distinct_pids_and_flows() {
         "cut.json",
         r#"{"baseTimeNanoseconds": 1, "traceEvents": [{"ts": "soon"}]}"#,
     );
-    sandbox.write("timeless.json", r#"{"traceEvents": []}"#);
     sandbox.write("empty.json", "[]");
     for (files, message) in [
         ("cut.json", "ts must be a number"),
-        ("timeless.json", "no baseTimeNanoseconds"),
         ("empty.json", "either results, tuning tables or traces"),
     ] {
         sandbox

@@ -17,6 +17,8 @@ const CAPTURE: &[&str] = &["plain-bench replay f --device cpu --shard 99/100"];
 const TREE: &[&str] = &[
     "plain-bench summary f --format json",
     "plain-bench report f",
+    "plain-bench merge f f -o m",
+    CAPTURE[0],
 ];
 const TRACE: &[&str] = &[
     "plain-bench summary f --format json",

@@ -7,10 +7,13 @@ use std::{borrow::Cow, io::Read};
 use repeats::Repeats;
 use serde::Deserialize;
 use serde_json::value::RawValue;
+use tokenspeed_kernel::{CapturedShape, read_partial_capture};
 
 use super::{Input, Kind};
 use crate::{Result, terminal};
 
+/// How the partial file of a capture of calls starts.
+const BINARY_MARK: &[u8] = b"tokenspeed partial capture";
 const READ_BYTES: u64 = 1 << 18;
 const MAX_RECORD_BYTES: usize = 1 << 20;
 
@@ -37,34 +40,39 @@ pub fn read(input: &Input, mut visit: impl FnMut(&Record<'_>) -> Result<(), Stri
         Kind::Capture | Kind::EmptyList => {}
         other => {
             return Err(input.error(format_args!(
-                "this is {}, not a shape capture",
+                "this is {}, not a shape capture or a profile",
                 other.name()
             )));
         }
     }
+    let mut head = Vec::new();
+    let read = input
+        .text()?
+        .take(BINARY_MARK.len() as u64)
+        .read_to_end(&mut head);
+    read.map_err(|error| input.error(error))?;
+    if head != BINARY_MARK {
+        return read_json(input, visit);
+    }
+
     let mut outcome = Ok(());
-    let was_partial = tokenspeed_kernel::read_partial_capture(input.location(), |call| {
-        if let (Ok(()), Ok(shape)) = (
-            &outcome,
-            serde_json::value::to_raw_value(&call.shape_params),
-        ) {
-            let [family, mode, kernel_name, dtype] =
-                [&call.family, &call.mode, &call.kernel_name, &call.dtype].map(Cow::from);
+    let visit_call = |call: &CapturedShape| {
+        let shape = serde_json::value::to_raw_value(&call.shape_params);
+        if let (Ok(()), Ok(shape)) = (&outcome, shape) {
             outcome = visit(&Record {
-                family,
-                mode,
-                kernel_name,
-                dtype,
+                family: Cow::from(&call.family),
+                mode: Cow::from(&call.mode),
+                kernel_name: Cow::from(&call.kernel_name),
+                dtype: Cow::from(&call.dtype),
                 shape_params: &shape,
                 count: call.count,
             });
         }
-    });
-    if was_partial.map_err(crate::Error::usage)? {
-        outcome.map_err(|cause| input.error(cause))
-    } else {
-        read_json(input, visit)
+    };
+    if !input.read_by_path(|path| read_partial_capture(path, visit_call))? {
+        return Err(input.error("the first line of this partial capture is damaged"));
     }
+    outcome.map_err(|cause| input.error(cause))
 }
 
 fn read_json(

@@ -12,8 +12,10 @@ pub struct Call {
     pub dtype: Option<DType>,
     /// `None` where the profile has pooled the shapes, or has none.
     pub shape: Option<Shape>,
-    /// What the profile did not tell, and what was taken instead. Each is a sentence.
+    /// What the profile did not tell, and what was taken instead.
     pub assumptions: Vec<&'static str>,
+    /// Why a PyTorch operator is another problem than the op of its kind.
+    pub refusal: Option<&'static str>,
 }
 
 impl Call {

@@ -18,7 +18,7 @@ pub enum Role {
     Scope,
     /// A kernel's scope at one shape. All device work in it is that kernel's.
     Kernel,
-    /// A PyTorch operator that is one of our ops. It is named for the work that takes most of its time.
+    /// A PyTorch operator that is one of our ops. Everything in it is that op's.
     Operator,
     /// A GPU kernel, copy or memset.
     Work,
@@ -136,7 +136,11 @@ impl CallTree {
     }
 
     pub fn clock(&self) -> Clock {
-        let has = |clock| self.files.iter().any(|file| file.clock == Some(clock));
+        let has = |clock| {
+            self.files
+                .iter()
+                .any(|file| file.clock == Some(clock) || file.clock == Some(Clock::Both))
+        };
         match (has(Clock::Gpu), has(Clock::Host)) {
             (true, true) => Clock::Both,
             (true, false) => Clock::Gpu,
@@ -153,26 +157,27 @@ impl CallTree {
         })
     }
 
-    /// The labels, with each operator named as a kernel's scope is: `gemm.mm[nvjet_tst_64x8]`.
+    /// The labels, with each operator named for the work that takes most of its time, if any does:
+    /// `gemm.mm[nvjet_tst_64x8]`.
     pub fn final_labels(&self) -> Vec<Label> {
-        let mut times = FxHashMap::<(LabelId, LabelId), f64>::default();
+        let mut by_operator = FxHashMap::<LabelId, f64>::default();
+        let mut by_work = FxHashMap::<(LabelId, &str), f64>::default();
         for node in &self.nodes {
-            let is_work = self.labels[node.label as usize].role == Role::Work;
-            if is_work && self.label_of(node.parent).role == Role::Operator {
+            let label = &self.labels[node.label as usize];
+            if label.role == Role::Work && self.label_of(node.parent).role == Role::Operator {
                 let operator = self.node(node.parent).label;
-                *times.entry((operator, node.label)).or_default() += node.usage.time_ns;
+                *by_operator.entry(operator).or_default() += node.usage.time_ns;
+                *by_work.entry((operator, &label.name)).or_default() += node.usage.time_ns;
             }
         }
-        let mut times = Vec::from_iter(times);
-        times.sort_by(|a, b| a.1.total_cmp(&b.1).then(a.0.cmp(&b.0)));
 
         let mut labels = self.labels.clone();
-        // The longest comes last, and stays.
-        for ((operator, work), _) in times {
+        for ((operator, work), time_ns) in by_work {
+            let is_most = time_ns > by_operator[&operator] / 2.0;
             let label = &mut labels[operator as usize];
-            if let Some(call) = &mut label.call {
-                call.kernel.clone_from(&self.labels[work as usize].name);
-                label.name = format!("{}[{}]", call.op, call.kernel);
+            if let Some(call) = label.call.as_mut().filter(|_| is_most) {
+                call.kernel = work.into();
+                label.name = format!("{}[{work}]", call.op);
             }
         }
         labels
@@ -213,7 +218,10 @@ impl CallTree {
             if usage.calls > 0 || usage.time_ns > 0.0 {
                 let entry = entries.entry((label.name, label.shape)).or_default();
                 entry.usage.add(usage);
-                entry.call = entry.call.take().or(label.call);
+                match (&mut entry.call, label.call) {
+                    (Some(known), Some(call)) => known.assumptions.extend(call.assumptions),
+                    (known, call) => *known = known.take().or(call),
+                }
             }
         }
         entries

@@ -7,7 +7,7 @@ use serde::{Deserialize, de::Error as _};
 use serde_json::{Value, value::RawValue};
 use tokenspeed_kernel::{DType, Shape};
 
-use super::call::shape_of_texts;
+use super::{call::shape_of_texts, operators::Inputs};
 use crate::files::trace::nanoseconds;
 
 /// Our traces and Proton's have their streams on lanes from here, in one block for each device.
@@ -102,8 +102,11 @@ impl Category {
             .find(|(known, _)| known.eq_ignore_ascii_case(name));
         match (known, bare(event.pid)) {
             (Some((_, category)), _) => Some(*category),
-            (None, "CPU functions" | "CPU Functions") => Some(Self::Operator),
-            (None, "CUDA functions") => Some(Self::DeviceRange),
+            // `merge` appends to the name of a process.
+            (None, pid) if pid.starts_with("CPU functions") || pid.starts_with("CPU Functions") => {
+                Some(Self::Operator)
+            }
+            (None, pid) if pid.starts_with("CUDA functions") => Some(Self::DeviceRange),
             (None, _) => None,
         }
     }
@@ -121,8 +124,7 @@ pub struct Site {
     pub shape: Option<Shape>,
     /// The sizes among the metrics of a scope of Proton's.
     pub metric_shape: Option<Shape>,
-    /// PyTorch's dims, types, strides and values of an operator's inputs.
-    pub inputs: [Value; 4],
+    pub inputs: Inputs,
 }
 
 /// The keys of `args` that make a [`Site`].
@@ -138,8 +140,16 @@ const SITE_KEYS: [&[&str]; 8] = [
 ];
 
 impl Site {
+    pub fn of_operator(name: &str, inputs: Inputs) -> Self {
+        Self {
+            name: name.into(),
+            inputs,
+            ..Self::new(Category::Operator, "", Default::default())
+        }
+    }
+
     fn new(category: Category, name: &str, parts: [&str; 8]) -> Self {
-        let [stack, dtype, shape, metrics, inputs @ ..] =
+        let [stack, dtype, shape, metrics, dims, types, strides, values] =
             parts.map(|text| serde_json::from_str::<Value>(text).unwrap_or_default());
         let mut name = serde_json::from_str::<String>(name).unwrap_or_default();
         let mut stack = Vec::<String>::deserialize(stack).ok();
@@ -165,7 +175,12 @@ impl Site {
             dtype: dtype_name.and_then(|name| name.parse().ok()),
             shape: Shape::deserialize(shape).ok(),
             metric_shape: metric_shape.filter(|shape| !shape.is_empty()),
-            inputs,
+            inputs: Inputs {
+                dims,
+                types,
+                strides,
+                values,
+            },
         }
     }
 }

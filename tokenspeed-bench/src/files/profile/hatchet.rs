@@ -1,9 +1,4 @@
-//! Reading trees: ours, and those of every Proton since Triton 3.0.
-
-use std::collections::BTreeMap;
-
-use serde::{Deserialize, Deserializer, de::IgnoredAny};
-use serde_json::Value;
+//! Telling a tree's scopes, kernels, shapes and device work apart.
 
 use super::{
     About, Call, Clock,
@@ -12,81 +7,23 @@ use super::{
 };
 use crate::{
     Result,
-    files::{Input, save::MAX_MIB},
+    files::{
+        Input,
+        tree::{Frame, HOST_TIME, IDLE, OVERLAP, TIME, Tree},
+    },
 };
 
-/// Far above the 260 levels that our deepest tree has, and far below what the stack can take.
-const MAX_NESTING: usize = 400;
-
-const TIME: &str = "time (ns)";
-const HOST_TIME: &str = "cpu_time (ns)";
-const IDLE: &str = "idle_before (ns)";
-const OVERLAP: &str = "overlap (ns)";
-
-/// The root, and the devices, which Proton's first trees lack.
-#[derive(Deserialize)]
-struct Document(Frame, #[serde(default)] IgnoredAny);
-
-#[derive(Deserialize)]
-struct Frame {
-    frame: Name,
-    #[serde(default, deserialize_with = "metrics")]
-    metrics: BTreeMap<String, Value>,
-    #[serde(default)]
-    children: Vec<Frame>,
-}
-
-#[derive(Deserialize)]
-struct Name {
-    name: String,
-}
-
-/// The metrics under today's names.
-fn metrics<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, Value>, D::Error> {
-    let mut metrics = BTreeMap::deserialize(from)?;
-    // Triton 3.0 and 3.1 have capitals.
-    if metrics.contains_key("Time (ns)") && !metrics.contains_key(TIME) {
-        for (old, new) in [
-            ("Time (ns)", TIME),
-            ("Count", "count"),
-            ("DeviceType", "device_type"),
-        ] {
-            if let Some(value) = metrics.remove(old) {
-                metrics.insert(new.to_owned(), value);
-            }
-        }
-    }
-    Ok(metrics)
-}
-
-pub fn read_json(input: &Input, tree: &mut CallTree) -> Result<About> {
-    let bytes = input.bytes(MAX_MIB)?;
-    check_nesting(&bytes).map_err(|cause| input.error(cause))?;
-    let mut deserializer = serde_json::Deserializer::from_slice(&bytes);
-    deserializer.disable_recursion_limit();
-    let document = Document::deserialize(&mut deserializer).map_err(|error| input.error(error))?;
-    deserializer.end().map_err(|error| input.error(error))?;
-    add(&document.0, tree).map_err(|cause| input.error(cause))
-}
-
-pub fn read_msgpack(input: &Input, tree: &mut CallTree) -> Result<About> {
-    let bytes = input.bytes(MAX_MIB)?;
-    let mut deserializer = rmp_serde::Deserializer::from_read_ref(&bytes);
-    deserializer.set_max_depth(MAX_NESTING);
-    let document = Document::deserialize(&mut deserializer)
-        .map_err(|error| input.error(format_args!("damaged MessagePack: {error}")))?;
-    add(&document.0, tree).map_err(|cause| input.error(cause))
-}
-
-fn add(root: &Frame, tree: &mut CallTree) -> Result<About, String> {
-    root.check()?;
+pub fn read(input: &Input, tree: &mut CallTree) -> Result<About> {
+    let Tree(root, _devices) = Tree::read(input)?;
     for frame in &root.children {
         frame.add_to(tree, ROOT, "");
     }
-    let clock = if root.children.iter().any(|top| top.any(Frame::is_work)) {
-        Some(Clock::Gpu)
-    } else {
-        root.any(Frame::is_host).then_some(Clock::Host)
+    let has_work = root.children.iter().any(|top| top.any(Frame::is_work));
+    let clock = match (has_work, root.any(Frame::is_host)) {
+        (true, true) => Some(Clock::Both),
+        (true, false) => Some(Clock::Gpu),
+        (false, true) => Some(Clock::Host),
+        (false, false) => None,
     };
     Ok(About {
         tells_idle: root.any(|frame| frame.metrics.contains_key(IDLE)),
@@ -97,27 +34,6 @@ fn add(root: &Frame, tree: &mut CallTree) -> Result<About, String> {
 }
 
 impl Frame {
-    fn check(&self) -> Result<(), String> {
-        for metric in ["count", "calls", TIME, HOST_TIME, IDLE, OVERLAP] {
-            let value = self.metrics.get(metric).map(Value::as_f64);
-            if value.is_some_and(|value| value.is_none_or(|value| value < 0.0)) {
-                let name = &self.frame.name;
-                return Err(format!("the {metric} of {name} is not a number from 0 up"));
-            }
-        }
-        self.children.iter().try_for_each(Self::check)
-    }
-
-    /// Whether this frame or one below it passes the test.
-    fn any(&self, test: fn(&Self) -> bool) -> bool {
-        test(self) || self.children.iter().any(|child| child.any(test))
-    }
-
-    fn number(&self, metric: &str) -> f64 {
-        let value = self.metrics.get(metric);
-        value.and_then(Value::as_f64).unwrap_or(0.0)
-    }
-
     fn is_host(&self) -> bool {
         self.metrics
             .get("device_type")
@@ -215,25 +131,4 @@ impl Frame {
         }
         id
     }
-}
-
-fn check_nesting(json: &[u8]) -> Result<(), String> {
-    let mut depth = 0usize;
-    let mut in_string = false;
-    let mut bytes = json.iter();
-    while let Some(byte) = bytes.next() {
-        match (byte, in_string) {
-            (b'\\', true) => drop(bytes.next()),
-            (b'"', _) => in_string = !in_string,
-            (b'[' | b'{', false) if depth == MAX_NESTING => {
-                return Err(format!(
-                    "nested deeper than the limit of {MAX_NESTING} levels"
-                ));
-            }
-            (b'[' | b'{', false) => depth += 1,
-            (b']' | b'}', false) => depth = depth.saturating_sub(1),
-            _ => {}
-        }
-    }
-    Ok(())
 }

@@ -6,6 +6,7 @@ mod call;
 mod call_tree;
 mod events;
 mod hatchet;
+mod operators;
 mod scopes;
 mod timeline;
 
@@ -88,8 +89,7 @@ impl Profile {
     pub fn read(&mut self, input: &Input) -> Result<()> {
         let about = match Kind::of(input)? {
             Kind::Trace => timeline::read(input, &mut self.tree)?,
-            Kind::Tree => hatchet::read_json(input, &mut self.tree)?,
-            Kind::MsgpackTree => hatchet::read_msgpack(input, &mut self.tree)?,
+            Kind::Tree | Kind::MsgpackTree => hatchet::read(input, &mut self.tree)?,
             other => {
                 return Err(input.error(format_args!("this is {}, not a profile", other.name())));
             }
@@ -102,7 +102,9 @@ impl Profile {
         self.scopes = Scope::of(&self.tree);
         let total = self.total();
         let files = self.tree.files.iter();
-        let gpu_files = Vec::from_iter(files.filter(|file| file.clock == Some(Clock::Gpu)));
+        let gpu_files = Vec::from_iter(
+            files.filter(|file| matches!(file.clock, Some(Clock::Gpu | Clock::Both))),
+        );
         let all_tell =
             |tells: fn(&&About) -> bool| self.clock != Clock::Host && gpu_files.iter().all(tells);
         self.idle_ns = all_tell(|file| file.tells_idle).then_some(total.idle_ns);

@@ -1,125 +1,181 @@
 //! Shapes from a table of separated values.
 
+use std::collections::BTreeMap;
+
+use csv_core::ReadFieldResult;
+
 use super::{Cell, Problem, Rows};
 
 const SEPARATORS: [u8; 4] = *b",;\t|";
 /// The header must be among this many first lines.
 const MAX_TITLE_LINES: usize = 100;
+/// As many as a spreadsheet has columns.
+const MAX_FILLED_CELLS: usize = 1 << 14;
 
-type Line = (usize, Vec<String>);
-
-/// The records that are not blank, each with the line that it starts on.
-fn records(text: &str, separator: u8) -> impl Iterator<Item = Line> {
-    let reader = csv::ReaderBuilder::new()
-        .delimiter(separator)
-        .has_headers(false)
-        .flexible(true)
-        .from_reader(text.as_bytes());
-    let line = move |record: csv::StringRecord| {
-        // A record's position is where the previous one ended, before any blank lines.
-        let (line, byte) = record.position().map_or((1, 0), |position| {
-            (position.line() as usize, position.byte() as usize)
-        });
-        let blank_lines = text.as_bytes()[byte..]
-            .iter()
-            .take_while(|&&byte| byte == b'\n')
-            .count();
-        (
-            line + blank_lines,
-            record
-                .iter()
-                .map(|cell| cell.trim().trim_matches('"').trim().to_owned())
-                .collect::<Vec<_>>(),
-        )
-    };
-    reader
-        .into_records()
-        .flatten()
-        .map(line)
-        .filter(|(_, cells)| cells.iter().any(|cell| !cell.is_empty()))
+/// A row that is not blank.
+struct Record {
+    /// The line that it starts on.
+    line: usize,
+    /// By column. Empty cells take no memory, however many there are.
+    cells: BTreeMap<usize, String>,
 }
 
-/// A spreadsheet's error, such as `#REF!`, is a bad value and no comment.
-fn is_comment(first_cell: &str) -> bool {
-    first_cell.strip_prefix('#').is_some_and(|rest| {
-        rest.starts_with(|c: char| c == ' ' || c.is_ascii_digit()) || rest.starts_with("TYPE ")
-    })
+struct Records<'a> {
+    reader: csv_core::Reader,
+    rest: &'a [u8],
+    first_line: usize,
 }
 
-/// The header is the first line with the most known keys, under the separator that gives it the most.
-pub fn rows(text: &str, is_known: &dyn Fn(&str) -> bool) -> Result<Rows, Problem> {
-    let starts = (1..).zip(text.split_inclusive('\n').scan(0, |at, line| {
-        Some((std::mem::replace(at, *at + line.len()), line))
-    }));
-    let starts: Vec<_> = starts
-        .filter(|(_, (_, line))| !line.trim().is_empty())
-        .take(MAX_TITLE_LINES)
-        .collect();
-    let known_in = |line, separator| {
-        records(line, separator).next().map_or(0, |(_, cells)| {
-            cells.iter().filter(|cell| is_known(cell)).count()
+impl<'a> Records<'a> {
+    fn new(text: &'a str, first_line: usize, separator: u8) -> Self {
+        Self {
+            reader: csv_core::ReaderBuilder::new().delimiter(separator).build(),
+            rest: text.as_bytes(),
+            first_line,
+        }
+    }
+
+    /// The next cell, and whether it ends its record.
+    fn cell(&mut self) -> Option<(String, bool)> {
+        let mut bytes = Vec::new();
+        let mut piece = [0; 64];
+        loop {
+            let (result, read, written) = self.reader.read_field(self.rest, &mut piece);
+            self.rest = &self.rest[read..];
+            bytes.extend_from_slice(&piece[..written]);
+            match result {
+                ReadFieldResult::InputEmpty | ReadFieldResult::OutputFull => {}
+                ReadFieldResult::End => return None,
+                ReadFieldResult::Field { record_end } => {
+                    let text = String::from_utf8_lossy(&bytes);
+                    return Some((text.trim().trim_matches('"').trim().into(), record_end));
+                }
+            }
+        }
+    }
+}
+
+impl Iterator for Records<'_> {
+    type Item = Result<Record, Problem>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        loop {
+            let blank_lines = self.rest.iter().take_while(|&&byte| byte == b'\n').count();
+            let line = self.first_line + self.reader.line() as usize - 1 + blank_lines;
+            let mut cells = BTreeMap::new();
+            for column in 0.. {
+                let (cell, is_last) = self.cell()?;
+                if !cell.is_empty() {
+                    cells.insert(column, cell);
+                }
+                if cells.len() > MAX_FILLED_CELLS {
+                    return Some(Err((
+                        line,
+                        format!("a row may have {MAX_FILLED_CELLS} values"),
+                    )));
+                } else if is_last {
+                    break;
+                }
+            }
+            if !cells.is_empty() {
+                return Some(Ok(Record { line, cells }));
+            }
+        }
+    }
+}
+
+impl Record {
+    /// A spreadsheet's error, such as `#REF!`, is a bad value and no comment.
+    fn is_comment(&self) -> bool {
+        let rest = self.cells.get(&0).and_then(|first| first.strip_prefix('#'));
+        rest.is_some_and(|rest| {
+            rest.starts_with(|c: char| c == ' ' || c.is_ascii_digit()) || rest.starts_with("TYPE ")
         })
+    }
+}
+
+struct Header {
+    line: usize,
+    /// Where in the text it starts.
+    offset: usize,
+    separator: u8,
+    known_keys: usize,
+}
+
+/// The first line with the most known keys, under the separator that gives it the most.
+fn find_header(text: &str, rows: &Rows<'_>) -> Option<Header> {
+    let mut best = None::<Header>;
+    let lines = (1..)
+        .zip(text.split('\n'))
+        .filter(|(_, line)| !line.trim().is_empty());
+    for (number, line) in lines.take(MAX_TITLE_LINES) {
+        for separator in SEPARATORS {
+            let record = Records::new(line, number, separator)
+                .next()
+                .and_then(Result::ok);
+            let names = record.iter().flat_map(|record| record.cells.values());
+            let known_keys = names.filter(|name| rows.is_known(name)).count();
+            if best
+                .as_ref()
+                .is_none_or(|best| known_keys > best.known_keys)
+            {
+                best = Some(Header {
+                    line: number,
+                    offset: line.as_ptr() as usize - text.as_ptr() as usize,
+                    separator,
+                    known_keys,
+                });
+            }
+        }
+    }
+    best
+}
+
+pub fn read(text: &str, rows: &mut Rows<'_>) -> Result<(), Problem> {
+    let Some(header) = find_header(text, rows) else {
+        return Ok(());
     };
-    let candidates = starts.iter().flat_map(|&(number, (at, line))| {
-        SEPARATORS.map(|separator| (known_in(line, separator), number, at, separator))
-    });
-    let Some((known, header_line, at, separator)) =
-        candidates.min_by_key(|&(known, ..)| std::cmp::Reverse(known))
-    else {
-        return Ok(Rows::new());
-    };
-    if known == 0 {
+    if header.known_keys == 0 {
         return Err((
-            header_line,
+            header.line,
             "no line names the columns, as in `M,N,K`".into(),
         ));
     }
-    let is_data = |(_, cells): &Line| {
-        cells
-            .iter()
-            .filter(|cell| cell.parse::<f64>().is_ok())
-            .count()
-            >= known.max(2)
-    };
-    if let Some((line, _)) = records(&text[..at], separator).find(is_data) {
-        return Err((
-            line,
-            format!("these values come before the header, which is on line {header_line}"),
-        ));
+    let (title, table) = text.split_at(header.offset);
+    for record in Records::new(title, 1, header.separator) {
+        let Record { line, cells } = record?;
+        let numbers = cells.values().filter(|cell| cell.parse::<f64>().is_ok());
+        if numbers.count() >= header.known_keys.max(2) {
+            let cause = format!(
+                "these values come before the header, which is on line {}",
+                header.line
+            );
+            return Err((line, cause));
+        }
     }
 
-    let mut lines =
-        records(&text[at..], separator).map(|(line, cells)| (line + header_line - 1, cells));
-    let header = lines.next().map(|(_, cells)| cells).unwrap_or_default();
-    let index_columns = header.iter().take_while(|name| name.is_empty()).count();
-    let row = |(line, cells): Line| {
-        let mut row = Vec::new();
-        for (column, cell) in cells
-            .into_iter()
-            .enumerate()
-            .skip(index_columns)
-            .filter(|(_, cell)| !cell.is_empty())
-        {
-            let name = header.get(column).filter(|name| !name.is_empty());
-            let name = name.ok_or_else(|| {
-                (
-                    line,
-                    format!(
-                        "the value {cell:.40} in column {} has no name in the header",
-                        column + 1
-                    ),
-                )
-            })?;
-            row.push((name.clone(), Cell::Text(cell)));
-        }
-        Ok((line, row))
+    let mut records = Records::new(table, header.line, header.separator);
+    let Some(Record { cells: names, .. }) = records.next().transpose()? else {
+        return Ok(());
     };
-    let rows = lines
-        .filter(|(_, cells)| *cells != header && !is_comment(&cells[0]))
-        .map(row);
-    rows.filter(|row| {
-        !row.as_ref()
-            .is_ok_and(|(_, cells)| cells.iter().all(|(name, _)| super::is_index(name)))
-    })
-    .collect()
+    // Columns without a name before the first that has one hold the index.
+    let first_named = names.keys().next().copied().unwrap_or(0);
+    for record in records {
+        let mut record = record?;
+        if record.cells == names || record.is_comment() {
+            continue;
+        }
+        let cells = record.cells.split_off(&first_named);
+        let named = |(column, cell): (usize, String)| match names.get(&column) {
+            Some(name) => Ok((name, Cell::Text(cell))),
+            None => Err(format!(
+                "the value {cell:.40} in column {} has no name in the header",
+                column + 1
+            )),
+        };
+        if !cells.is_empty() {
+            rows.push(record.line, cells.into_iter().map(named))?;
+        }
+    }
+    Ok(())
 }

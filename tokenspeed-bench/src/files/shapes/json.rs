@@ -4,11 +4,16 @@ use std::{collections::BTreeMap, fmt};
 
 use serde::{
     Deserialize,
-    de::{Deserializer, MapAccess, Visitor},
+    de::{Deserializer, Error as _, MapAccess, SeqAccess, Visitor},
 };
 use serde_json::value::RawValue;
 
-use super::{Cell, Problem, Rows};
+use super::{Cell, MAX_SHAPES, Problem, Rows};
+
+/// A list or an object has one item for each shape, or for each key of one.
+fn too_long() -> String {
+    format!("more than the limit of {MAX_SHAPES} shapes")
+}
 
 /// An object's entries in order, repeated keys included.
 struct Entries<'a>(Vec<(String, &'a RawValue)>);
@@ -24,12 +29,45 @@ impl<'de> Deserialize<'de> for Entries<'de> {
             }
 
             fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-                std::iter::from_fn(|| map.next_entry().transpose())
-                    .collect::<Result<_, _>>()
-                    .map(Entries)
+                let mut entries = Vec::new();
+                while let Some(entry) = map.next_entry()? {
+                    if entries.len() == MAX_SHAPES {
+                        return Err(A::Error::custom(too_long()));
+                    }
+                    entries.push(entry);
+                }
+                Ok(Entries(entries))
             }
         }
         deserializer.deserialize_map(Collect)
+    }
+}
+
+/// A list's items.
+struct Items<'a>(Vec<&'a RawValue>);
+
+impl<'de> Deserialize<'de> for Items<'de> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Collect;
+        impl<'de> Visitor<'de> for Collect {
+            type Value = Items<'de>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a list")
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
+                let mut items = Vec::new();
+                while let Some(item) = list.next_element()? {
+                    if items.len() == MAX_SHAPES {
+                        return Err(A::Error::custom(too_long()));
+                    }
+                    items.push(item);
+                }
+                Ok(Items(items))
+            }
+        }
+        deserializer.deserialize_seq(Collect)
     }
 }
 
@@ -73,39 +111,33 @@ pub fn cells_of_object(object: &RawValue) -> Result<Vec<(String, Cell)>, String>
 
 struct Document<'a> {
     text: &'a str,
-    line_ends: Vec<usize>,
+    line_ends: Vec<u32>,
 }
 
-pub fn rows(text: &str) -> Result<Rows, Problem> {
-    let (document, mut rows) = (
-        Document {
-            text,
-            line_ends: text.match_indices('\n').map(|(at, _)| at).collect(),
-        },
-        Rows::new(),
-    );
+pub fn read(text: &str, rows: &mut Rows<'_>) -> Result<(), Problem> {
+    let line_ends = memchr::memchr_iter(b'\n', text.as_bytes()).map(|at| at as u32);
+    let document = Document {
+        text,
+        line_ends: line_ends.collect(),
+    };
+    let invalid = |error: serde_json::Error| {
+        (
+            error.line(),
+            format!("invalid JSON: {}", without_position(&error)),
+        )
+    };
     for value in serde_json::Deserializer::from_str(text).into_iter() {
-        rows.extend(document.rows(value.map_err(|error| {
-            (
-                error.line(),
-                format!("invalid JSON: {}", without_position(&error)),
-            )
-        })?)?);
+        document.read(value.map_err(invalid)?, rows)?;
     }
-    // A row of nulls is what an empty row of a table becomes.
-    rows.retain(|(_, cells)| {
-        cells.is_empty()
-            || cells
-                .iter()
-                .any(|(name, cell)| *cell != Cell::Empty && !super::is_index(name))
-    });
-    Ok(rows)
+    Ok(())
 }
 
 impl<'a> Document<'a> {
     fn line(&self, value: &RawValue) -> usize {
         let offset = value.get().as_ptr() as usize - self.text.as_ptr() as usize;
-        1 + self.line_ends.partition_point(|&end| end < offset)
+        1 + self
+            .line_ends
+            .partition_point(|&end| (end as usize) < offset)
     }
 
     fn parse<T: Deserialize<'a>>(&self, value: &'a RawValue) -> Result<T, Problem> {
@@ -113,95 +145,115 @@ impl<'a> Document<'a> {
             .map_err(|error| (self.line(value), without_position(&error)))
     }
 
-    fn records(&self, records: Vec<&RawValue>) -> Result<Rows, Problem> {
-        records
-            .into_iter()
-            .map(|record| {
-                Ok((
-                    self.line(record),
-                    cells_of_object(record).map_err(|cause| (self.line(record), cause))?,
-                ))
-            })
-            .collect()
+    fn items(&self, list: &'a RawValue) -> Result<Vec<&'a RawValue>, Problem> {
+        self.parse(list).map(|Items(items)| items)
     }
 
-    fn rows(&self, value: &'a RawValue) -> Result<Rows, Problem> {
+    fn records(&self, records: Vec<&RawValue>, rows: &mut Rows<'_>) -> Result<(), Problem> {
+        for record in records {
+            let line = self.line(record);
+            let cells = cells_of_object(record).map_err(|cause| (line, cause))?;
+            rows.push(line, cells.into_iter().map(Ok))?;
+        }
+        Ok(())
+    }
+
+    fn read(&self, value: &'a RawValue, rows: &mut Rows<'_>) -> Result<(), Problem> {
         if value.get().starts_with('[') {
-            return self.records(self.parse(value)?);
+            return self.records(self.items(value)?, rows);
         }
         let object: Entries<'a> = self.parse(value)?;
         let beside = |list, companion| object.get(companion).and(object.get(list));
-        if let Some(records) = beside("data", "schema")
+        let wrapped = beside("data", "schema")
             .or(beside("value", "Count"))
-            .or(object.get("shapes").filter(|_| object.0.len() == 1))
-        {
-            return self.records(self.parse(records)?);
+            .or(object.get("shapes").filter(|_| object.0.len() == 1));
+        if let Some(records) = wrapped {
+            return self.records(self.items(records)?, rows);
         }
         if let Some((columns, data)) = object.get("columns").zip(object.get("data")) {
-            return self.split(self.parse(columns)?, self.parse(data)?);
+            return self.split(self.items(columns)?, self.items(data)?, rows);
         }
-        if object.0.is_empty()
-            || !object
-                .0
-                .iter()
-                .all(|(_, value)| value.get().starts_with(['[', '{']))
-        {
-            return self.records(vec![value]);
+        let values = Vec::from_iter(object.0.iter().map(|(_, value)| *value));
+        let has_scalar = values
+            .iter()
+            .any(|value| !value.get().starts_with(['[', '{']));
+        if values.is_empty() || has_scalar || self.is_sweep(&values) {
+            return self.records(vec![value], rows);
         }
         if object.0.iter().all(|(key, _)| key.parse::<u64>().is_ok()) {
-            return self.records(object.0.iter().map(|(_, record)| *record).collect());
+            return self.records(values, rows);
         }
-        self.columns(object)
+        self.columns(object, rows)
+    }
+
+    /// Lists of one length are a table's columns. A single value among longer lists shows a sweep.
+    fn is_sweep(&self, lists: &[&'a RawValue]) -> bool {
+        let lengths = lists
+            .iter()
+            .map(|list| self.items(list).map(|items| items.len()));
+        let lengths = lengths.collect::<Result<Vec<_>, _>>().unwrap_or_default();
+        lengths.contains(&1) && lengths.iter().any(|&length| length > 1)
     }
 
     /// `{"columns": ["M"], "data": [[16]]}`
-    fn split(&self, columns: Vec<String>, data: Vec<&'a RawValue>) -> Result<Rows, Problem> {
-        let row = |row: &'a RawValue| match self.parse::<Vec<&RawValue>>(row)? {
-            values if values.len() == columns.len() => Ok((
-                self.line(row),
-                columns
-                    .iter()
-                    .cloned()
-                    .zip(values.into_iter().map(cell))
-                    .collect(),
-            )),
-            values => Err((
-                self.line(row),
-                format!("{} values for {} columns", values.len(), columns.len()),
-            )),
-        };
-        data.into_iter().map(row).collect()
+    fn split(
+        &self,
+        columns: Vec<&'a RawValue>,
+        data: Vec<&'a RawValue>,
+        rows: &mut Rows<'_>,
+    ) -> Result<(), Problem> {
+        let names = columns.into_iter().map(|name| self.parse::<String>(name));
+        let names = names.collect::<Result<Vec<_>, _>>()?;
+        for row in data {
+            let line = self.line(row);
+            let values = self.items(row)?;
+            if values.len() != names.len() {
+                return Err((
+                    line,
+                    format!("{} values for {} columns", values.len(), names.len()),
+                ));
+            }
+            let cells = names.iter().zip(values);
+            rows.push(
+                line,
+                cells.map(|(name, value)| Ok((name.trim(), cell(value)))),
+            )?;
+        }
+        Ok(())
     }
 
     /// `{"M": {"0": 16}}` or `{"M": [16]}`
-    fn columns(&self, object: Entries<'a>) -> Result<Rows, Problem> {
-        let (mut rows, mut positions) = (Rows::new(), BTreeMap::new());
-        for (name, column) in object.0 {
-            let values = match column.get().starts_with('[') {
-                true => (0..)
-                    .map(|index: usize| index.to_string())
-                    .zip(self.parse::<Vec<_>>(column)?)
-                    .collect(),
-                false => self.parse::<Entries<'a>>(column)?.0,
+    fn columns(&self, object: Entries<'a>, rows: &mut Rows<'_>) -> Result<(), Problem> {
+        // For each row, its values with the positions of their columns.
+        let mut table = Vec::<Vec<(usize, &RawValue)>>::new();
+        let mut positions = BTreeMap::new();
+        for (column, (name, list)) in object.0.iter().enumerate() {
+            let values = if list.get().starts_with('[') {
+                let indices = (0..).map(|index: usize| index.to_string());
+                indices.zip(self.items(list)?).collect()
+            } else {
+                self.parse::<Entries<'a>>(list)?.0
             };
-            if !rows.is_empty() && values.len() != rows.len() {
-                return Err((
-                    self.line(column),
-                    format!(
-                        "{name} has {} values, but the column before has {}",
-                        values.len(),
-                        rows.len()
-                    ),
-                ));
+            if !table.is_empty() && values.len() != table.len() {
+                let cause = format!(
+                    "{name} has {} values, but the column before has {}; for every combination, put the object in a list",
+                    values.len(),
+                    table.len()
+                );
+                return Err((self.line(list), cause));
             }
             for (index, value) in values {
-                let position = *positions.entry(index).or_insert_with(|| {
-                    rows.push((self.line(value), Vec::new()));
-                    rows.len() - 1
-                });
-                rows[position].1.push((name.trim().into(), cell(value)));
+                let position = *positions.entry(index).or_insert(table.len());
+                table.resize(table.len().max(position + 1), Vec::new());
+                table[position].push((column, value));
             }
         }
-        Ok(rows)
+        for row in table {
+            let cells = row
+                .iter()
+                .map(|&(column, value)| Ok((object.0[column].0.trim(), cell(value))));
+            rows.push(self.line(row[0].1), cells)?;
+        }
+        Ok(())
     }
 }

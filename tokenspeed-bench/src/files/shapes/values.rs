@@ -84,7 +84,7 @@ fn ungrouped(text: &str, separator: char) -> Option<(String, usize)> {
 }
 
 /// Works on the digits, so that nothing is rounded.
-fn size(text: &str, is_json_number: bool) -> Result<u64, &'static str> {
+pub(super) fn size(text: &str, is_json_number: bool) -> Result<u64, &'static str> {
     const NOT_A_SIZE: &str = "is not a positive integer";
     let mut text = text.strip_prefix('+').unwrap_or(text).to_owned();
     for separator in [',', '.', ' ', '\u{a0}', '\u{202f}', '\'', '\u{2019}', '_']

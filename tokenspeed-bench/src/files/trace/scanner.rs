@@ -87,7 +87,8 @@ impl Extent {
             if self.is_escaped {
                 self.is_escaped = false;
             } else if self.in_string {
-                at += memchr::memchr2(b'"', b'\\', &bytes[at..])?;
+                // A name with an unescaped quote would otherwise turn the rest of the file inside out.
+                at += memchr::memchr3(b'"', b'\\', b'\n', &bytes[at..])?;
                 self.is_escaped = bytes[at] == b'\\';
                 self.in_string = self.is_escaped;
                 if !self.in_string && self.depth == 0 {
@@ -109,8 +110,8 @@ impl Extent {
     }
 }
 
-/// The value as valid JSON, where its faults are those that torch.profiler is known for: control
-/// characters and lone backslashes in names, and `N/A`, `inf` or nothing at all for a value.
+/// The value as valid JSON, where its faults are those that torch.profiler is known for: quotes,
+/// control characters and lone backslashes in names, and `N/A`, `inf` or nothing at all for a value.
 pub fn repaired(json: &str) -> String {
     const NO_VALUES: [&str; 8] = [
         "N/A",
@@ -124,7 +125,8 @@ pub fn repaired(json: &str) -> String {
     ];
     let mut valid = String::with_capacity(json.len());
     let mut in_string = false;
-    let mut rest = json;
+    let json = with_name_escaped(json);
+    let mut rest = &*json;
     while let Some(first) = rest.chars().next() {
         let after = &rest[first.len_utf8()..];
         let no_value = NO_VALUES.iter().find(|word| rest.starts_with(**word));
@@ -150,6 +152,38 @@ pub fn repaired(json: &str) -> String {
         rest = &rest[length..];
     }
     valid
+}
+
+/// PyTorch writes an event's name as it is. Kineto has the process next, the older profiler the phase.
+fn with_name_escaped(event: &str) -> Cow<'_, str> {
+    const KEY: &str = r#""name": "#;
+    let quoted = event.find(KEY).and_then(|key| {
+        let start = key + KEY.len();
+        let next_keys = [r#"", "pid": "#, r#"", "ph": "#];
+        let length = next_keys
+            .iter()
+            .filter_map(|next| event[start..].find(next))
+            .min()?;
+        Some(start..start + length + 1)
+    });
+    let Some(quoted) = quoted else {
+        return event.into();
+    };
+    let written = &event[quoted.clone()];
+    let name = written
+        .strip_prefix('"')
+        .and_then(|name| name.strip_suffix('"'));
+    // Where the name is valid, or another key follows it, the fault is elsewhere.
+    let mut values = serde_json::Deserializer::from_str(written).into_iter::<String>();
+    let is_valid = matches!(values.next(), Some(Ok(_)));
+    let rest = &written[values.byte_offset()..];
+    match name {
+        Some(name) if !(is_valid && (rest.is_empty() || rest.starts_with(','))) => {
+            let name = serde_json::Value::from(name);
+            format!("{}{name}{}", &event[..quoted.start], &event[quoted.end..]).into()
+        }
+        _ => event.into(),
+    }
 }
 
 fn starts_with_escape(text: &str) -> bool {

@@ -1,23 +1,26 @@
 //! `merge`: joining the files of several ranks or shards.
 
+mod event;
 mod placement;
+mod source;
 mod traces;
+mod trees;
 
 use std::path::{Path, PathBuf};
 
 use tokenspeed_kernel::selection::TuningTable;
 
 use crate::{
-    App, Error, Result,
+    App, Result,
     files::{self, Input, Kind, export, save::Save},
 };
 
 #[derive(clap::Args)]
 struct Flags {
-    /// Saves, exports, tuning tables or Chrome traces. A cycle trace goes under its launches in the other traces
+    /// Saves, exports, tuning tables, profile trees or Chrome traces. A cycle trace goes under its launches in the other traces
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// The file to write: a trace, a tuning table, an export if all inputs are exports, or else a save
+    /// The file to write: a trace (with gzip if it ends in .gz), a tree, a tuning table, an export if all inputs are exports, or else a save
     #[arg(short, long, value_name = "OUT")]
     output: PathBuf,
 }
@@ -26,7 +29,7 @@ struct Flags {
 pub fn merge(app: &mut App) {
     app.add_command(
         "merge",
-        "Join results, tuning tables, or per-rank traces on one time axis",
+        "Join results, tuning tables, trees, or per-rank traces on one time axis",
         run,
     );
 }
@@ -43,21 +46,23 @@ fn run(
         .map(|path| Input::open(path))
         .collect::<Result<Vec<_>>>()?;
     let kinds = inputs.iter().map(Kind::of).collect::<Result<Vec<_>>>()?;
-    let fits = |kind: Kind| {
-        matches!(kind, Kind::Trace | Kind::Tuning) && kind == kinds[0]
-            || kind.holds_results() && kinds[0].holds_results()
+    let first = kinds[0];
+    let fits = |kind: Kind| match kind {
+        Kind::Trace | Kind::Tuning => kind == first,
+        Kind::Tree | Kind::MsgpackTree => matches!(first, Kind::Tree | Kind::MsgpackTree),
+        _ => kind.holds_results() && first.holds_results(),
     };
     if let Some((input, kind)) = inputs.iter().zip(&kinds).find(|(_, kind)| !fits(**kind)) {
         return Err(input.error(format_args!(
-            "this is {}; merge takes either results, tuning tables or traces",
+            "this is {}; merge takes either results, tuning tables or traces, or else trees",
             kind.name()
         )));
     }
-    if kinds[0] == Kind::Trace {
-        return traces::merge(&inputs, &output);
-    }
-    if kinds[0] == Kind::Tuning {
-        return merge_tables(&inputs, &output);
+    match first {
+        Kind::Trace => return traces::merge(&inputs, &output),
+        Kind::Tree | Kind::MsgpackTree => return trees::merge(&inputs, &output),
+        Kind::Tuning => return merge_tables(&inputs, &output),
+        _ => {}
     }
     let results = inputs
         .iter()
@@ -75,13 +80,8 @@ fn run(
 fn merge_tables(inputs: &[Input], output: &Path) -> Result<()> {
     let mut all = TuningTable::default();
     for input in inputs {
-        all.extend(
-            TuningTable::read(input.location())
-                .map_err(Error::usage)?
-                .entries()
-                .iter()
-                .cloned(),
-        );
+        let table = input.read_by_path(|path| TuningTable::read(path))?;
+        all.extend(table.entries().iter().cloned());
     }
     Ok(all.write(output)?)
 }

@@ -2,108 +2,71 @@
 
 use std::collections::HashMap;
 
-use serde_json::Value;
-
-use crate::{
-    Result,
-    files::{Input, cycles::Cycles, trace},
-    terminal,
-};
+use super::{event::Fields, source::Source};
+use crate::{Result, files::trace, terminal};
 
 /// The clocks of two traces of one run agree far better than this.
-const MAX_DISTANCE_US: f64 = 1000.0;
+const MAX_DISTANCE_NS: i128 = 1_000_000;
 
 /// Where a launch's lanes go.
 #[derive(Clone)]
 pub struct Place {
-    /// The file with its launch, and the launch's process and lane there.
+    /// The file with its launch, and the launch's process (as JSON) and lane there.
     pub file: usize,
-    pub pid: Option<String>,
+    pub pid: String,
     pub tid: u64,
     /// What moves it inside that launch.
-    pub shift_us: f64,
+    pub shift_ns: i128,
 }
 
-/// By invocation id. `others` are traces with their indices, and how much later their times count from.
-pub fn find<'a>(
-    cycles: &Cycles,
-    others: impl Iterator<Item = (usize, &'a Input, f64)>,
-) -> Result<HashMap<u64, Place>> {
-    // By kernel and kind of device: the start, end and place of each launch.
-    let mut launches: HashMap<_, Vec<(f64, f64, Place)>> = cycles
-        .launches
-        .iter()
-        .map(|launch| ((launch.kernel.as_str(), launch.on_gpu), Vec::new()))
-        .collect();
-    for (file, input, later_us) in others {
-        trace::read_events(input, |event| {
-            let (pid, event) = (event.get("pid").map(Value::to_string), Value::Object(event));
-            let (Some(start), Some(length)) = (event["ts"].as_f64(), event["dur"].as_f64()) else {
-                return Ok(());
-            };
-            // The event is named for the kernel, or lies directly in its scope.
-            let names = event["args"]["call_stack"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .rev()
-                .take(2)
-                .chain([&event["name"]]);
-            let is_of = |kernel: &str| {
-                names
-                    .clone()
-                    .filter_map(Value::as_str)
-                    .any(|name| name == kernel || name.ends_with(&format!("[{kernel}]")))
-            };
-            let is_launch = |on_gpu| {
-                if on_gpu {
-                    event["cat"] == "kernel"
-                } else {
-                    event["args"]["dtype"].is_string()
-                }
-            };
-            for (_, found) in launches
-                .iter_mut()
-                .filter(|((kernel, on_gpu), _)| is_launch(*on_gpu) && is_of(kernel))
-            {
-                let place = Place {
-                    file,
-                    pid: pid.clone(),
-                    tid: event["tid"].as_u64().unwrap_or(0),
-                    shift_us: 0.0,
-                };
-                found.push((start + later_us, start + later_us + length, place));
-            }
-            Ok(())
-        })?;
-    }
+/// A launch in another trace. Its times are nanoseconds on the cycle trace's axis.
+struct Candidate {
+    start: i128,
+    end: i128,
+    /// Of this one and all that start before it.
+    latest_end: i128,
+    place: Place,
+}
 
+/// By kernel, and whether it ran on a GPU.
+type Candidates<'a> = HashMap<(&'a str, bool), Vec<Candidate>>;
+
+/// By invocation id. It is empty unless `own` is a cycle trace, and some other source is none.
+pub fn find(own: &Source<'_>, sources: &[Source<'_>]) -> Result<HashMap<u64, Place>> {
     let mut places = HashMap::new();
+    let (Some(cycles), None) = (&own.cycles, &sources[0].cycles) else {
+        return Ok(places);
+    };
+    let mut candidates = Candidates::new();
     for launch in &cycles.launches {
-        let (start, end) = launch.extent();
-        let distance =
-            |found: &&(f64, f64, Place)| (found.0 - start).abs().max((found.1 - end).abs());
-        let is_near = |found: &&(f64, f64, Place)| {
-            found.0 - start < MAX_DISTANCE_US && end - found.1 < MAX_DISTANCE_US
-        };
-        let candidates = launches[&(launch.kernel.as_str(), launch.on_gpu)]
-            .iter()
-            .filter(is_near);
-        if let Some((first, last, place)) =
-            candidates.min_by(|a, b| distance(a).total_cmp(&distance(b)))
-        {
-            // The least move that puts it inside.
-            places.insert(
-                launch.id,
-                Place {
-                    shift_us: (last - end).min(0.0).max(first - start),
-                    ..place.clone()
-                },
-            );
+        candidates.insert((&launch.kernel, launch.on_gpu), Vec::new());
+    }
+    for (file, other) in sources.iter().enumerate() {
+        if other.cycles.is_none() {
+            collect(file, other, other.zero_ns - own.zero_ns, &mut candidates)?;
         }
     }
-    if places.len() < cycles.launches.len() {
-        let missing = cycles.launches.len() - places.len();
+    for of_kernel in candidates.values_mut() {
+        of_kernel.sort_by_key(|candidate| candidate.start);
+        for index in 1..of_kernel.len() {
+            of_kernel[index].latest_end = of_kernel[index].end.max(of_kernel[index - 1].latest_end);
+        }
+    }
+
+    for launch in &cycles.launches {
+        let [start, end] = <[f64; 2]>::from(launch.extent()).map(|us| (us * 1e3).round() as i128);
+        if let Some(found) = nearest(&candidates[&(&*launch.kernel, launch.on_gpu)], start, end) {
+            // The least move that puts it inside.
+            let shift_ns = (found.end - end).min(0).max(found.start - start);
+            let place = Place {
+                shift_ns,
+                ..found.place.clone()
+            };
+            places.insert(launch.id, place);
+        }
+    }
+    let missing = cycles.launches.len() - places.len();
+    if missing > 0 {
         terminal::remark(
             "warning",
             format_args!(
@@ -112,4 +75,81 @@ pub fn find<'a>(
         );
     }
     Ok(places)
+}
+
+/// `later_ns` is how much later the source's times count from.
+fn collect(
+    file: usize,
+    source: &Source<'_>,
+    later_ns: i128,
+    all: &mut Candidates<'_>,
+) -> Result<()> {
+    let visit = |text: &str| {
+        let event = Fields::parse(text)?;
+        let (Some(start), Some(length)) = (event.time("ts"), event.time("dur")) else {
+            return Ok(());
+        };
+        let args = event.args();
+        let on_gpu = event.is("cat", "kernel") || event.is("cat", "Kernel");
+        if !on_gpu && args.text("dtype").is_none() {
+            return Ok(());
+        }
+        // The event is named for the kernel, or lies directly in its scope.
+        let stack = args.get::<Vec<String>>("call_stack").unwrap_or_default();
+        let name = event.get::<String>("name");
+        let names = || stack.iter().rev().take(2).chain(&name);
+        for (&(kernel, is_gpus), found) in all.iter_mut() {
+            let scope_end = format!("[{kernel}]");
+            if is_gpus == on_gpu && names().any(|name| name == kernel || name.ends_with(&scope_end))
+            {
+                let start = i128::from(start) + later_ns;
+                let end = start + i128::from(length);
+                let place = Place {
+                    file,
+                    pid: event.text("pid").unwrap_or_default().into(),
+                    tid: event.get("tid").unwrap_or(0),
+                    shift_ns: 0,
+                };
+                found.push(Candidate {
+                    start,
+                    end,
+                    latest_end: end,
+                    place,
+                });
+            }
+        }
+        Ok(())
+    };
+    trace::read_texts(source.input, visit).map(drop)
+}
+
+/// Of the candidates that nearly hold the launch, the one whose ends differ least from its own.
+/// They are sorted by start, so the search goes outwards until no other can be better.
+fn nearest(candidates: &[Candidate], start: i128, end: i128) -> Option<&Candidate> {
+    let (earlier, later) =
+        candidates.split_at(candidates.partition_point(|found| found.start < start));
+    let mut earlier = earlier
+        .iter()
+        .rev()
+        .take_while(|found| end - found.latest_end < MAX_DISTANCE_NS)
+        .fuse();
+    let mut later = later
+        .iter()
+        .take_while(|found| found.start - start < MAX_DISTANCE_NS)
+        .fuse();
+    let mut best = None::<(i128, &Candidate)>;
+    loop {
+        let least = best.map_or(i128::MAX, |(distance, _)| distance);
+        let may_be_better = |found: &&Candidate| (found.start - start).abs() < least;
+        let next = [earlier.next(), later.next()].map(|found| found.filter(may_be_better));
+        if next.iter().all(Option::is_none) {
+            return best.map(|(_, found)| found);
+        }
+        for found in next.into_iter().flatten() {
+            let distance = (found.start - start).abs().max((found.end - end).abs());
+            if end - found.end < MAX_DISTANCE_NS && best.is_none_or(|(least, _)| distance < least) {
+                best = Some((distance, found));
+            }
+        }
+    }
 }

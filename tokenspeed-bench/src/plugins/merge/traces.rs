@@ -2,167 +2,147 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
-    io::{self, Write},
+    io::{self, BufWriter, Write},
     path::Path,
 };
 
-use serde_json::{Value, json};
+use flate2::{Compression, write::GzEncoder};
+use serde::{Serialize, de::Error as _};
+use serde_json::{json, value::to_raw_value};
 
-use super::placement::{self, Place};
+use super::{
+    event::Fields,
+    placement::{self, Place},
+    source::Source,
+};
 use crate::{
     Error, Result,
-    files::{
-        Input,
-        cycles::{Cycles, HEADER_KEY},
-        trace::{self, Object},
-    },
+    files::{Input, trace},
 };
 
 /// Workers' lanes get numbers from here on, above any thread's or stream's.
 const FIRST_WORKER_LANE: u64 = 1 << 30;
-
-struct Source<'a> {
-    input: &'a Input,
-    header: Value,
-    base_ns: u64,
-    cycles: Option<Cycles>,
-}
-
-impl<'a> Source<'a> {
-    fn read(input: &'a Input) -> Result<Self> {
-        let header = Value::Object(trace::read_header(input)?);
-        let cycles = if header[HEADER_KEY].is_null() {
-            None
-        } else {
-            Cycles::read(input)?
-        };
-        let stated = header["baseTimeNanoseconds"]
-            .as_u64()
-            .or(header["viztracer_metadata"]["baseTimeNanoseconds"].as_u64());
-        let base_ns = match &cycles {
-            Some(cycles) if cycles.launches.is_empty() => Some(u64::MAX),
-            Some(cycles) => cycles.header.base_ns(),
-            None => stated,
-        };
-        let base_ns = base_ns.ok_or_else(|| {
-            input.error("it has no baseTimeNanoseconds, so its place in time is unknown")
-        })?;
-        Ok(Self {
-            input,
-            header,
-            base_ns,
-            cycles,
-        })
-    }
-}
+/// Flow ids below this keep their order and need no table.
+const FIRST_SPARE_FLOW: u64 = 1 << 32;
+/// The ids by which PyTorch links a kernel to its launch. Each file's are raised by its number
+/// times this, which leaves them readable.
+const LINKING_ARGS: [&str; 3] = ["correlation", "External id", "external id"];
+const LINKS_PER_FILE: u64 = 10_000_000_000;
 
 pub fn merge(inputs: &[Input], output: &Path) -> Result<()> {
-    let mut sources = inputs
+    let (sources, base_ns) = Source::read_all(inputs)?;
+    let places = sources
         .iter()
-        .map(Source::read)
-        .collect::<Result<Vec<_>>>()?;
-    // Cycle traces go last, since they join the processes of the others.
-    sources.sort_by_key(|source| source.cycles.is_some());
-    let earliest = sources
-        .iter()
-        .map(|source| source.base_ns)
-        .min()
-        .unwrap_or(0);
-    let dropped = |Source { header, .. }: &Source<'_>| {
-        header["tokenspeed"]["dropped_records"]
-            .as_u64()
-            .or(header[HEADER_KEY]["droppedRecordCount"].as_u64())
-    };
-    let about = json!({"version": 1, "dropped_records": sources.iter().filter_map(dropped).fold(0, u64::saturating_add)});
-    let places_of = |own: &Source<'_>| {
-        let plain = sources
-            .iter()
-            .enumerate()
-            .filter(|(_, other)| other.cycles.is_none());
-        let others = plain.map(|(file, other)| {
-            (
-                file,
-                other.input,
-                (i128::from(other.base_ns) - i128::from(own.base_ns)) as f64 / 1e3,
-            )
-        });
-        own.cycles
-            .as_ref()
-            .filter(|_| sources[0].cycles.is_none())
-            .map_or(Ok(HashMap::new()), |cycles| placement::find(cycles, others))
-    };
-    let places = sources.iter().map(places_of).collect::<Result<Vec<_>>>()?;
+        .map(|source| placement::find(source, &sources));
+    let places = places.collect::<Result<Vec<_>>>()?;
 
     let mut bad_input = None;
-    let written = tokenspeed_kernel::output::write_whole(output, |out| {
+    let mut write = |out: &mut dyn Write| {
+        let dropped = sources.iter().map(Source::dropped_records);
+        let about = json!({"version": 1, "dropped_records": dropped.fold(0, u64::saturating_add)});
+        let base = base_ns.map_or(String::new(), |base_ns| {
+            format!(r#""baseTimeNanoseconds":{base_ns},"#)
+        });
         write!(
             out,
-            r#"{{"baseTimeNanoseconds":{earliest},"displayTimeUnit":"ns","tokenspeed":{about},"traceEvents":["#
+            r#"{{{base}"displayTimeUnit":"ns","tokenspeed":{about},"traceEvents":["#
         )?;
         let mut merger = Merger {
             out,
             is_first: true,
+            base_ns: base_ns.unwrap_or(0),
+            processes: Vec::new(),
             pids: HashMap::new(),
             flows: 0,
             worker_lanes: BTreeMap::new(),
         };
         for (file, (source, places)) in sources.iter().zip(&places).enumerate() {
-            merger
-                .add(file, source, places, source.base_ns - earliest)?
-                .map_err(|error| io::Error::other(bad_input.insert(error).to_string()))?;
+            if let Err(error) = merger.add(file, source, places)? {
+                return Err(io::Error::other(bad_input.insert(error).to_string()));
+            }
         }
-        merger.name_worker_lanes()?;
+        merger.name_lanes(&sources)?;
         merger.out.write_all(b"\n]}\n")
+    };
+    let written = tokenspeed_kernel::output::write_whole(output, |out| {
+        if output.extension().is_none_or(|extension| extension != "gz") {
+            return write(out);
+        }
+        let mut packed = BufWriter::new(GzEncoder::new(out, Compression::fast()));
+        write(&mut packed)?;
+        packed
+            .into_inner()
+            .map_err(|error| error.into_error())?
+            .try_finish()
     });
     bad_input.map_or(written.map_err(Error::from), Err)
+}
+
+struct Process {
+    file: usize,
+    /// Its number. PyTorch also has names in their place, which stay names.
+    pid: serde_json::Value,
+    is_named: bool,
 }
 
 struct Merger<'a> {
     out: &'a mut dyn Write,
     is_first: bool,
-    /// By file, and the process's id there.
-    pids: HashMap<(usize, Option<String>), usize>,
+    base_ns: i128,
+    processes: Vec<Process>,
+    /// Indices of `processes`, by file and the process's id there.
+    pids: HashMap<(usize, String), usize>,
     /// How many flow ids earlier files have used.
     flows: u64,
     /// By process, the lane of their launch, and worker.
     worker_lanes: BTreeMap<(usize, u64, u64), u64>,
 }
 
+/// What is kept while one file is copied.
+struct Copying<'a> {
+    file: usize,
+    label: String,
+    shift_ns: i128,
+    places: &'a HashMap<u64, Place>,
+    /// Whether it is a cycle trace that leaves no lanes of its own.
+    is_all_placed: bool,
+    spare_flows: HashMap<String, u64>,
+    highest_flow: u64,
+}
+
 impl Merger<'_> {
-    fn pid(&mut self, file: usize, own: Option<String>) -> usize {
-        let next = self.pids.len();
-        *self.pids.entry((file, own)).or_insert(next)
+    /// `own` is the process's id in its file, as JSON.
+    fn process(&mut self, file: usize, own: &str) -> usize {
+        let next = self.processes.len();
+        let index = *self.pids.entry((file, own.into())).or_insert(next);
+        if index == next {
+            self.processes.push(Process {
+                file,
+                pid: index.into(),
+                is_named: false,
+            });
+        }
+        index
     }
 
-    fn write(&mut self, event: &Value) -> io::Result<()> {
-        write!(
-            self.out,
-            "{}\n{event}",
-            if std::mem::take(&mut self.is_first) {
-                ""
-            } else {
-                ","
-            }
-        )
+    fn write(&mut self, event: &impl Serialize) -> io::Result<()> {
+        let is_first = std::mem::take(&mut self.is_first);
+        self.out.write_all(if is_first { b"\n" } else { b",\n" })?;
+        Ok(serde_json::to_writer(&mut *self.out, event)?)
     }
 
-    /// Moves a worker's event to a lane under its launch's.
-    fn place(&mut self, event: &mut Object, place: &Place) {
-        let (pid, next) = (
-            self.pid(place.file, place.pid.clone()),
-            FIRST_WORKER_LANE + self.worker_lanes.len() as u64,
-        );
-        let worker = event.get("tid").and_then(Value::as_u64).unwrap_or(0);
-        let lane = *self
-            .worker_lanes
-            .entry((pid, place.tid, worker))
-            .or_insert(next);
-        event.extend([("pid".into(), pid.into()), ("tid".into(), lane.into())]);
-    }
-
-    /// With its launch's sort index and a higher number, a lane comes right below it.
-    fn name_worker_lanes(&mut self) -> io::Result<()> {
-        for ((pid, above, worker), lane) in std::mem::take(&mut self.worker_lanes) {
+    /// Names the processes that their files did not, and the workers' lanes. With its launch's sort
+    /// index and a higher number, such a lane comes right below the launch.
+    fn name_lanes(&mut self, sources: &[Source<'_>]) -> io::Result<()> {
+        let processes = std::mem::take(&mut self.processes);
+        for process in processes.iter().filter(|process| !process.is_named) {
+            let args = json!({"name": sources[process.file].label()});
+            self.write(
+                &json!({"args": args, "name": "process_name", "ph": "M", "pid": process.pid}),
+            )?;
+        }
+        for ((process, above, worker), lane) in std::mem::take(&mut self.worker_lanes) {
+            let pid = &processes[process].pid;
             for (name, args) in [
                 (
                     "thread_name",
@@ -184,66 +164,113 @@ impl Merger<'_> {
         file: usize,
         source: &Source<'_>,
         places: &HashMap<u64, Place>,
-        shift_ns: u64,
     ) -> io::Result<Result<()>> {
-        let name = source
-            .input
-            .name()
-            .file_name()
-            .unwrap_or_default()
-            .to_string_lossy();
-        let label = source.header["tokenspeed"]["rank"]
-            .as_u64()
-            .map_or(name.into(), |rank| format!("rank {rank}"));
-        let is_all_placed = source
-            .cycles
-            .as_ref()
-            .is_some_and(|cycles| cycles.launches.len() == places.len());
-        let (mut other_flows, mut highest_flow, mut write_error) =
-            (HashMap::new(), self.flows, None);
-        let read = trace::read_events(source.input, |mut event| {
-            let place = event
-                .get("args")
-                .and_then(|args| places.get(&args["invocation_id"].as_u64()?));
-            match place {
-                Some(place) => self.place(&mut event, place),
-                None if is_all_placed => return Ok(()),
-                None => drop(
-                    event.insert(
-                        "pid".into(),
-                        self.pid(file, event.get("pid").map(Value::to_string))
-                            .into(),
-                    ),
-                ),
+        let launches = source.cycles.as_ref().map(|cycles| cycles.launches.len());
+        let mut copying = Copying {
+            file,
+            label: source.label(),
+            shift_ns: source.zero_ns - self.base_ns,
+            places,
+            is_all_placed: launches == Some(places.len()),
+            spare_flows: HashMap::new(),
+            highest_flow: self.flows,
+        };
+        let mut write_error = None;
+        let read = trace::read_texts(source.input, |text| {
+            let mut event = Fields::parse(text)?;
+            if self.adapt(&mut event, &mut copying)? {
+                let written = self.write(&event);
+                written.map_err(|error| serde_json::Error::custom(write_error.insert(error)))?;
             }
-            if event.get("ph").is_some_and(|phase| phase == "M") {
-                let is_process_name = event.get("name").is_some_and(|name| name == "process_name");
-                if let Some(Value::String(name)) = event
-                    .get_mut("args")
-                    .and_then(|args| args.get_mut("name"))
-                    .filter(|_| is_process_name)
-                {
-                    *name = format!("{name} ({label})");
-                }
-            } else if let Some(time) = event.get_mut("ts") {
-                let own_us = time.as_f64().ok_or("an event's ts must be a number")?
-                    + place.map_or(0.0, |place| place.shift_us);
-                *time = (((own_us * 1e3).round() + shift_ns as f64) / 1e3).into();
-            }
-            if let Some(id) = event.get_mut("id") {
-                // Small numbers keep their order and need no table; any other id gets one beyond them.
-                let spare = (1 << 32) + other_flows.len() as u64;
-                let own = id
-                    .as_u64()
-                    .filter(|&id| id < 1 << 32)
-                    .unwrap_or_else(|| *other_flows.entry(id.to_string()).or_insert(spare));
-                highest_flow = highest_flow.max(self.flows + own + 1);
-                *id = (self.flows + own).into();
-            }
-            self.write(&Value::Object(event))
-                .map_err(|error| write_error.insert(error).to_string())
+            Ok(())
         });
-        self.flows = highest_flow;
+        self.flows = copying.highest_flow;
         write_error.map_or(Ok(read.map(drop)), Err)
     }
+
+    /// Returns whether the event is kept.
+    fn adapt(
+        &mut self,
+        event: &mut Fields<'_>,
+        from: &mut Copying<'_>,
+    ) -> serde_json::Result<bool> {
+        let launch = || event.args().get::<u64>("invocation_id");
+        let place = (!from.places.is_empty()).then(launch).flatten();
+        let place = place.and_then(|launch| from.places.get(&launch));
+        let process = match place {
+            Some(place) => self.move_below_launch(event, place)?,
+            None if from.is_all_placed => return Ok(false),
+            None => self.own_process(event, from),
+        };
+        event.set("pid", &self.processes[process].pid)?;
+
+        if event.is("ph", "M") {
+            if event.is("name", "process_name") {
+                self.processes[process].is_named = true;
+                let name = event.args().get::<String>("name").unwrap_or_default();
+                event.set("args", json!({"name": format!("{name} ({})", from.label)}))?;
+            }
+        } else if event.text("ts").is_some() {
+            let own_ns = event.time("ts");
+            let own_ns = own_ns
+                .ok_or_else(|| serde_json::Error::custom("an event's ts must be a number"))?;
+            let moved_ns = place.map_or(0, |place| place.shift_ns);
+            event.set_time("ts", i128::from(own_ns) + moved_ns + from.shift_ns)?;
+        }
+
+        if let Some(id) = event.text("id") {
+            let spare = FIRST_SPARE_FLOW + from.spare_flows.len() as u64;
+            let small = id.parse().ok().filter(|&id| id < FIRST_SPARE_FLOW);
+            let own = small.unwrap_or_else(|| *from.spare_flows.entry(id.into()).or_insert(spare));
+            from.highest_flow = from.highest_flow.max(self.flows + own + 1);
+            event.set("id", self.flows + own)?;
+        }
+        raise_links(event, from.file)?;
+        Ok(true)
+    }
+
+    fn own_process(&mut self, event: &Fields<'_>, from: &Copying<'_>) -> usize {
+        let index = self.process(from.file, event.text("pid").unwrap_or_default());
+        let name = event
+            .get::<&str>("pid")
+            .filter(|name| name.contains(char::is_alphabetic));
+        if let Some(name) = name.filter(|_| !self.processes[index].is_named) {
+            self.processes[index].pid = format!("{name} ({}, {index})", from.label).into();
+            self.processes[index].is_named = true;
+        }
+        index
+    }
+
+    /// Gives a worker's event a lane under its launch's, and returns the process of both.
+    fn move_below_launch(
+        &mut self,
+        event: &mut Fields<'_>,
+        place: &Place,
+    ) -> serde_json::Result<usize> {
+        let process = self.process(place.file, &place.pid);
+        let worker = event.get("tid").unwrap_or(0);
+        let next = FIRST_WORKER_LANE + self.worker_lanes.len() as u64;
+        let lane = self
+            .worker_lanes
+            .entry((process, place.tid, worker))
+            .or_insert(next);
+        event.set("tid", *lane)?;
+        Ok(process)
+    }
+}
+
+/// Every rank numbers its launches from 1, so in one trace they would be taken for each other.
+fn raise_links(event: &mut Fields<'_>, file: usize) -> serde_json::Result<()> {
+    let text = event.text("args").unwrap_or_default();
+    if file == 0 || !LINKING_ARGS.iter().any(|key| text.contains(key)) {
+        return Ok(());
+    }
+    let mut args = event.args();
+    for key in LINKING_ARGS {
+        if let Some(id @ 1..) = args.get::<u64>(key) {
+            args.set(key, id.saturating_add(file as u64 * LINKS_PER_FILE))?;
+        }
+    }
+    let args = to_raw_value(&args)?;
+    event.set("args", args)
 }

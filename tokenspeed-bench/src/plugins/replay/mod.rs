@@ -1,6 +1,7 @@
 //! `replay`: benchmarking the shapes that a workload really ran.
 
 mod problems;
+mod python;
 mod traffic;
 mod verdict;
 
@@ -85,7 +86,6 @@ pub(super) fn add_tasks(
             "nothing matches: the {kind} holds no calls"
         )));
     }
-    traffic.notes.print();
     let device = world.get::<DeviceInfo>()?.clone();
     let host = DeviceInfo::query(DeviceId::Cpu)?;
     let mut problems = Vec::new();
@@ -109,6 +109,7 @@ pub(super) fn add_tasks(
                 usage.total(),
             ),
             Ok(()) if task.active_cases().is_empty() => {
+                traffic.notes.add_missing_op(&op.name());
                 traffic.add_unrunnable(op.name(), verdict::no_kernel(&task), usage.total())
             }
             Ok(()) if top.is_some_and(|top| world.tasks.len() >= top) => {
@@ -120,6 +121,7 @@ pub(super) fn add_tasks(
             }
         }
     }
+    traffic.notes.print();
     world.insert(traffic);
     world.insert(super::files::InputFiles(files));
     Ok(())

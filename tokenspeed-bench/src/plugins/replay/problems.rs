@@ -4,12 +4,14 @@ use std::collections::BTreeSet;
 
 use tokenspeed_kernel::{OpTable, Problem, Shape};
 
+use super::python::Recorded;
 use crate::{
     files::shapes::{Cell, find_key},
     terminal,
 };
 
 const MAX_IGNORED_KEYS: usize = 20;
+const MAX_MISSING_OPS: usize = 10;
 
 /// A shape as it was recorded.
 pub type Cells = Vec<(String, Cell)>;
@@ -26,10 +28,18 @@ pub struct Found {
 pub struct Notes {
     /// Recorded keys that their op does not have.
     ignored_keys: BTreeSet<String>,
-    pub assumptions: BTreeSet<String>,
+    pub assumptions: BTreeSet<&'static str>,
+    /// Ops that a crate of the user's might have kernels for.
+    missing_ops: BTreeSet<String>,
 }
 
 impl Notes {
+    pub fn add_missing_op(&mut self, op: &str) {
+        if self.missing_ops.len() < MAX_MISSING_OPS {
+            self.missing_ops.insert(format!("{op:.60}"));
+        }
+    }
+
     pub fn print(&self) {
         if !self.ignored_keys.is_empty() {
             let keys = Vec::from_iter(self.ignored_keys.iter().map(String::as_str)).join(", ");
@@ -38,13 +48,21 @@ impl Notes {
         for assumption in &self.assumptions {
             terminal::remark("note", assumption);
         }
+        if !self.missing_ops.is_empty() {
+            let ops = Vec::from_iter(self.missing_ops.iter().map(String::as_str)).join(", ");
+            let hint = "`cargo xtask bench --with PATH` links the kernels of another crate";
+            terminal::remark(
+                "note",
+                format!("no kernel here takes some calls of {ops}; {hint}"),
+            );
+        }
     }
 }
 
 /// The error is the reason why the call cannot be replayed.
 pub fn problem_of(
     op: &'static OpTable,
-    _kernel: &str,
+    kernel: &str,
     dtype: &str,
     cells: Cells,
     notes: &mut Notes,
@@ -52,7 +70,13 @@ pub fn problem_of(
     let dtype = dtype
         .parse()
         .map_err(|_| format!("no kernel here takes the dtype {dtype:.40}"))?;
-    let given = cells.iter().filter(|(_, cell)| *cell != Cell::Empty);
+    let mut call = Recorded {
+        dtype,
+        cells,
+        assumptions: Vec::new(),
+    };
+    call.translate(&op.name(), kernel)?;
+    let given = call.cells.iter().filter(|(_, cell)| *cell != Cell::Empty);
     let mut keyed = Vec::from_iter(given.map(|(name, cell)| (find_key(op, name), name, cell)));
     // An exact length, where the capture has one, comes before its maximum.
     keyed.sort_by_key(|(key, ..)| key.is_some_and(|(_, is_maximum)| is_maximum));
@@ -74,8 +98,9 @@ pub fn problem_of(
         }
     }
     let problem = op
-        .problem(dtype, &shape)
+        .problem(call.dtype, &shape)
         .map_err(|error| error.to_string())?;
+    notes.assumptions.extend(call.assumptions);
     Ok(Found {
         op,
         problem,

@@ -167,6 +167,16 @@ impl Traffic {
     /// A call that can be replayed takes the time of the kernels inside it, so each counts once.
     fn add_profile(&mut self, profile: &Profile) -> Result<()> {
         let ops = tokenspeed_kernel::registry()?.ops();
+        // A call from PyTorch that is none of our ops has its shapes only as text.
+        let has_shapes = |entry: &Entry| {
+            let call = entry.call.as_ref();
+            call.is_some_and(|call| call.shape.is_some() || call.op.contains("::"))
+        };
+        if !profile.usage.is_empty() && !profile.usage.values().any(has_shapes) {
+            return Err(crate::Error::usage(
+                "the profile has no shapes; give torch.profiler record_shapes=True, or for Proton's profiles a shape capture",
+            ));
+        }
         let mut verdicts = HashMap::new();
         let entries = profile.outermost(|call| {
             let known = verdicts.get(call).copied();
@@ -207,6 +217,10 @@ impl Traffic {
         let found = match found {
             Ok(found) => found,
             Err(reason) => {
+                // PyTorch's operators are no ops that a crate could register.
+                if reason == NO_SUCH_OP && !op_name.contains("::") && op_name.contains('.') {
+                    self.notes.add_missing_op(&op_name);
+                }
                 return Ok(Tally::Unrunnable {
                     op: op_name,
                     reason,
@@ -261,6 +275,9 @@ fn problem_of_call(
     ops: &[&'static OpTable],
     notes: &mut Notes,
 ) -> Result<Found, String> {
+    if let Some(refusal) = call.refusal {
+        return Err(refusal.into());
+    }
     let (family, mode) = call.op.split_once('.').ok_or(NO_SUCH_OP)?;
     let op = ops.iter().find(|op| op.is_called(family, mode));
     let op = op.ok_or(NO_SUCH_OP)?;
@@ -269,7 +286,6 @@ fn problem_of_call(
     let cell = |(key, value): (&str, _)| (key.to_owned(), Cell::Text(format!("{value}")));
     let cells: Cells = shape.iter().map(cell).collect();
     let found = problem_of(op, &call.kernel, dtype.torch_name(), cells, notes)?;
-    let assumptions = call.assumptions.iter().map(ToString::to_string);
-    notes.assumptions.extend(assumptions);
+    notes.assumptions.extend(&call.assumptions);
     Ok(found)
 }

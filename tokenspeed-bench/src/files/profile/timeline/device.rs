@@ -86,7 +86,7 @@ fn launch_of(work: &Work, events: &Events, host: &Host) -> Option<Point> {
     };
     let launch = by_id(&events.launches, work.correlation).or_else(by_flow);
     // Early versions of Kineto number the runtime's threads differently from the operators'.
-    let on_known_thread = launch.filter(|launch| host.has_thread(launch.lane));
+    let on_known_thread = launch.filter(|launch| host.nesting.has_thread(launch.lane));
     on_known_thread
         .or_else(|| by_id(&events.operators, work.external_id))
         .or(launch)
@@ -104,6 +104,7 @@ fn place(
     let site = labels.site(work.span.site);
     let around = || launch.into_iter().flat_map(|launch| host.around(launch));
     if site.stack.is_none() {
+        replays.add_launch_in(around());
         let innermost = around().next();
         let parent = innermost.map_or(ROOT, |span| span.node);
         let is_operator = |id: &u32| {

@@ -7,6 +7,7 @@ use crate::files::profile::{
     call::{is_kernel_scope, is_op_name, names_sizes},
     call_tree::{CallTree, Label, LabelId, NodeId, ROOT, Role},
     events::{Category, Site},
+    operators,
 };
 
 pub struct Labels<'a> {
@@ -18,6 +19,8 @@ pub struct Labels<'a> {
     /// Before PyTorch 1.12, an annotation differs from an operator only by having no namespace.
     hides_annotations: bool,
     of_hosts: FxHashMap<u32, Option<LabelId>>,
+    /// By site, and whether it lies in `aten::linear`.
+    of_ops: FxHashMap<(u32, bool), Option<LabelId>>,
     /// By the work's site, and that of the operator which launched it.
     of_work: FxHashMap<(u32, Option<u32>), LabelId>,
     stack_nodes: FxHashMap<u32, NodeId>,
@@ -45,6 +48,7 @@ impl<'a> Labels<'a> {
             plain_scopes,
             hides_annotations: has_namespaces && !has_annotations,
             of_hosts: FxHashMap::default(),
+            of_ops: FxHashMap::default(),
             of_work: FxHashMap::default(),
             stack_nodes: FxHashMap::default(),
         }
@@ -86,6 +90,24 @@ impl<'a> Labels<'a> {
         let label = label.map(|label| tree.intern(label));
         self.of_hosts.insert(id, label);
         label
+    }
+
+    /// `None` unless the site is a PyTorch operator that is of the kind of one of our ops.
+    pub fn of_op(&mut self, id: u32, is_in_linear: bool, tree: &mut CallTree) -> Option<LabelId> {
+        let site = self.site(id);
+        *self.of_ops.entry((id, is_in_linear)).or_insert_with(|| {
+            let call = operators::translate(&site.name, &site.inputs, is_in_linear)?;
+            let (name, shape) = match call.refusal {
+                Some(_) => (site.name.clone(), site.inputs.text()),
+                None => (format!("{}[{}]", call.op, call.kernel), call.shape_text()),
+            };
+            Some(tree.intern(Label {
+                role: Role::Operator,
+                name,
+                shape,
+                call: Some(call),
+            }))
+        })
     }
 
     /// `operator` is the innermost one around the launch.
@@ -144,13 +166,10 @@ fn kernel_label(name: &str, site: &Site) -> Label {
 
 /// The label of `name`, which is the operator itself or work that it launched.
 fn operator_label(name: &str, operator: &Site) -> Label {
-    let Some(dims) = operator.inputs[0].as_array() else {
+    if !operator.inputs.are_recorded() {
         return Label::work(name, "");
-    };
-    let is_tensor =
-        |dims: &&serde_json::Value| dims.as_array().is_some_and(|dims| !dims.is_empty());
-    let tensors = Vec::from_iter(dims.iter().filter(is_tensor).map(ToString::to_string));
-    let mut shape = tensors.join(", ");
+    }
+    let mut shape = operator.inputs.text();
     if name != operator.name {
         shape = format!("{} {shape}", operator.name);
     }

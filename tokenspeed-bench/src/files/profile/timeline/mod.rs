@@ -3,10 +3,13 @@
 mod device;
 mod host;
 mod labels;
+mod nesting;
 mod replays;
+mod unfused;
 
 use host::Host;
 use labels::Labels;
+use nesting::Nesting;
 use serde_json::Value;
 
 use super::{About, Clock, call_tree::CallTree, events::Events};
@@ -39,9 +42,15 @@ pub fn read(input: &Input, tree: &mut CallTree) -> Result<About> {
         Some(Clock::Host)
     };
 
-    let sites = std::mem::take(&mut events.sites);
+    let mut sites = std::mem::take(&mut events.sites);
+    let mut nesting = Nesting::of(std::mem::take(&mut events.host), &sites);
+    let mut norms = unfused::rms_norms(&nesting, &mut sites);
+    if !norms.is_empty() {
+        norms.append(&mut nesting.spans);
+        nesting = Nesting::of(norms, &sites);
+    }
     let mut labels = Labels::new(&sites, ours.is_object(), clock);
-    let host = Host::nest(std::mem::take(&mut events.host), &mut labels, tree);
+    let host = Host::place(nesting, &mut labels, tree);
     device::add_work(events, &host, &mut labels, tree);
     Ok(About {
         tells_idle: true,

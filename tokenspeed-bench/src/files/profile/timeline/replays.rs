@@ -9,7 +9,10 @@ use super::{
     host::{Host, Placed},
     labels::Labels,
 };
-use crate::files::profile::call_tree::{CallTree, NodeId, Role};
+use crate::files::profile::{
+    Clock,
+    call_tree::{CallTree, NodeId, Role},
+};
 
 /// How often one kind of work ran in one scope.
 #[derive(Default)]
@@ -39,6 +42,10 @@ impl Replays {
 
     pub fn add_direct(&mut self, work: NodeId, around: impl Iterator<Item = Placed>) {
         self.launches.entry(work).or_default().direct += 1;
+        self.add_launch_in(around);
+    }
+
+    pub fn add_launch_in(&mut self, around: impl Iterator<Item = Placed>) {
         for span in around {
             self.has_work[span.index] = true;
         }
@@ -60,12 +67,19 @@ impl Replays {
             let stack = labels.site(site).stack.as_deref().unwrap_or_default();
             captured_stacks.extend((0..stack.len()).map(|depth| (&stack[..depth], &stack[depth])));
         }
-        for span in host.all().filter(|span| !self.has_work[span.index]) {
+        for span in host
+            .all()
+            .filter(|span| span.is_call && !self.has_work[span.index])
+        {
             let site = labels.site(span.site);
             let stack = site.stack.as_deref().unwrap_or_default();
-            if tree.label_of(span.node).role == Role::Kernel
-                && captured_stacks.contains(&(stack, &site.name))
-            {
+            let did_not_run = match tree.label_of(span.node).role {
+                Role::Kernel => captured_stacks.contains(&(stack, &site.name)),
+                // It was captured, or ran on the CPU.
+                Role::Operator => labels.clock == Some(Clock::Gpu),
+                Role::Scope | Role::Work => false,
+            };
+            if did_not_run {
                 let calls = &mut tree.node_mut(span.node).usage.calls;
                 *calls = calls.saturating_sub(1);
             }

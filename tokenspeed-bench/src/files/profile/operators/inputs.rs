@@ -1,0 +1,132 @@
+//! The recorded inputs of one operator.
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokenspeed_kernel::DType;
+
+/// Each list has one entry for each argument. Types came with PyTorch 1.10, values with 2.1, and
+/// strides with 2.4.
+#[derive(Clone, Default)]
+pub struct Inputs {
+    pub dims: Value,
+    pub types: Value,
+    pub strides: Value,
+    pub values: Value,
+}
+
+#[derive(Clone)]
+pub struct Tensor {
+    pub dims: Vec<u64>,
+    /// Those of a contiguous tensor where the trace has none.
+    pub strides: Vec<u64>,
+    pub dtype: Option<DType>,
+}
+
+impl Inputs {
+    pub fn are_recorded(&self) -> bool {
+        self.dims.is_array()
+    }
+
+    pub fn have_strides(&self) -> bool {
+        self.strides.is_array()
+    }
+
+    /// The argument, if it is a tensor with dimensions and elements.
+    pub fn tensor(&self, index: usize) -> Option<Tensor> {
+        let dims = Vec::<u64>::deserialize(&self.dims[index]).ok()?;
+        let elements = dims
+            .iter()
+            .try_fold(1, |all: u64, &size| all.checked_mul(size))?;
+        if dims.is_empty() || elements == 0 {
+            return None;
+        }
+        let strides = Vec::<u64>::deserialize(&self.strides[index]).ok();
+        let strides = strides.filter(|strides| strides.len() == dims.len());
+        let contiguous = (1..=dims.len()).map(|inner| dims[inner..].iter().product());
+        Some(Tensor {
+            strides: strides.unwrap_or_else(|| contiguous.collect()),
+            dtype: self.types[index].as_str().and_then(dtype_of),
+            dims,
+        })
+    }
+
+    pub fn number(&self, index: usize) -> Option<f64> {
+        self.values[index].as_str()?.parse().ok()
+    }
+
+    pub fn flag(&self, index: usize) -> Option<bool> {
+        self.values[index].as_str()?.to_lowercase().parse().ok()
+    }
+
+    /// The dimensions of the tensors, such as `[8,64], [64]`.
+    pub fn text(&self) -> String {
+        let arguments = self.dims.as_array().into_iter().flatten();
+        let tensors = arguments.filter(|dims| dims.as_array().is_some_and(|dims| !dims.is_empty()));
+        Vec::from_iter(tensors.map(Value::to_string)).join(", ")
+    }
+
+    /// The inputs that consist of one argument each of other operators.
+    pub fn of_arguments(arguments: [(&Self, usize); 2]) -> Self {
+        Self {
+            dims: json!(arguments.map(|(inputs, index)| &inputs.dims[index])),
+            types: json!(arguments.map(|(inputs, index)| &inputs.types[index])),
+            strides: json!(arguments.map(|(inputs, index)| &inputs.strides[index])),
+            values: Value::Null,
+        }
+    }
+}
+
+/// PyTorch records the names of C++ types.
+fn dtype_of(name: &str) -> Option<DType> {
+    match name.trim_start_matches("c10::") {
+        "float" => Some(DType::F32),
+        "Half" => Some(DType::F16),
+        "BFloat16" => Some(DType::BF16),
+        "Float8_e4m3fn" | "Float8_e4m3fnuz" => Some(DType::F8E4M3),
+        "signed char" => Some(DType::I8),
+        "unsigned char" => Some(DType::U8),
+        _ => None,
+    }
+}
+
+impl Tensor {
+    pub fn elements(&self) -> u64 {
+        self.dims.iter().product()
+    }
+
+    pub fn columns(&self) -> u64 {
+        self.dims[self.dims.len() - 1]
+    }
+
+    /// All dimensions but the last, as one.
+    pub fn rows(&self) -> u64 {
+        self.elements() / self.columns()
+    }
+
+    /// With two dimensions exchanged.
+    pub fn transposed(mut self, first: usize, second: usize) -> Self {
+        self.dims.swap(first, second);
+        self.strides.swap(first, second);
+        self
+    }
+
+    pub fn has_contiguous_rows(&self) -> bool {
+        self.columns() == 1 || self.strides.last() == Some(&1)
+    }
+
+    pub fn is_contiguous(&self) -> bool {
+        let mut gapless = 1;
+        for (&size, &stride) in self.dims.iter().zip(&self.strides).rev() {
+            if size > 1 && stride != gapless {
+                return false;
+            }
+            gapless *= size;
+        }
+        true
+    }
+
+    /// Whether it is what our option `strided` stands for.
+    pub fn is_strided(&self) -> bool {
+        self.has_contiguous_rows() && !self.is_contiguous()
+    }
+}

@@ -1,0 +1,164 @@
+//! What the records of Python tokenspeed mean in the keys of our ops.
+
+use tokenspeed_kernel::DType;
+
+use super::problems::Cells;
+use crate::files::shapes::Cell;
+
+const BLOCK_SCALES: &str = "a capture does not record scales; an fp8 product whose kernel is named for block scales is replayed with blocks of 128";
+const TENSOR_SCALES: &str =
+    "an fp8 product with no record of its scales is replayed with one for each tensor";
+const QUANTIZED_FIRST: &str =
+    "a product that quantizes its input first is replayed in fp8, without that step";
+const ROPE_HALVES: &str =
+    "Python's captures do not record is_neox, so embedding.rope is replayed on halves of a head";
+const ROPE_IN_PLACE: &str = "embedding.rope with outputs of its own is replayed in place";
+const FP32_SCALES: &str =
+    "quantization with scales in another encoding is replayed with fp32 scales";
+const PLAIN_ATTENTION: &str = "Python's captures do not record a window, a logit cap or sinks, so attention is replayed without them";
+const EVEN_LENGTHS: &str = "Python's captures do not record the lengths of a prefill, so one sequence has max_seqlen and the others share the rest";
+
+pub struct Recorded {
+    pub dtype: DType,
+    pub cells: Cells,
+    pub assumptions: Vec<&'static str>,
+}
+
+impl Recorded {
+    /// Leaves a record of ours as it is. The error is why the call is another problem than `op`.
+    pub fn translate(&mut self, op: &str, kernel: &str) -> Result<(), String> {
+        match op {
+            "gemm.mm" => self.product(kernel),
+            "embedding.rope" => self.rope(),
+            "quantization.fp8_with_scale" => self.quantization(),
+            "attention.decode" | "attention.mha_prefill" => {
+                self.attention();
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn get(&self, key: &str) -> Option<String> {
+        let found = self
+            .cells
+            .iter()
+            .find(|(name, cell)| name == key && *cell != Cell::Empty);
+        found.map(|(_, cell)| cell.to_string())
+    }
+
+    fn take(&mut self, key: &str) -> Option<String> {
+        let value = self.get(key);
+        self.cells.retain(|(name, _)| name != key);
+        value
+    }
+
+    fn take_flag(&mut self, key: &str) -> Option<bool> {
+        let value = self.take(key)?;
+        Some(value.eq_ignore_ascii_case("true") || value == "1")
+    }
+
+    fn set(&mut self, key: &str, value: impl ToString) {
+        self.cells.push((key.into(), Cell::Text(value.to_string())));
+    }
+
+    /// Python records only M, N and K. Its kernels are named for the format that they take.
+    fn product(&mut self, kernel: &str) -> Result<(), String> {
+        let is_ours = tokenspeed_kernel::registry().is_ok_and(|all| all.kernel(kernel).is_ok());
+        let is_format_known = self.get("scales").or(self.get("block_scales")).is_some();
+        if is_ours || is_format_known {
+            return Ok(());
+        }
+        let kernel = kernel.to_lowercase();
+        let is_named = |words: &[&str]| words.iter().any(|word| kernel.contains(word));
+        if is_named(&["nvfp4", "mxfp4"]) {
+            return Err("its kernel takes 4-bit weights, which gemm.mm does not".into());
+        }
+        if is_named(&["blockscale", "block_scale", "mxfp8"]) {
+            if self.dtype != DType::F8E4M3 {
+                self.assumptions.push(QUANTIZED_FIRST);
+            }
+            self.dtype = DType::F8E4M3;
+            self.set("block_scales", true);
+            self.assumptions.push(BLOCK_SCALES);
+        } else if self.dtype == DType::F8E4M3 {
+            self.assumptions.push(TENSOR_SCALES);
+        }
+        Ok(())
+    }
+
+    fn rope(&mut self) -> Result<(), String> {
+        let Some(has_fused_kv) = self.take_flag("has_fused_kv") else {
+            return Ok(());
+        };
+        self.set("cache_write", has_fused_kv);
+        self.take("fused_mla_full_query");
+        if self.take_flag("has_fused_mla_kv") == Some(true) {
+            return Err("it writes an MLA cache, which embedding.rope does not".into());
+        }
+        let outputs = ["has_q_out", "has_k_out"].map(|key| self.take_flag(key));
+        if outputs.contains(&Some(true)) {
+            self.assumptions.push(ROPE_IN_PLACE);
+        }
+        match self.take_flag("is_neox") {
+            Some(is_neox) => self.set("interleaved", !is_neox),
+            None => self.assumptions.push(ROPE_HALVES),
+        }
+        Ok(())
+    }
+
+    fn quantization(&mut self) -> Result<(), String> {
+        let Some(shape) = self.take("shape") else {
+            return Ok(());
+        };
+        let no_sizes = || format!("shape={shape:.40} is not a list of sizes");
+        let dims = serde_json::from_str::<Vec<u64>>(&shape).map_err(|_| no_sizes())?;
+        let (columns, rows) = dims.split_last().ok_or_else(no_sizes)?;
+        self.set(
+            "M",
+            rows.iter()
+                .fold(1, |all: u64, &size| all.saturating_mul(size)),
+        );
+        self.set("K", columns);
+
+        // A group's size is also appended to the granularity: `token_group_128`.
+        let group_size = self.take("group_size");
+        if let Some(granularity) = self.take("granularity") {
+            let appended = granularity.strip_prefix("token_group_").map(str::to_owned);
+            if granularity.starts_with("token_group") {
+                self.set("granularity", "token_group");
+                if let Some(size) = appended.or(group_size) {
+                    self.set("group_size", size);
+                }
+            } else {
+                self.set("granularity", granularity);
+            }
+        }
+        if self
+            .take("scale_encoding")
+            .is_some_and(|encoding| encoding != "float32")
+        {
+            self.assumptions.push(FP32_SCALES);
+        }
+        Ok(())
+    }
+
+    /// The keys that only Python records follow from the others, or size the pool of pages.
+    fn attention(&mut self) {
+        let is_prefill = self.take("total_kv").is_some();
+        let is_decode = self.take("num_pages").is_some();
+        if is_decode {
+            self.take("max_pages_per_seq");
+            self.take("total_q");
+        }
+        if is_prefill || is_decode {
+            self.assumptions.push(PLAIN_ATTENTION);
+        }
+        let size = |key| self.get(key).and_then(|size| size.parse::<u64>().ok());
+        let if_all_longest = size("batch_size").zip(size("max_seqlen"));
+        let if_all_longest = if_all_longest.map(|(batch, longest)| batch.saturating_mul(longest));
+        if is_prefill && if_all_longest != size("total_q") {
+            self.assumptions.push(EVEN_LENGTHS);
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! `merge` on traces that do not state the time that they count from.
+
+use serde_json::{Value, json};
+
+use crate::support::{Finished, Sandbox, list};
+
+fn kernel_at(time: &str, header: &str) -> String {
+    let event = format!(
+        r#"{{"ph": "X", "cat": "kernel", "name": "k", "pid": 0, "tid": 7, "ts": {time}, "dur": 40}}"#
+    );
+    format!(r#"{{{header} "traceEvents": [{event}]}}"#)
+}
+
+/// The merged trace, and the start and process of each kernel in it.
+fn merged(first: String, second: String) -> (Finished, Value, Vec<(f64, Value)>) {
+    let sandbox = Sandbox::new();
+    sandbox.write("a", first);
+    sandbox.write("b", second);
+    let run = sandbox.run("plain-bench merge a b -o m").expect(0);
+    let trace = sandbox.json("m");
+    let events = list(&trace["traceEvents"]);
+    let process_of = |kernel: &Value| {
+        let is_its_name =
+            |event: &&Value| event["name"] == "process_name" && event["pid"] == kernel["pid"];
+        events.iter().find(is_its_name).unwrap()["args"]["name"].clone()
+    };
+    let kernels = events.iter().filter(|event| event["ph"] == "X");
+    let kernels = kernels
+        .map(|kernel| (kernel["ts"].as_f64().unwrap(), process_of(kernel)))
+        .collect();
+    (run, trace, kernels)
+}
+
+#[test]
+fn unix_times_need_no_base_and_keep_their_nanoseconds() {
+    let rank = |rank: u64| format!(r#""distributedInfo": {{"rank": {rank}}},"#);
+    let first = kernel_at("1740000000000000", &rank(0));
+    let (run, trace, kernels) = merged(first.clone(), kernel_at("1740000000000001.001", &rank(1)));
+    assert_eq!(kernels, [(0.0, json!("rank 0")), (1.001, json!("rank 1"))]);
+    assert_eq!(trace["baseTimeNanoseconds"], 1_740_000_000_000_000_000u64);
+    assert_eq!(run.warnings(), 0);
+
+    let (_, _, kernels) = merged(
+        first,
+        kernel_at("5", r#""baseTimeNanoseconds": 1739999999999998000,"#),
+    );
+    assert_eq!(kernels, [(2.0, json!("rank 0")), (5.0, json!("b"))]);
+}
+
+#[test]
+fn a_trace_of_unknown_date_starts_with_the_others_and_says_so() {
+    let dated = kernel_at("900", r#""baseTimeNanoseconds": 1740000000000000000,"#);
+    let (run, _, kernels) = merged(dated, kernel_at("12.5", ""));
+    run.says("b has no baseTimeNanoseconds");
+    assert_eq!(kernels, [(900.0, json!("a")), (900.0, json!("b"))]);
+}
