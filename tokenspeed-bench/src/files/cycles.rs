@@ -33,11 +33,14 @@ pub struct Invocation {
 impl Header {
     /// That of a cycle trace; `None` for any other file.
     pub fn of(input: &Input) -> Result<Option<Self>> {
-        let keys = if Kind::of(input)? == Kind::Trace {
-            trace::read_header(input)?
-        } else {
+        // Looking for the key takes a pass over the whole file, which other traces are spared.
+        let head = input.head()?;
+        let has = |key: &str| memchr::memmem::find(&head, key.as_bytes()).is_some();
+        let is_other = has("\"baseTimeNanoseconds\"") || has("\"schemaVersion\"");
+        if Kind::of(input)? != Kind::Trace || (is_other && !has(HEADER_KEY)) {
             return Ok(None);
-        };
+        }
+        let keys = trace::read_header(input)?;
         let Some(header) = keys.get(HEADER_KEY) else {
             return Ok(None);
         };

@@ -137,6 +137,17 @@ impl Input {
         Ok(BufReader::with_capacity(BUFFER_BYTES, decoded))
     }
 
+    /// The start of the text, which tells what kind of file it is.
+    pub fn head(&self) -> Result<Vec<u8>> {
+        let mut head = Vec::new();
+        let read = self
+            .text()?
+            .take(BUFFER_BYTES as u64)
+            .read_to_end(&mut head);
+        read.map_err(|error| self.error(error))?;
+        Ok(head)
+    }
+
     /// All of the text, which must not exceed `limit_mib`.
     pub fn bytes(&self, limit_mib: u64) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();

@@ -10,10 +10,7 @@ pub mod shapes;
 pub mod trace;
 pub mod tree;
 
-use std::{
-    io::Read,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 pub use input::Input;
 
@@ -54,12 +51,7 @@ impl Kind {
     ];
 
     pub fn of(input: &Input) -> Result<Self> {
-        let mut head = Vec::new();
-        input
-            .text()?
-            .take(1 << 16)
-            .read_to_end(&mut head)
-            .map_err(|error| input.error(error))?;
+        let head = input.head()?;
         if matches!(head[..], [0x91 | 0x92, 0x80..=0x8f, ..]) {
             return Ok(Self::MsgpackTree);
         }

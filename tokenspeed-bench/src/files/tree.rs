@@ -1,4 +1,4 @@
-//! Proton's tree format, as we and every Proton since Triton 3.0 write it.
+//! Proton's tree format, as we and every version of Proton write it.
 
 use std::collections::BTreeMap;
 
@@ -40,7 +40,7 @@ pub struct Name {
 /// The metrics under today's names.
 fn metrics<'de, D: Deserializer<'de>>(from: D) -> Result<BTreeMap<String, Value>, D::Error> {
     let mut metrics = BTreeMap::deserialize(from)?;
-    // Triton 3.0 and 3.1 have capitals.
+    // Proton's first trees have capitals.
     if metrics.contains_key("Time (ns)") && !metrics.contains_key(TIME) {
         for (old, new) in [
             ("Time (ns)", TIME),
@@ -99,6 +99,11 @@ impl Frame {
     /// Whether this frame or one below it passes the test.
     pub fn any(&self, test: impl Fn(&Self) -> bool + Copy) -> bool {
         test(self) || self.children.iter().any(|child| child.any(test))
+    }
+
+    /// Whether the tree has idle and overlapping time. It leaves out those that are 0.
+    pub fn tells_gaps(&self) -> bool {
+        self.any(|frame| frame.metrics.contains_key(IDLE) || frame.metrics.contains_key(OVERLAP))
     }
 
     /// 0 if it is missing.

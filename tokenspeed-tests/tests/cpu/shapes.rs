@@ -34,6 +34,7 @@ fn every_spelling_gives_the_clean_files_shapes() {
         r#"{"0":{"M":1,"N":2,"K":1024},"1":{"M":4,"N":5,"K":6}}"#,
         r#"{"columns":["M","N","K"],"index":[0,1],"data":[[1,2,1024],[4,5,6]]}"#,
         r#"{"schema":{},"data":[{"index":0,"M":1,"N":2,"K":1024},{"index":1,"M":4,"N":5,"K":6}]}"#,
+        "layer,M,N,K\nq,1,2,1024\nk,4,5,6\nTotal,5,7,1030\n",
         r#"{"value":[{"M":1,"N":2,"K":1024},{"M":4,"N":5,"K":6}],"Count":2}"#,
     ];
     let encoded = [

@@ -45,13 +45,7 @@ pub fn read(input: &Input, mut visit: impl FnMut(&Record<'_>) -> Result<(), Stri
             )));
         }
     }
-    let mut head = Vec::new();
-    let read = input
-        .text()?
-        .take(BINARY_MARK.len() as u64)
-        .read_to_end(&mut head);
-    read.map_err(|error| input.error(error))?;
-    if head != BINARY_MARK {
+    if !input.head()?.starts_with(BINARY_MARK) {
         return read_json(input, visit);
     }
 

@@ -1,14 +1,17 @@
 //! The events of a trace, reduced to a few dozen bytes each. Whatever repeats is kept once.
 
-use std::{borrow::Cow, collections::BTreeMap};
+use std::{borrow::Cow, collections::BTreeMap, ops::Range};
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, de::Error as _};
 use serde_json::{Value, value::RawValue};
 use tokenspeed_kernel::{DType, Shape};
 
-use super::{call::shape_of_texts, operators::Inputs};
-use crate::files::trace::nanoseconds;
+use super::{
+    call::shape_of_texts,
+    operators::{self, Inputs},
+};
+use crate::files::trace::{self, nanoseconds};
 
 /// Our traces and Proton's have their streams on lanes from here, in one block for each device.
 const FIRST_STREAM_LANE: u64 = 200_000;
@@ -29,32 +32,29 @@ struct Event<'a> {
 }
 
 /// A key may come twice, which a derived struct would refuse.
-struct Args<'a>(BTreeMap<Cow<'a, str>, &'a RawValue>);
+struct Args<'a>(BTreeMap<Key<'a>, &'a RawValue>);
+
+/// A bare `Cow` would always be copied.
+#[derive(Deserialize, PartialEq, Eq, PartialOrd, Ord)]
+struct Key<'a>(#[serde(borrow)] Cow<'a, str>);
 
 impl<'a> Args<'a> {
     fn of(event: &Event<'a>) -> Self {
-        let text = event.args.map_or("", RawValue::get);
-        let plain = serde_json::from_str::<BTreeMap<&str, _>>(text).map(|args| {
-            args.into_iter()
-                .map(|(key, value)| (key.into(), value))
-                .collect()
-        });
-        Self(
-            plain
-                .or_else(|_| serde_json::from_str(text))
-                .unwrap_or_default(),
-        )
+        let text = event.args.map_or("{}", RawValue::get);
+        Self(serde_json::from_str(text).unwrap_or_default())
     }
 
     /// The JSON under the first of these keys that is there; empty if none is.
-    fn text(&self, keys: &[&str]) -> &'a str {
-        let value = keys.iter().find_map(|key| self.0.get(*key));
+    fn text(&self, keys: &[&'a str]) -> &'a str {
+        let value = keys
+            .iter()
+            .find_map(|&key| self.0.get(&Key(Cow::Borrowed(key))));
         value.map_or("", |value| value.get())
     }
 
     /// 0 stands for none, as it does in PyTorch's traces.
-    fn id(&self, keys: &[&str]) -> u64 {
-        self.text(keys).trim_matches('"').parse().unwrap_or(0)
+    fn id(&self, keys: &[&'a str]) -> u64 {
+        trace::whole_number(self.text(keys)).unwrap_or(0)
     }
 }
 
@@ -125,10 +125,13 @@ pub struct Site {
     /// The sizes among the metrics of a scope of Proton's.
     pub metric_shape: Option<Shape>,
     pub inputs: Inputs,
+    /// In our traces: 0 for a scope that is no call of its own, such as a future's later poll, and
+    /// for a graph's work, how many of the kernel calls around it begin with it.
+    pub calls: Option<u64>,
 }
 
 /// The keys of `args` that make a [`Site`].
-const SITE_KEYS: [&[&str]; 8] = [
+const SITE_KEYS: [&[&str]; 9] = [
     &["call_stack"],
     &["dtype"],
     &["shape"],
@@ -137,7 +140,10 @@ const SITE_KEYS: [&[&str]; 8] = [
     &["Input type"],
     &["Input Strides"],
     &["Concrete Inputs"],
+    &["calls"],
 ];
+const METRICS: usize = 3;
+const STRIDES_AND_VALUES: Range<usize> = 6..8;
 
 impl Site {
     pub fn of_operator(name: &str, inputs: Inputs) -> Self {
@@ -148,9 +154,18 @@ impl Site {
         }
     }
 
-    fn new(category: Category, name: &str, parts: [&str; 8]) -> Self {
-        let [stack, dtype, shape, metrics, dims, types, strides, values] =
-            parts.map(|text| serde_json::from_str::<Value>(text).unwrap_or_default());
+    fn new(category: Category, name: &str, parts: [&str; 9]) -> Self {
+        let [
+            stack,
+            dtype,
+            shape,
+            metrics,
+            dims,
+            types,
+            strides,
+            values,
+            calls,
+        ] = parts.map(|text| serde_json::from_str::<Value>(text).unwrap_or_default());
         let mut name = serde_json::from_str::<String>(name).unwrap_or_default();
         let mut stack = Vec::<String>::deserialize(stack).ok();
         if let Some(stack) = &mut stack {
@@ -166,11 +181,13 @@ impl Site {
             let sizes = metrics.iter().filter(|(name, _)| is_size(name));
             shape_of_texts(sizes.filter_map(|(name, value)| Some((&**name, value.as_str()?))))
         });
+        let is_ours = stack.is_some();
         let dtype_name = dtype.as_str().or(metrics["dtype"].as_str());
         Self {
             category,
             name,
             stack,
+            calls: calls.as_u64().filter(|_| is_ours),
             has_dtype: dtype.is_string(),
             dtype: dtype_name.and_then(|name| name.parse().ok()),
             shape: Shape::deserialize(shape).ok(),
@@ -284,7 +301,8 @@ impl Events {
         ) {
             return;
         }
-        let (Ok(id), Some(point)) = (bare(event.id).parse(), self.point(event)) else {
+        let (Some(id), Some(point)) = (trace::whole_number(bare(event.id)), self.point(event))
+        else {
             return;
         };
         if is_start {
@@ -346,7 +364,11 @@ impl Events {
         let mut parts = SITE_KEYS.map(|keys| args.text(keys));
         // Our own metrics may differ at every call, and hold no sizes.
         if bare(event.cat) != "metric" {
-            parts[3] = "";
+            parts[METRICS] = "";
+        }
+        // So may the scalars of an operator such as `aten::slice`.
+        if !operators::may_be_op(name) {
+            parts[STRIDES_AND_VALUES].fill("");
         }
         let kind = [bare(event.cat), bare(event.pid), name];
         let id = self.site_ids.of(kind.into_iter().chain(parts));

@@ -26,8 +26,8 @@ pub fn read(input: &Input, tree: &mut CallTree) -> Result<About> {
         (false, false) => None,
     };
     Ok(About {
-        tells_idle: root.any(|frame| frame.metrics.contains_key(IDLE)),
-        tells_overlap: root.any(|frame| frame.metrics.contains_key(OVERLAP)),
+        tells_idle: root.tells_gaps(),
+        tells_overlap: root.tells_gaps(),
         clock,
         dropped_records: root.number("dropped_records") as u64,
     })

@@ -161,21 +161,19 @@ pub fn read(text: &str, rows: &mut Rows<'_>) -> Result<(), Problem> {
     // Columns without a name before the first that has one hold the index.
     let first_named = names.keys().next().copied().unwrap_or(0);
     for record in records {
-        let mut record = record?;
+        let record = record?;
         if record.cells == names || record.is_comment() {
             continue;
         }
-        let cells = record.cells.split_off(&first_named);
         let named = |(column, cell): (usize, String)| match names.get(&column) {
-            Some(name) => Ok((name, Cell::Text(cell))),
+            None if column < first_named => Ok(("index", Cell::Text(cell))),
+            Some(name) => Ok((name.as_str(), Cell::Text(cell))),
             None => Err(format!(
                 "the value {cell:.40} in column {} has no name in the header",
                 column + 1
             )),
         };
-        if !cells.is_empty() {
-            rows.push(record.line, cells.into_iter().map(named))?;
-        }
+        rows.push(record.line, record.cells.into_iter().map(named))?;
     }
     Ok(())
 }

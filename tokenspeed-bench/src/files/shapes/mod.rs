@@ -31,6 +31,7 @@ type Problem = (usize, String);
 pub struct Notes {
     file: Option<String>,
     ignored_columns: Vec<String>,
+    line_of_totals: Option<usize>,
     has_amd_fp8: bool,
 }
 
@@ -51,6 +52,9 @@ impl Notes {
                 .map(|name| format!("{name:.40}"));
             let columns = Vec::from_iter(columns).join(", ");
             terminal::remark("note", format!("{name}: ignored the columns {columns}"));
+        }
+        if let Some(line) = self.line_of_totals {
+            terminal::remark("note", format!("{name}:{line}: ignored a row of totals"));
         }
         if self.has_amd_fp8 {
             terminal::remark(

@@ -15,6 +15,12 @@ pub fn is_index(name: &str) -> bool {
     ["index", "level_0", "#"].contains(&name.as_str()) || name.starts_with("unnamed: ")
 }
 
+/// The label that a spreadsheet gives a row of sums.
+pub fn is_total(cell: &Cell) -> bool {
+    let label = cell.to_string().to_lowercase();
+    ["total", "totals", "grand total", "subtotal"].contains(&label.trim_end_matches(':'))
+}
+
 /// The keys of `op` of which `name` may be a misspelling.
 pub fn keys_like(name: &str, op: &OpTable) -> impl Iterator<Item = &'static Key> {
     op.keys().iter().filter(move |key| {

@@ -6,7 +6,7 @@ use tokenspeed_kernel::OpTable;
 
 use super::{
     Cell, MAX_SHAPES, Notes, Problem, Row, find_key,
-    names::{is_index, is_near_miss, is_setting, keys_like},
+    names::{is_index, is_near_miss, is_setting, is_total, keys_like},
     sweep,
 };
 
@@ -70,7 +70,7 @@ impl<'a> Rows<'a> {
         is_kept
     }
 
-    /// Adds the shapes of one row. A row that holds nothing but its number adds none.
+    /// Adds the shapes of one row. A row that holds nothing but its number adds none, nor does one of sums.
     pub fn push<N: AsRef<str>>(
         &mut self,
         line: usize,
@@ -88,6 +88,10 @@ impl<'a> Rows<'a> {
         for cell in cells {
             let (name, mut cell) = cell.map_err(at_line)?;
             let name = name.as_ref();
+            if !has_cells && is_total(&cell) {
+                self.notes.line_of_totals = Some(line);
+                return Ok(());
+            }
             has_cells = true;
             if is_index(name) && !self.is_known(name) {
                 continue;

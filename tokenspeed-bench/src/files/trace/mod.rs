@@ -19,6 +19,12 @@ const MAX_HEADER_MIB: usize = 1024;
 
 pub type Object = Map<String, Value>;
 
+/// An id or a size, from its JSON. A script that has filtered the trace may have left `7.0` or `"7"`.
+pub fn whole_number(json: &str) -> Option<u64> {
+    let text = json.trim_matches('"');
+    text.strip_suffix(".0").unwrap_or(text).parse().ok()
+}
+
 /// The top-level keys other than the events.
 pub fn read_header(input: &Input) -> Result<Object> {
     read_texts(input, |_| Ok(()))

@@ -40,7 +40,7 @@ impl<'a> Source<'a> {
                 bases.push(source.zero_ns);
                 continue;
             }
-            // Until version 2.3, PyTorch's events have Unix times.
+            // Before PyTorch stated a base, its events had Unix times.
             match source.first_ns()? {
                 Some(first_ns @ LEAST_UNIX_NS..) => bases.push(first_ns.into()),
                 Some(first_ns) => undated.push((index, first_ns)),

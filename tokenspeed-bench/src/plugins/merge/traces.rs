@@ -220,7 +220,7 @@ impl Merger<'_> {
 
         if let Some(id) = event.text("id") {
             let spare = FIRST_SPARE_FLOW + from.spare_flows.len() as u64;
-            let small = id.parse().ok().filter(|&id| id < FIRST_SPARE_FLOW);
+            let small = trace::whole_number(id).filter(|&id| id < FIRST_SPARE_FLOW);
             let own = small.unwrap_or_else(|| *from.spare_flows.entry(id.into()).or_insert(spare));
             from.highest_flow = from.highest_flow.max(self.flows + own + 1);
             event.set("id", self.flows + own)?;
@@ -267,7 +267,7 @@ fn raise_links(event: &mut Fields<'_>, file: usize) -> serde_json::Result<()> {
     }
     let mut args = event.args();
     for key in LINKING_ARGS {
-        if let Some(id @ 1..) = args.get::<u64>(key) {
+        if let Some(id @ 1..) = args.text(key).and_then(trace::whole_number) {
             args.set(key, id.saturating_add(file as u64 * LINKS_PER_FILE))?;
         }
     }

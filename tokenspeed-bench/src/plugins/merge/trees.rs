@@ -14,14 +14,10 @@ use crate::{
 
 pub fn merge(inputs: &[Input], output: &Path) -> Result<()> {
     let mut all = None::<Tree>;
-    // The sum over only some of the files would pass for that of all.
-    let mut incomplete_metrics = Vec::new();
+    let mut all_tell_gaps = true;
     for input in inputs {
         let tree = Tree::read(input)?;
-        let lacks = |metric: &&str| !tree.0.any(|frame| frame.metrics.contains_key(*metric));
-        if !tree.0.children.is_empty() {
-            incomplete_metrics.extend([IDLE, OVERLAP].into_iter().filter(lacks));
-        }
+        all_tell_gaps &= tree.0.tells_gaps() || tree.0.children.is_empty();
         match &mut all {
             None => all = Some(tree),
             Some(all) => {
@@ -33,7 +29,10 @@ pub fn merge(inputs: &[Input], output: &Path) -> Result<()> {
     let Some(Tree(mut root, devices)) = all else {
         return Ok(());
     };
-    remove_metrics(&mut root, &incomplete_metrics);
+    // The sum over only some of the files would pass for that of all.
+    if !all_tell_gaps {
+        remove_metrics(&mut root, &[IDLE, OVERLAP]);
+    }
     let devices = if devices.is_null() {
         serde_json::json!({})
     } else {

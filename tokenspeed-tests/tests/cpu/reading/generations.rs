@@ -222,6 +222,53 @@ fn a_graphs_replays_are_calls_and_its_capture_is_none() {
 }
 
 #[test]
+fn calls_that_our_trace_states_are_taken_as_they_are() {
+    let event = |category: &str, stack: &[&str], start: u64, calls: Option<u64>| {
+        let args = json!({"call_stack": stack, "dtype": "torch.bfloat16", "shape": {"M": 1}, "calls": calls});
+        let lane = if category == "scope" { 0 } else { 200007 };
+        json!({"ph": "X", "cat": category, "name": stack.last(), "pid": 0, "tid": lane, "ts": start, "dur": 2, "args": args})
+    };
+    let traced = |events| json!({"baseTimeNanoseconds": 5, "traceEvents": events}).to_string();
+    let scope = ["ROOT", "a.b[k]"];
+    let polled_twice = vec![
+        event("scope", &scope, 0, None),
+        event("scope", &scope, 9, Some(0)),
+    ];
+    assert_eq!(
+        summary(traced(polled_twice)),
+        [line("a.b[k]", "bf16: M=1", 1, 4.0)]
+    );
+
+    // One replay of one call, which launches a kernel twice.
+    let inner = ["ROOT", "a.b[k]", "inner"];
+    let replayed = vec![
+        event("scope", &scope, 0, Some(0)),
+        event("kernel", &inner, 10, Some(1)),
+        event("kernel", &inner, 20, None),
+    ];
+    assert_eq!(
+        summary(traced(replayed)),
+        [line("a.b[k]", "bf16: M=1", 1, 4.0)]
+    );
+}
+
+#[test]
+fn ids_and_sizes_may_have_become_floats_or_text() {
+    let mut trace = Kineto::default();
+    trace.simple(
+        "aten::mm",
+        json!([[[8.0, "32"], [32.0, 1]], [[32, 16], [1, 32]]]),
+    );
+    let text = trace
+        .text()
+        .replacen(r#""correlation":1"#, r#""correlation":1.0"#, 1);
+    assert_eq!(
+        summary(text),
+        [line("gemm.mm[k]", "bf16: K=32, M=8, N=16", 1, 5.0)]
+    );
+}
+
+#[test]
 fn a_long_name_fits_the_terminal_and_stays_whole_for_programs() {
     let name = format!("void ns::wide<{}float>(int)", "Tile<64>, ".repeat(100));
     let mut trace = Kineto::default();

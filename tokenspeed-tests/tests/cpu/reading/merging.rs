@@ -54,3 +54,33 @@ fn a_trace_of_unknown_date_starts_with_the_others_and_says_so() {
     run.says("b has no baseTimeNanoseconds");
     assert_eq!(kernels, [(900.0, json!("a")), (900.0, json!("b"))]);
 }
+
+/// Launches follow each other far more closely than the clocks of two traces need agree.
+#[test]
+fn each_of_many_traced_launches_goes_under_its_own_call() {
+    const LAUNCHES: u64 = 300;
+    const BASE_NS: u64 = 1_800_000_000_000_000_000;
+    let mut calls = Vec::new();
+    let mut tasks = Vec::new();
+    let mut invocations = Vec::new();
+    for launch in (0..LAUNCHES).rev() {
+        calls.push(json!({"ph": "X", "cat": "kernel", "name": "mega", "pid": 0, "tid": 7, "ts": 20 * launch + 3, "dur": 10}));
+        let args = json!({"invocation_id": launch, "task_type": "t"});
+        tasks.push(json!({"ph": "X", "cat": "task", "name": "t", "pid": 1, "tid": 0, "ts": 20 * launch, "dur": 8, "args": args}));
+        invocations.push(json!({"invocationId": launch, "kernelName": "mega", "deviceId": 0}));
+    }
+    let header = json!({"schemaVersion": 1, "anchorCycle": BASE_NS, "cycleFrequencyMHz": 1000, "invocations": invocations, "warnings": []});
+    let (run, trace, _) = merged(
+        json!({"baseTimeNanoseconds": BASE_NS, "traceEvents": calls}).to_string(),
+        json!({"megaKernelCycleTrace": header, "traceEvents": tasks}).to_string(),
+    );
+    assert_eq!(run.warnings(), 0);
+    let tasks = list(&trace["traceEvents"])
+        .iter()
+        .filter(|event| event["cat"] == "task");
+    let starts = Vec::from_iter(tasks.map(|task| task["ts"].as_f64().unwrap()));
+    assert_eq!(
+        starts,
+        Vec::from_iter((0..LAUNCHES).rev().map(|launch| (20 * launch + 3) as f64))
+    );
+}

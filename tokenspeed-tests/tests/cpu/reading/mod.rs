@@ -87,7 +87,7 @@ fn tree(children: Value) -> String {
     json!([frame("ROOT", json!({}), children), {}]).to_string()
 }
 
-/// A trace as Kineto writes it since PyTorch 2.4, with one thread and one stream.
+/// A trace as PyTorch 2.11 writes it, with one thread and one stream.
 #[derive(Default)]
 struct Kineto {
     events: Vec<Value>,

@@ -1,11 +1,12 @@
 //! The recorded inputs of one operator.
 
-use serde::Deserialize;
 use serde_json::{Value, json};
 use tokenspeed_kernel::DType;
 
-/// Each list has one entry for each argument. Types came with PyTorch 1.10, values with 2.1, and
-/// strides with 2.4.
+use crate::files::trace::whole_number;
+
+/// Each list has one entry for each argument. Older versions of PyTorch record no strides or
+/// values, and the oldest no types.
 #[derive(Clone, Default)]
 pub struct Inputs {
     pub dims: Value,
@@ -33,14 +34,14 @@ impl Inputs {
 
     /// The argument, if it is a tensor with dimensions and elements.
     pub fn tensor(&self, index: usize) -> Option<Tensor> {
-        let dims = Vec::<u64>::deserialize(&self.dims[index]).ok()?;
+        let dims = sizes(&self.dims[index])?;
         let elements = dims
             .iter()
             .try_fold(1, |all: u64, &size| all.checked_mul(size))?;
         if dims.is_empty() || elements == 0 {
             return None;
         }
-        let strides = Vec::<u64>::deserialize(&self.strides[index]).ok();
+        let strides = sizes(&self.strides[index]);
         let strides = strides.filter(|strides| strides.len() == dims.len());
         let contiguous = (1..=dims.len()).map(|inner| dims[inner..].iter().product());
         Some(Tensor {
@@ -70,10 +71,14 @@ impl Inputs {
         Self {
             dims: json!(arguments.map(|(inputs, index)| &inputs.dims[index])),
             types: json!(arguments.map(|(inputs, index)| &inputs.types[index])),
-            strides: json!(arguments.map(|(inputs, index)| &inputs.strides[index])),
-            values: Value::Null,
+            ..Self::default()
         }
     }
+}
+
+fn sizes(list: &Value) -> Option<Vec<u64>> {
+    let sizes = list.as_array()?.iter();
+    sizes.map(|size| whole_number(&size.to_string())).collect()
 }
 
 /// PyTorch records the names of C++ types.

@@ -32,6 +32,22 @@ pub fn translate(name: &str, inputs: &Inputs, is_in_linear: bool) -> Option<Call
     })
 }
 
+/// Whether [`translate`] may need the operator's strides and values. This is true of a few more.
+pub fn may_be_op(name: &str) -> bool {
+    const PARTS: [&str; 9] = [
+        "mm",
+        "mv",
+        "linear",
+        "matmul",
+        "attention",
+        "attn",
+        "norm",
+        "silu_and_mul",
+        "argmax",
+    ];
+    PARTS.iter().any(|part| name.contains(part))
+}
+
 /// Whether the operator only prepares the inputs of one that it calls, which tells more.
 pub fn is_wrapper(name: &str) -> bool {
     matches!(

@@ -34,7 +34,7 @@ pub fn translate(name: &str, inputs: &Inputs, is_in_linear: bool) -> Translation
         "aten::baddbmm" | "aten::baddbmm_" => {
             bmm(tensor(1)?, tensor(2)?)?.assuming(inputs.number(3) != Some(0.0), ADDS_MATRIX)
         }
-        // Since PyTorch 2.5 the scales come before the bias.
+        // The scales come before the bias, but did not always.
         "aten::_scaled_mm" if inputs.types[3] == "float" => {
             return scaled_mm(tensor(0)?, right(1)?, inputs, [2, 3, 4]);
         }

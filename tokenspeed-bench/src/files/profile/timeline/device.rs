@@ -124,6 +124,7 @@ fn place(
     };
     let label = labels.of_work(work.span.site, None, tree);
     let node = tree.child(parent, label);
+    Replays::add_stated_calls(node, site.calls.unwrap_or(0), tree);
     match (scope, launch) {
         (Some(_), _) => replays.add_direct(node, around()),
         (None, Some(_)) => replays.add_replayed(node, work.span.site),

@@ -59,10 +59,10 @@ impl Host {
             let label = label.filter(|_| !is_in_op);
             if let Some(label) = label {
                 node = tree.child(node, label);
-                tree.node_mut(node).usage.calls += 1;
+                tree.node_mut(node).usage.calls += u64::from(site.calls != Some(0));
             }
             nodes.push(node);
-            is_call.push(label.is_some());
+            is_call.push(label.is_some() && site.calls != Some(0));
         }
 
         for (&node, own_ns) in nodes.iter().zip(own_ns) {

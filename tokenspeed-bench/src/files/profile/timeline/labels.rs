@@ -16,7 +16,7 @@ pub struct Labels<'a> {
     /// Names of scopes that are known to be kernels', and known not to be.
     kernels: FxHashSet<&'a str>,
     plain_scopes: FxHashSet<&'a str>,
-    /// Before PyTorch 1.12, an annotation differs from an operator only by having no namespace.
+    /// In older traces, an annotation differs from an operator only by having no namespace.
     hides_annotations: bool,
     of_hosts: FxHashMap<u32, Option<LabelId>>,
     /// By site, and whether it lies in `aten::linear`.

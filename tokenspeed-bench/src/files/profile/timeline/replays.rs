@@ -1,7 +1,8 @@
 //! The calls of kernels that ran in a CUDA graph.
 //!
 //! A trace has the events of their scopes from the capture, when nothing ran. Of each replay it has
-//! only the device work.
+//! only the device work. Our traces say which calls begin with that work; Proton's, and ours from
+//! the first release, leave that to be inferred.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -11,7 +12,7 @@ use super::{
 };
 use crate::files::profile::{
     Clock,
-    call_tree::{CallTree, NodeId, Role},
+    call_tree::{CallTree, NodeId, ROOT, Role},
 };
 
 /// How often one kind of work ran in one scope.
@@ -60,8 +61,24 @@ impl Replays {
         self.launches.entry(work).or_default().unlinked += 1;
     }
 
+    /// Counts a call of each of the `calls` innermost kernels around the work.
+    pub fn add_stated_calls(work: NodeId, calls: u64, tree: &mut CallTree) {
+        let mut node = work;
+        let mut left = calls;
+        while left > 0 && node != ROOT {
+            node = tree.node(node).parent;
+            if tree.label_of(node).role == Role::Kernel {
+                tree.node_mut(node).usage.calls += 1;
+                left -= 1;
+            }
+        }
+    }
+
     /// Takes the captures out of the kernels' calls, and puts the replays in.
     pub fn correct_calls(&self, host: &Host, labels: &Labels<'_>, tree: &mut CallTree) {
+        if labels.sites.iter().any(|site| site.calls.is_some()) {
+            return;
+        }
         let mut captured_stacks = FxHashSet::default();
         for &site in &self.replayed_sites {
             let stack = labels.site(site).stack.as_deref().unwrap_or_default();
