@@ -61,10 +61,15 @@ impl Frame {
     fn shape_label(&self, scope: &str) -> Option<Label> {
         let text = self.frame.name.strip_prefix('<')?.strip_suffix('>')?;
         let mut call = Call::of_scope(scope);
-        if text != "other shapes" {
-            let (dtype, shape) = parse_shape_text(text)?;
-            call.dtype = dtype;
-            call.shape = Some(shape);
+        match parse_shape_text(text) {
+            Some((dtype, shape)) => {
+                call.dtype = dtype;
+                call.shape = Some(shape);
+            }
+            None if text == "other shapes" => {}
+            // A shape with a comma in one of its texts.
+            None if self.calls().is_some() && text.contains('=') => {}
+            None => return None,
         }
         Some(Label {
             shape: text.into(),

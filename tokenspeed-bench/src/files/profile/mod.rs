@@ -8,6 +8,7 @@ mod events;
 mod hatchet;
 mod operators;
 mod scopes;
+mod site;
 mod timeline;
 
 use std::collections::BTreeMap;

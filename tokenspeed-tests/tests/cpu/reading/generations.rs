@@ -287,3 +287,29 @@ fn a_long_name_fits_the_terminal_and_stays_whole_for_programs() {
         assert_eq!(rows.map(str::len).max(), Some(width), "{}", run.out);
     }
 }
+
+#[test]
+fn a_shape_that_cannot_be_parsed_keeps_its_calls() {
+    let shape = |name| frame(name, json!({"calls": 2}), json!([work("k", 4, 1000)]));
+    let shapes = json!([shape("<bf16: mode=a, b>"), shape("<other shapes>")]);
+    assert_eq!(
+        summary(tree(json!([frame("a.b", json!({}), shapes)]))),
+        [
+            line("a.b", "bf16: mode=a, b", 2, 1.0),
+            line("a.b", "other shapes", 2, 1.0)
+        ]
+    );
+}
+
+#[test]
+fn a_trace_of_other_events_is_not_passed_off_as_empty() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "p",
+        r#"[{"ph": "X", "cat": "fee", "name": "f", "pid": 1, "tid": 1, "ts": 0, "dur": 1}]"#,
+    );
+    sandbox
+        .run("plain-bench summary p")
+        .expect(0)
+        .says(r#"other categories such as "fee""#);
+}

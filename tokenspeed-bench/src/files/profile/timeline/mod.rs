@@ -32,6 +32,15 @@ pub fn read(input: &Input, tree: &mut CallTree) -> Result<About> {
             ),
         );
     }
+    if let (Some(category), []) = (&events.other_category, &events.sites[..]) {
+        let name = input.name().display();
+        terminal::remark(
+            "warning",
+            format_args!(
+                "{name} has no kernels, scopes or operators, only events of other categories such as \"{category:.40}\""
+            ),
+        );
+    }
     let ours = &header["tokenspeed"];
     let clock = if !events.work.is_empty() {
         Some(Clock::Gpu)
