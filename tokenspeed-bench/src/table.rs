@@ -1,6 +1,6 @@
 //! One table as text, Markdown, CSV or HTML. In each, a cell stays text whatever it holds.
 
-use comfy_table::{CellAlignment, ColumnConstraint, ContentArrangement};
+use comfy_table::{CellAlignment, ColumnConstraint, ContentArrangement, Width};
 
 use crate::{
     names::shortened,
@@ -10,7 +10,9 @@ use crate::{
 /// What names are shortened for where there is no terminal.
 const WIDTH_IN_A_FILE: usize = 120;
 const LEAST_NAME_WIDTH_IN_A_FILE: usize = 56;
-const LEAST_NAME_WIDTH: usize = 20;
+const LEAST_NAME_WIDTH: usize = 16;
+/// A shorter word is never split, since `N=2048` would read as `N=20`.
+const LONGEST_WHOLE_WORD: usize = 16;
 
 /// The formats of `--format`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -146,6 +148,9 @@ impl Table {
             }
             if self.is_numeric(index) || self.names.contains(&index) {
                 column.set_constraint(ColumnConstraint::ContentWidth);
+            } else if width.is_some() {
+                let least = self.wrapped_width(index) as u16 + column.padding_width();
+                column.set_constraint(ColumnConstraint::LowerBoundary(Width::Fixed(least)));
             }
         }
         format!("{table}\n")
@@ -166,6 +171,16 @@ impl Table {
         widths.max().unwrap_or(0)
     }
 
+    /// The least that a column of text can be wrapped to.
+    fn wrapped_width(&self, column: usize) -> usize {
+        let cells = self.rows.iter().chain([&self.header]);
+        let words = cells
+            .filter_map(|row| row.get(column))
+            .flat_map(|cell| cell.split(' '));
+        let longest = words.map(|word| word.chars().count()).max();
+        longest.unwrap_or(0).min(LONGEST_WHOLE_WORD)
+    }
+
     /// What the other columns leave to each column of names, but no less than its fair share.
     fn name_width(&self, width: Option<usize>) -> usize {
         let borders = " | ".len() * self.header.len() + 1;
@@ -175,16 +190,20 @@ impl Table {
             if self.is_numeric(column) {
                 room = room.saturating_sub(self.column_width(column));
             } else {
-                wrapping.push(self.column_width(column));
+                wrapping.push(column);
             }
         }
         let names = self.names.len().max(1);
-        let left = room.saturating_sub(wrapping.iter().sum()) / names;
+        let left_by = |width_of: fn(&Self, usize) -> usize| {
+            let taken = wrapping.iter().map(|&column| width_of(self, column));
+            room.saturating_sub(taken.sum()) / names
+        };
+        let share = (room / (names + wrapping.len())).min(left_by(Self::wrapped_width));
         let least = match width {
-            Some(_) => (room / (names + wrapping.len())).max(LEAST_NAME_WIDTH),
+            Some(_) => share.max(LEAST_NAME_WIDTH),
             None => LEAST_NAME_WIDTH_IN_A_FILE,
         };
-        left.max(least)
+        left_by(Self::column_width).max(least)
     }
 
     fn markdown(&self) -> String {
@@ -256,6 +275,17 @@ impl Table {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_narrow_table_wraps_between_words_and_keeps_them_whole() {
+        let mut table = Table::new(&["Kernel", "Shape", "Calls"]).with_names(&[0]);
+        table.push(["k".repeat(99), "M=1, hidden=2048".into(), "7".into()]);
+        for (asked, width) in [(50, 50), (42, 42), (10, 42)] {
+            let text = table.text_within(Some(asked));
+            assert!(text.contains(" hidden=2048 "), "{text}");
+            assert_eq!(text.lines().map(str::len).max(), Some(width), "{text}");
+        }
+    }
 
     #[test]
     fn a_hostile_name_stays_text_in_every_format() {
