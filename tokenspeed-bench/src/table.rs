@@ -96,6 +96,10 @@ impl Table {
         self.rows.push(row.into_iter().collect());
     }
 
+    pub fn header(&self) -> &[String] {
+        &self.header
+    }
+
     pub fn is_empty(&self) -> bool {
         self.rows.is_empty()
     }

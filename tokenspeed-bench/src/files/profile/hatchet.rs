@@ -14,7 +14,7 @@ use crate::{
 };
 
 pub fn read(input: &Input, tree: &mut CallTree) -> Result<About> {
-    let Tree(root, _devices) = Tree::read(input)?;
+    let Tree(root, devices) = Tree::read(input)?;
     for frame in &root.children {
         frame.add_to(tree, ROOT, "");
     }
@@ -28,6 +28,8 @@ pub fn read(input: &Input, tree: &mut CallTree) -> Result<About> {
     Ok(About {
         tells_idle: root.tells_gaps(),
         tells_overlap: root.tells_gaps(),
+        tells_start_up: false,
+        cards: super::cards::of_tree(&devices),
         clock,
         dropped_records: root.number("dropped_records") as u64,
     })
@@ -128,6 +130,7 @@ impl Frame {
             calls: self.calls().unwrap_or(0),
             time_ns: self.number(TIME),
             idle_ns: self.number(IDLE),
+            start_up_ns: 0.0,
             overlap_ns: self.number(OVERLAP),
         });
         // Proton's has the children's time in it, and comes without calls.

@@ -4,6 +4,7 @@
 
 mod call;
 mod call_tree;
+mod cards;
 mod events;
 mod hatchet;
 mod operators;
@@ -15,6 +16,7 @@ use std::collections::BTreeMap;
 
 pub use call::Call;
 use call_tree::CallTree;
+pub use cards::Card;
 pub use scopes::Scope;
 
 use super::{Input, Kind};
@@ -36,6 +38,8 @@ pub struct Usage {
     pub time_ns: f64,
     /// The GPU's idle time that this work ended. It is no part of `time_ns`.
     pub idle_ns: f64,
+    /// The part of `idle_ns` that is paid once, before a kernel's first launch.
+    pub start_up_ns: f64,
     /// The part of `time_ns` in which work that had started earlier was still running.
     pub overlap_ns: f64,
 }
@@ -45,6 +49,7 @@ impl Usage {
         self.calls = self.calls.saturating_add(other.calls);
         self.time_ns += other.time_ns;
         self.idle_ns += other.idle_ns;
+        self.start_up_ns += other.start_up_ns;
         self.overlap_ns += other.overlap_ns;
     }
 }
@@ -72,6 +77,10 @@ pub struct Profile {
     pub idle_ns: Option<f64>,
     /// The time that the total counts twice, because work overlaps. `None` if a file does not tell.
     pub overlap_ns: Option<f64>,
+    /// Whether every file tells start-up from other idle time. Only traces do.
+    pub tells_start_up: bool,
+    /// The GPUs that the files describe. Our traces describe none.
+    pub cards: Vec<Card>,
     pub dropped_records: u64,
     tree: CallTree,
 }
@@ -80,6 +89,8 @@ pub struct Profile {
 struct About {
     tells_idle: bool,
     tells_overlap: bool,
+    tells_start_up: bool,
+    cards: Vec<Card>,
     /// `None` for a GPU's profile in which no device work ran.
     clock: Option<Clock>,
     dropped_records: u64,
@@ -96,7 +107,9 @@ impl Profile {
             }
         };
         self.dropped_records = self.dropped_records.saturating_add(about.dropped_records);
+        self.cards.extend_from_slice(&about.cards);
         self.tree.files.push(about);
+        self.tells_start_up = self.tree.files.iter().all(|file| file.tells_start_up);
 
         self.clock = self.tree.clock();
         self.usage = self.tree.entries(|_| false);

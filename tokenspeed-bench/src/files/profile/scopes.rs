@@ -19,6 +19,9 @@ pub struct Scope {
     /// The GPU's idle time before work that this scope itself launched. It is no part of `own_ns`.
     pub idle_ns: f64,
     pub total_idle_ns: f64,
+    /// The parts of those two that are start-up.
+    pub start_up_ns: f64,
+    pub total_start_up_ns: f64,
     /// In a host's profile, the scope's own time outside all kernels. It is no part of `own_ns`.
     pub outside_ns: f64,
     pub total_outside_ns: f64,
@@ -56,6 +59,7 @@ impl Scope {
                 scope.calls = scope.calls.saturating_add(usage.calls);
             }
             scope.idle_ns += usage.idle_ns;
+            scope.start_up_ns += usage.start_up_ns;
             match owner {
                 Some(_) => scope.own_ns += usage.time_ns,
                 None => scope.outside_ns += usage.time_ns,
@@ -89,10 +93,12 @@ impl Scope {
     fn add_up(&mut self) {
         self.total_ns = self.own_ns;
         self.total_idle_ns = self.idle_ns;
+        self.total_start_up_ns = self.start_up_ns;
         self.total_outside_ns = self.outside_ns;
         for child in &self.children {
             self.total_ns += child.total_ns;
             self.total_idle_ns += child.total_idle_ns;
+            self.total_start_up_ns += child.total_start_up_ns;
             self.total_outside_ns += child.total_outside_ns;
         }
         self.children.reverse();

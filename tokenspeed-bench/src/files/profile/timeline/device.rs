@@ -6,6 +6,7 @@ use super::{
     host::{Host, is_directly_in},
     labels::Labels,
     replays::Replays,
+    start_up::StartUp,
 };
 use crate::files::profile::{
     Usage,
@@ -29,6 +30,7 @@ pub fn add_work(mut events: Events, host: &Host, labels: &mut Labels<'_>, tree: 
         let mut busy_until = on_device[0].span.start;
         // The end and node of each range that the next may lie in.
         let mut open_ranges = Vec::<(i64, NodeId)>::new();
+        let mut start_up = StartUp::default();
         for work in on_device {
             let launch = launch_of(work, &events, host);
             let node = place(work, launch, host, labels, tree, &mut replays);
@@ -42,6 +44,7 @@ pub fn add_work(mut events: Events, host: &Host, labels: &mut Labels<'_>, tree: 
                 } else {
                     0.0
                 },
+                start_up_ns: 0.0,
                 overlap_ns: busy_until.min(end).saturating_sub(start).max(0) as f64,
             };
             busy_until = busy_until.max(end);
@@ -59,8 +62,10 @@ pub fn add_work(mut events: Events, host: &Host, labels: &mut Labels<'_>, tree: 
                 }
                 open_ranges.push((end, node));
             }
+            start_up.add(&labels.site(work.span.site).name, node, usage.idle_ns);
             tree.node_mut(node).usage.add(usage);
         }
+        start_up.charge(tree);
     }
     replays.correct_calls(host, labels, tree);
 }
