@@ -34,7 +34,9 @@ mod error;
 mod files;
 mod flag_values;
 mod gpu;
+mod groups;
 mod names;
+mod noise;
 pub mod plugins;
 mod results;
 mod roofline;
@@ -43,6 +45,7 @@ mod stdio;
 mod table;
 mod terminal;
 mod timer;
+mod words;
 
 pub use app::{
     App, Case, Components, InProcess, Plugin, PluginGroup, Stage, Status, Task, World, ecs,

@@ -60,6 +60,15 @@ impl Environment {
             driver,
         }
     }
+
+    pub(crate) fn is_cpu(&self) -> bool {
+        self.platform.starts_with("cpu")
+    }
+
+    /// The device, or the platform where that is all that is known.
+    pub(crate) fn name(&self) -> &str {
+        self.device.as_deref().unwrap_or(&self.platform)
+    }
 }
 
 /// A case's times in microseconds.
@@ -206,6 +215,16 @@ impl CaseResult {
         label
     }
 
+    /// Why a kernel that ran is not ranked, as the words after its name.
+    pub(crate) fn fault(&self) -> Option<&'static str> {
+        match self.outcome {
+            Outcome::Wrong => Some("gives a wrong result"),
+            Outcome::Error => Some("fails"),
+            _ if self.is_above_limit() => Some("is faster than the hardware allows"),
+            _ => None,
+        }
+    }
+
     pub(crate) fn tolerance(&self) -> Option<Tolerance> {
         self.verdict.as_ref().map(|verdict| verdict.tolerance)
     }
@@ -256,6 +275,12 @@ impl CaseResult {
     pub fn share_of_limit(&self) -> Option<(f64, Bound)> {
         let (limit_us, bound) = self.roofline?.known_limit(self.cost?)?;
         Some((limit_us / self.median_us()?, bound))
+    }
+
+    /// The problem's microseconds at the ceiling that bounds it, if that is known.
+    pub(crate) fn floor_us(&self) -> Option<f64> {
+        let (limit_us, _) = self.roofline?.known_limit(self.cost?)?;
+        Some(limit_us).filter(|time| time.is_finite() && *time >= 0.0)
     }
 
     /// Whether it ran on a cold cache faster than the hardware allows.

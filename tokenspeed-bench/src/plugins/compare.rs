@@ -10,24 +10,16 @@ use tokenspeed_kernel::Shape;
 
 use super::tables::FormatFlag;
 use crate::{
-    App, CaseResult, Error, Outcome, Result, Timer,
+    App, CaseResult, Error, Outcome, Result,
     files::{self, Input},
     flag_values::percent,
-    stats,
+    noise,
     table::{Format, Table, figure},
     terminal,
 };
 
-/// How far the medians of two runs of one build can differ although each run is steady in itself:
-/// clocks, memory placement and neighbours change between runs.
-const DRIFT_ON_DEVICE_CLOCK: f64 = 0.015;
-const DRIFT_ON_HOST_CLOCK: f64 = 0.25;
-/// The device's clock ticks every 32 ns, and an event pair's overhead wanders by more.
-const STEP_US: [(Timer, f64); 3] = [
-    (Timer::Cupti, 0.1),
-    (Timer::Events, 0.3),
-    (Timer::Graph, 0.3),
-];
+/// The default of `--threshold`, as a share of 1.
+pub(super) const DEFAULT_THRESHOLD: f64 = 0.03;
 
 #[derive(clap::Args)]
 struct Flags {
@@ -51,6 +43,15 @@ pub fn compare(app: &mut App) {
     );
 }
 
+/// The verdict on each case of two runs.
+pub(super) struct Changes<'a> {
+    cases: Vec<Comparison<'a>>,
+    /// How many cases both runs have.
+    pub common: usize,
+    /// What differs in the conditions of those.
+    pub warnings: BTreeSet<String>,
+}
+
 #[derive(Serialize)]
 struct Comparison<'a> {
     op: String,
@@ -66,40 +67,7 @@ struct Comparison<'a> {
 }
 
 const FAILING: [&str; 3] = ["slower", "now wrong", "now fails"];
-
-fn drift(result: &CaseResult, median_us: f64) -> f64 {
-    let is_gpu = !result.environment.platform.starts_with("cpu");
-    // An export does not name its timer.
-    let timer = result
-        .timing
-        .as_ref()
-        .map_or(if is_gpu { Timer::Events } else { Timer::Wall }, |timing| {
-            timing.timer
-        });
-    STEP_US
-        .iter()
-        .find(|(known, _)| *known == timer)
-        .map_or(DRIFT_ON_HOST_CLOCK, |(_, step)| {
-            DRIFT_ON_DEVICE_CLOCK.max(step / median_us)
-        })
-}
-
-/// The ratio of the medians, and the factor by which it may be off either way.
-fn ratio(old: &CaseResult, new: &CaseResult) -> Option<(f64, f64)> {
-    let (before, after) = (old.ranked_latency()?, new.ranked_latency()?);
-    let (ratio, drift) = (
-        after.p50 / before.p50,
-        drift(old, before.p50).max(drift(new, after.p50)),
-    );
-    // A host's noise only adds time. If the fastest calls moved as well, it does not explain the change.
-    let fastest_moved = (after.min / before.min).ln() * ratio.ln().signum() > drift.ln_1p();
-    let noise = if drift == DRIFT_ON_HOST_CLOCK && fastest_moved {
-        [0.0; 2]
-    } else {
-        [old.noise()?, new.noise()?]
-    };
-    Some((ratio, stats::doubt(&[drift, noise[0], noise[1]])))
-}
+const QUIET: [&str; 5] = ["same", "unclear", "not timed", "only in old", "only in new"];
 
 /// A change counts if it is above the threshold and its interval leaves out "no change".
 fn judge((ratio, doubt): (f64, f64), threshold: f64) -> &'static str {
@@ -118,7 +86,7 @@ fn comparison<'a>(
     new: Option<&CaseResult>,
     threshold: f64,
 ) -> Comparison<'a> {
-    let change = old.zip(new).and_then(|(old, new)| ratio(old, new));
+    let change = old.zip(new).and_then(|(old, new)| noise::ratio(old, new));
     let verdict = match (old.map(|old| old.outcome), new.map(|new| new.outcome)) {
         (Some(Outcome::Wrong), Some(Outcome::Wrong)) => "still wrong",
         (Some(Outcome::Error), Some(Outcome::Error)) => "still fails",
@@ -197,81 +165,106 @@ fn differences(old: &CaseResult, new: &CaseResult) -> impl Iterator<Item = Strin
         })
 }
 
-fn run(flags: Flags) -> Result<()> {
-    let (old, new) = (
-        files::read_results(&Input::open(&flags.old)?)?,
-        files::read_results(&Input::open(&flags.new)?)?,
-    );
-    let (old, new) = (keyed(&old), keyed(&new));
-    let (mut unmatched, mut warnings, mut comparisons): (HashMap<_, _>, _, _) =
-        (old.iter().cloned().collect(), BTreeSet::new(), Vec::new());
-    for (key, result) in &new {
-        let before = unmatched.remove(key);
-        warnings.extend(
-            before
-                .into_iter()
-                .flat_map(|before| differences(before, result)),
-        );
-        comparisons.push(comparison(result, before, Some(result), flags.threshold));
+impl<'a> Changes<'a> {
+    pub fn between(old: &'a [CaseResult], new: &'a [CaseResult], threshold: f64) -> Self {
+        let old = keyed(old);
+        let mut unmatched: HashMap<_, _> = old.iter().cloned().collect();
+        let mut warnings = BTreeSet::new();
+        let mut cases = Vec::new();
+        for (key, result) in keyed(new) {
+            let before = unmatched.remove(&key);
+            if let Some(before) = before {
+                warnings.extend(differences(before, result));
+            }
+            cases.push(comparison(result, before, Some(result), threshold));
+        }
+        for (key, result) in &old {
+            if unmatched.contains_key(key) {
+                cases.push(comparison(result, Some(result), None, threshold));
+            }
+        }
+        Self {
+            cases,
+            common: old.len() - unmatched.len(),
+            warnings,
+        }
     }
-    let gone = old.iter().filter(|(key, _)| unmatched.contains_key(key));
-    comparisons
-        .extend(gone.map(|(_, result)| comparison(result, Some(result), None, flags.threshold)));
-    warnings
-        .iter()
-        .for_each(|warning| terminal::remark("warning", warning));
-    print(&comparisons, &warnings, &flags)?;
 
-    match comparisons
-        .iter()
-        .filter(|comparison| FAILING.contains(&comparison.verdict))
-        .count()
-    {
-        0 if unmatched.len() == old.len() => Err(Error::failure(
+    /// How many cases are slower, or newly wrong or failing.
+    pub fn failing(&self) -> usize {
+        let is_failing = |case: &&Comparison<'_>| FAILING.contains(&case.verdict);
+        self.cases.iter().filter(is_failing).count()
+    }
+
+    /// Puts the failing verdicts first, and the cases that did not change last.
+    pub fn sort_by_urgency(&mut self) {
+        self.cases.sort_by_key(|case| {
+            let quietness = QUIET.iter().position(|verdict| *verdict == case.verdict);
+            (!FAILING.contains(&case.verdict), quietness, case.verdict)
+        });
+    }
+
+    /// Such as `2 slower, 5 same`, for cases that are [sorted](Self::sort_by_urgency).
+    pub fn tally(&self) -> String {
+        let alike = self.cases.chunk_by(|a, b| a.verdict == b.verdict);
+        let counts = alike.map(|cases| format!("{} {}", cases.len(), cases[0].verdict));
+        Vec::from_iter(counts).join(", ")
+    }
+
+    pub fn table(&self) -> Table {
+        let mut table = Table::new(&[
+            "Op", "Dtype", "Shape", "Kernel", "Old (us)", "New (us)", "Change", "From", "To",
+            "Verdict",
+        ]);
+        let signed = |change: Option<f64>| change.map_or("-".into(), |pct| format!("{pct:+.1}%"));
+        for case in &self.cases {
+            table.push([
+                case.op.clone(),
+                case.dtype.into(),
+                case.shape.to_string(),
+                case.kernel.into(),
+                figure(case.old_us, 2),
+                figure(case.new_us, 2),
+                signed(case.change_pct),
+                signed(case.interval_pct.map(|[from, _]| from)),
+                signed(case.interval_pct.map(|[_, to]| to)),
+                case.verdict.into(),
+            ]);
+        }
+        table
+    }
+}
+
+fn run(flags: Flags) -> Result<()> {
+    let old = files::read_results(&Input::open(&flags.old)?)?;
+    let new = files::read_results(&Input::open(&flags.new)?)?;
+    let changes = Changes::between(&old, &new, flags.threshold);
+    for warning in &changes.warnings {
+        terminal::remark("warning", warning);
+    }
+    print(&changes, &flags)?;
+
+    match changes.failing() {
+        0 if changes.common == 0 => Err(Error::failure(
             "nothing matches: the two files have no case in common",
         )),
         0 => Ok(()),
         failing => Err(Error::failure(format!(
             "{failing} of {} cases are slower, or newly wrong or failing",
-            comparisons.len()
+            changes.cases.len()
         ))),
     }
 }
 
-fn print(comparisons: &[Comparison<'_>], warnings: &BTreeSet<String>, flags: &Flags) -> Result<()> {
-    let mut table = Table::new(&[
-        "Op", "Dtype", "Shape", "Kernel", "Old (us)", "New (us)", "Change", "From", "To", "Verdict",
-    ]);
-    for case in comparisons {
-        let changes = [
-            case.change_pct,
-            case.interval_pct.map(|ends| ends[0]),
-            case.interval_pct.map(|ends| ends[1]),
-        ];
-        let names = [
-            case.op.clone(),
-            case.dtype.into(),
-            case.shape.to_string(),
-            case.kernel.into(),
-            figure(case.old_us, 2),
-            figure(case.new_us, 2),
-        ];
-        table.push(
-            names
-                .into_iter()
-                .chain(
-                    changes
-                        .map(|change| change.map_or("-".into(), |change| format!("{change:+.1}%"))),
-                )
-                .chain([case.verdict.into()]),
-        );
-    }
+fn print(changes: &Changes<'_>, flags: &Flags) -> Result<()> {
     match flags.output.format {
-        Format::Json => files::print_json(
-            &serde_json::json!({"threshold_pct": 100.0 * flags.threshold, "warnings": warnings, "cases": comparisons}),
-        ),
-        Format::Csv => terminal::print_exactly(&table.csv()),
-        format => terminal::print_exactly(&table.for_people(format)),
+        Format::Json => files::print_json(&serde_json::json!({
+            "threshold_pct": 100.0 * flags.threshold,
+            "warnings": changes.warnings,
+            "cases": changes.cases,
+        })),
+        Format::Csv => terminal::print_exactly(&changes.table().csv()),
+        format => terminal::print_exactly(&changes.table().for_people(format)),
     }
 }
 

@@ -12,11 +12,9 @@ use crate::{
     App, CaseResult, Error, Outcome, Result, Stage, Task, World,
     ecs::{IntoSystems, Query, Res, ResMut, in_command},
     flag_values::positive,
-    stats, terminal,
+    noise::may_be_luck,
+    terminal,
 };
-
-/// A candidate that beats selection's own choice by less than this and their samples' noise may only have been lucky.
-const LEAST_GAIN: f64 = 0.02;
 
 #[derive(clap::Args)]
 #[group(id = "tuning")]
@@ -119,10 +117,6 @@ fn winner(task: &Task, device: &DeviceInfo) -> Option<(Tuned, f64)> {
         Tuned::new(device, task.op, &task.problem, case.kernel, case.config),
         gain,
     ))
-}
-
-fn may_be_luck(speedup: f64, [first_noise, second_noise]: [f64; 2]) -> bool {
-    speedup < stats::doubt(&[LEAST_GAIN, first_noise, second_noise])
 }
 
 fn write(

@@ -6,6 +6,7 @@ mod compare;
 mod doctor;
 mod full_disk;
 mod kernels;
+mod lost_time;
 mod megakernel;
 mod model;
 mod nvrtc;

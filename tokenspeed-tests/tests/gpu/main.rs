@@ -1,5 +1,6 @@
 //! Everything that needs a GPU. Run with `--ignored --test-threads 1`: the profiler is the process's one.
 
+mod lost_time;
 mod megakernel;
 mod one_scale;
 mod streams;

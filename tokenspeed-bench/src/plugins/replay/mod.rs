@@ -1,5 +1,7 @@
 //! `replay`: benchmarking the shapes that a workload really ran.
 
+pub(super) mod losses;
+mod lost_time;
 mod problems;
 mod python;
 mod traffic;
@@ -41,6 +43,12 @@ pub fn replay(app: &mut App) {
         )
         .add_systems(Stage::Plan, plan_replay.run_if(in_command(REPLAY)))
         .add_systems(Stage::Finish, verdict::print.run_if(in_command(REPLAY)));
+}
+
+/// Whether the command is `replay`, and its files are profiles.
+pub(super) fn is_of_profile(world: &World) -> bool {
+    let traffic = world.get::<Traffic>();
+    world.command() == REPLAY && traffic.is_ok_and(|traffic| traffic.profile.is_some())
 }
 
 /// A guess at one call's seconds, which only orders the shapes: a launch, then the roofline of a
@@ -102,23 +110,23 @@ pub(super) fn add_tasks(
     for (_, op, problem, usage) in problems {
         let fits = plan::check_memory(op, &problem, &device, &host);
         let mut task = Task::new(op, problem, &plan::rivals(op, &device)?, &device, sweep);
-        match fits {
-            Err(cause) => traffic.add_unrunnable(
-                op.name(),
-                format!("{} is {cause}", task.problem.shape),
-                usage.total(),
-            ),
+        let obstacle = match fits {
+            Err(cause) => Some(format!("{} is {cause}", task.problem.shape)),
             Ok(()) if task.active_cases().is_empty() => {
                 traffic.notes.add_missing_op(&op.name());
-                traffic.add_unrunnable(op.name(), verdict::no_kernel(&task), usage.total())
+                Some(verdict::no_kernel(&task))
             }
-            Ok(()) if top.is_some_and(|top| world.tasks.len() >= top) => {
-                traffic.beyond_top.add(usage.total())
-            }
-            Ok(()) => {
-                task.components.insert(&usage)?;
-                world.tasks.push(task);
-            }
+            Ok(()) => None,
+        };
+        let key = (op.name(), task.problem.dtype, task.problem.shape.clone());
+        if let Some(reason) = obstacle {
+            traffic.left_out.insert(key, reason.clone());
+            traffic.add_unrunnable(op.name(), reason, usage.total());
+        } else if top.is_some_and(|top| world.tasks.len() >= top) {
+            traffic.left_out.insert(key, "left out by --top".into());
+        } else {
+            task.components.insert(&usage)?;
+            world.tasks.push(task);
         }
     }
     traffic.notes.print();

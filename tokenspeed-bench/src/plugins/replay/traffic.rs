@@ -8,7 +8,10 @@ use std::{
 use serde::{Deserialize, Serialize};
 use tokenspeed_kernel::{OpTable, Problem};
 
-use super::problems::{Cells, Found, Notes, problem_of};
+use super::{
+    losses::ProblemKey,
+    problems::{Cells, Found, Notes, problem_of},
+};
 use crate::{
     Result,
     files::{
@@ -74,15 +77,15 @@ enum Tally {
     Unrunnable { op: String, reason: String },
 }
 
-/// With a profile, the times of `problems`, `unrunnable` and `beyond_top` add up to its total.
+/// With a profile, the times of `problems` and `unrunnable` add up to its total.
 #[derive(Default)]
 pub struct Traffic {
-    /// Planning moves each of these to a task, to `unrunnable` or to `beyond_top`.
+    /// Planning moves each of these to a task or to `unrunnable`, unless `--top` leaves it out.
     pub problems: Vec<(&'static OpTable, Problem, Usage)>,
     /// By op and reason. Device work outside any op has its own name for the op.
     pub unrunnable: BTreeMap<(String, String), Spent>,
-    /// What `--top` left out.
-    pub beyond_top: Spent,
+    /// Why planning gave these problems no task.
+    pub left_out: HashMap<ProblemKey, String>,
     pub calls: u64,
     /// All the files, if they are profiles.
     pub profile: Option<Profile>,
@@ -267,10 +270,10 @@ impl Traffic {
 }
 
 const NO_SUCH_OP: &str = "no kernel here takes this op";
-const OUTSIDE_OPS: &str = "the profile names no op for it";
-const NO_CALLS: &str = "the profile has its time, but not its calls";
+pub const OUTSIDE_OPS: &str = "the profile names no op for it";
+pub const NO_CALLS: &str = "the profile has its time, but not its calls";
 
-fn problem_of_call(
+pub fn problem_of_call(
     call: &Call,
     ops: &[&'static OpTable],
     notes: &mut Notes,

@@ -1,18 +1,24 @@
-//! What the best kernels would save on a workload's calls.
+//! What the best kernels would save on a workload's calls, and for a profile where its time is lost.
 
-use std::{collections::BTreeSet, fmt::Write};
+use std::{cmp::Reverse, collections::BTreeSet};
 
 use serde::Serialize;
+use serde_json::json;
 use tokenspeed_kernel::{DeviceInfo, Shape};
 
-use super::traffic::{Traffic, Usage};
+use super::{
+    losses::{Account, Evidence},
+    lost_time::{self, paragraph},
+    traffic::{Traffic, Usage},
+};
 use crate::{
     CaseResult, Result, Task,
     ecs::{Query, Res},
     files::{self, save::Save},
     plugins::{Results, tables::FormatFlag},
-    table::{Format, Table, escape_markdown, figure},
+    table::{Format, Table, figure},
     terminal,
+    words::{brief, share},
 };
 
 /// The calls of one recorded kernel on one problem.
@@ -43,6 +49,8 @@ struct NotRun {
     op: String,
     reason: String,
     calls: u64,
+    /// A capture has none.
+    time_ns: Option<f64>,
 }
 
 #[derive(Default, Serialize)]
@@ -62,76 +70,6 @@ pub fn no_kernel(task: &Task) -> String {
     )
 }
 
-fn summarize(traffic: &Traffic, device: &DeviceInfo, tasks: &Query<(&Task, &Usage)>) -> Summary {
-    let mut summary = Summary {
-        captured_calls: traffic.calls,
-        ..Summary::default()
-    };
-    let mut not_run = traffic.unrunnable.clone();
-    for (task, usage) in tasks {
-        let results = CaseResult::of_task(task, device);
-        let timed = |wanted: &dyn Fn(&CaseResult) -> bool| {
-            results
-                .iter()
-                .filter(|result| wanted(result))
-                .find_map(|result| Some((result.kernel.clone(), result.median_us()?)))
-        };
-        let (Some((best, best_us)), Some(baseline)) = (
-            timed(&|_| true),
-            timed(&|result| result.is_baseline).or(timed(&|_| true)),
-        ) else {
-            not_run
-                .entry((task.op.name(), no_kernel(task)))
-                .or_default()
-                .add(usage.total());
-            continue;
-        };
-        for (recorded, spent) in usage.kernels.clone() {
-            let calls = spent.calls;
-            let own = timed(&|result| result.kernel == recorded);
-            let (stand_in, recorded_us) = own
-                .map_or((Some(baseline.0.clone()), baseline.1), |(_, time)| {
-                    (None, time)
-                });
-            let (op, dtype, shape) = (
-                task.op.name(),
-                task.problem.dtype.name(),
-                task.problem.shape.clone(),
-            );
-            summary.replayed_calls += calls;
-            summary.recorded_us += calls as f64 * recorded_us;
-            summary.best_us += calls as f64 * best_us;
-            summary.shapes.push(Line {
-                op,
-                dtype,
-                shape,
-                is_bound: usage.is_bound,
-                calls,
-                recorded,
-                stand_in,
-                recorded_us,
-                best: best.clone(),
-                best_us,
-            });
-        }
-    }
-    summary
-        .shapes
-        .sort_by(|a, b| b.saving_us().total_cmp(&a.saving_us()));
-    summary.not_run = not_run
-        .into_iter()
-        .map(|((op, reason), spent)| NotRun {
-            op,
-            reason,
-            calls: spent.calls,
-        })
-        .collect();
-    summary
-        .not_run
-        .sort_by_key(|entry| std::cmp::Reverse(entry.calls));
-    summary
-}
-
 pub fn print(
     traffic: Res<Traffic>,
     device: Res<DeviceInfo>,
@@ -140,49 +78,171 @@ pub fn print(
     tasks: Query<(&Task, &Usage)>,
 ) -> Result<()> {
     let summary = summarize(&traffic, &device, &tasks);
-    match flag.map_or(Format::Text, |flag| flag.format) {
-        Format::Json => {
-            let mut document = serde_json::json!(Save::of(&results.0));
-            document["replay"] = serde_json::json!(summary);
+    let evidence = Evidence {
+        runs: &[&results.0],
+        left_out: &traffic.left_out,
+    };
+    let account = match &traffic.profile {
+        Some(profile) => Some(Account::of(&[profile], &evidence)?),
+        None => None,
+    };
+
+    let format = flag.map_or(Format::Text, |flag| flag.format);
+    match (format, account) {
+        (Format::Json, account) => {
+            let mut document = json!(Save::of(&results.0));
+            document["replay"] = json!(summary);
+            if let Some(account) = account {
+                document["losses"] = account.json();
+            }
             files::print_json(&document)
         }
-        Format::Csv => {
-            terminal::remark("replay", summary.text(Format::Text).trim());
+        (Format::Csv, None) => {
+            terminal::remark("replay", summary.of_capture(Format::Text).trim());
             Ok(())
         }
-        format => terminal::print_exactly(&summary.text(format)),
+        (Format::Csv, Some(account)) => {
+            terminal::remark(
+                "replay",
+                lost_time::conclusion(&account, Format::Text).trim(),
+            );
+            terminal::print_exactly(&account.flat_table().csv())
+        }
+        (_, None) => terminal::print_exactly(&summary.of_capture(format)),
+        (_, Some(account)) => terminal::print_exactly(&summary.of_profile(&account, format)),
     }
 }
 
+fn summarize(traffic: &Traffic, device: &DeviceInfo, tasks: &Query<(&Task, &Usage)>) -> Summary {
+    let mut summary = Summary {
+        captured_calls: traffic.calls,
+        ..Summary::default()
+    };
+    let mut not_run = traffic.unrunnable.clone();
+    for (task, usage) in tasks {
+        match lines(task, usage, &CaseResult::of_task(task, device)) {
+            Some(lines) => summary.shapes.extend(lines),
+            None => {
+                let key = (task.op.name(), no_kernel(task));
+                not_run.entry(key).or_default().add(usage.total());
+            }
+        }
+    }
+    for line in &summary.shapes {
+        summary.replayed_calls += line.calls;
+        summary.recorded_us += line.calls as f64 * line.recorded_us;
+        summary.best_us += line.calls as f64 * line.best_us;
+    }
+    for ((op, reason), spent) in not_run {
+        summary.not_run.push(NotRun {
+            op,
+            reason,
+            calls: spent.calls,
+            time_ns: spent.time_ns,
+        });
+    }
+    summary
+        .shapes
+        .sort_by(|a, b| b.saving_us().total_cmp(&a.saving_us()));
+    summary.not_run.sort_by_key(|entry| Reverse(entry.calls));
+    summary
+}
+
+/// One for each recorded kernel. `None` if no kernel is ranked.
+fn lines(task: &Task, usage: &Usage, fastest_first: &[CaseResult]) -> Option<Vec<Line>> {
+    let ranked = Vec::from_iter(
+        fastest_first
+            .iter()
+            .filter_map(|it| Some((it, it.median_us()?))),
+    );
+    let best = ranked.first()?;
+    let baseline = ranked.iter().find(|(it, _)| it.is_baseline).unwrap_or(best);
+    let lines = usage.kernels.iter().map(|(recorded, spent)| {
+        let own = ranked.iter().find(|(it, _)| it.kernel == *recorded);
+        Line {
+            op: task.op.name(),
+            dtype: task.problem.dtype.name(),
+            shape: task.problem.shape.clone(),
+            is_bound: usage.is_bound,
+            calls: spent.calls,
+            recorded: recorded.clone(),
+            stand_in: own.is_none().then(|| baseline.0.kernel.clone()),
+            recorded_us: own.unwrap_or(baseline).1,
+            best: best.0.kernel.clone(),
+            best_us: best.1,
+        }
+    });
+    Some(lines.collect())
+}
+
 impl Summary {
-    fn share(&self, calls: u64) -> String {
-        format!("{:.1}%", 100.0 * calls as f64 / self.captured_calls as f64)
+    fn of_capture(&self, format: Format) -> String {
+        self.not_replayed(format) + &self.savings(format)
     }
 
-    fn text(&self, format: Format) -> String {
-        let mut text = String::new();
-        let paragraph = |words: String| {
-            format!(
-                "\n{}\n",
-                if format == Format::Markdown {
-                    escape_markdown(&words) + "\n"
-                } else {
-                    terminal::plain(&words)
-                }
-            )
+    /// Where the profile is from other hardware, the kernels can still be weighed by its calls.
+    fn of_profile(&self, account: &Account, format: Format) -> String {
+        let calls = match account.has_results() {
+            true => paragraph(&self.coverage(), format),
+            false => self.savings(format),
         };
-        if !self.not_run.is_empty() {
-            let mut table = Table::new(&["Op", "Calls", "Share of calls", "Reason"]);
-            self.not_run.iter().for_each(|entry| {
-                table.push([
-                    entry.op.clone(),
-                    entry.calls.to_string(),
-                    self.share(entry.calls),
-                    entry.reason.clone(),
-                ])
-            });
-            text += &(paragraph("Not replayed:".into()) + &table.for_people(format));
+        lost_time::tables(account, format) + &calls + &lost_time::conclusion(account, format)
+    }
+
+    fn share_of_calls(&self, calls: u64) -> String {
+        share(calls as f64, self.captured_calls as f64)
+    }
+
+    fn coverage(&self) -> String {
+        format!(
+            "Replayed {} of {} calls ({}).",
+            self.replayed_calls,
+            self.captured_calls,
+            self.share_of_calls(self.replayed_calls)
+        )
+    }
+
+    fn not_replayed(&self, format: Format) -> String {
+        if self.not_run.is_empty() {
+            return String::new();
         }
+        let mut table = Table::new(&["Op", "Calls", "Share of calls", "Reason"]);
+        for entry in &self.not_run {
+            table.push([
+                entry.op.clone(),
+                entry.calls.to_string(),
+                self.share_of_calls(entry.calls),
+                entry.reason.clone(),
+            ]);
+        }
+        paragraph("Not replayed:", format) + &table.for_people(format)
+    }
+
+    fn savings(&self, format: Format) -> String {
+        let mut text = String::new();
+        let table = self.faster_kernels();
+        if !table.is_empty() {
+            text += &paragraph("Shapes on which another kernel is faster:", format);
+            text += &table.for_people(format);
+        }
+        for caveat in self.caveats() {
+            text += &paragraph(&caveat, format);
+        }
+
+        let mut total = self.coverage();
+        if self.replayed_calls > 0 {
+            let saving_us = self.recorded_us - self.best_us;
+            total += &format!(
+                " Recorded kernels: {:.1} us. Best available: {:.1} us. Saving: {saving_us:.1} us ({}).",
+                self.recorded_us,
+                self.best_us,
+                share(saving_us, self.recorded_us)
+            );
+        }
+        text + &paragraph(&total, format)
+    }
+
+    fn faster_kernels(&self) -> Table {
         let mut table = Table::new(&[
             "Op",
             "Dtype",
@@ -195,75 +255,45 @@ impl Summary {
             "Saves (us)",
         ]);
         for line in self.shapes.iter().filter(|line| line.saving_us() > 0.0) {
-            let shape = format!(
-                "{}{}",
-                line.shape,
-                if line.is_bound { " (bound)" } else { "" }
-            );
-            let recorded = line
-                .stand_in
-                .as_ref()
-                .map_or(line.recorded.clone(), |stand_in| {
-                    format!("{stand_in} for {}", line.recorded)
-                });
-            let [recorded_us, best_us, saving] = [line.recorded_us, line.best_us, line.saving_us()]
-                .map(|time| figure(Some(time), 2));
+            let bound = if line.is_bound { " (bound)" } else { "" };
+            let recorded = match &line.stand_in {
+                Some(stand_in) => format!("{stand_in} for {}", line.recorded),
+                None => line.recorded.clone(),
+            };
             table.push([
                 line.op.clone(),
                 line.dtype.into(),
-                shape,
+                format!("{}{bound}", line.shape),
                 line.calls.to_string(),
                 recorded,
-                recorded_us,
+                figure(Some(line.recorded_us), 2),
                 line.best.clone(),
-                best_us,
-                saving,
+                figure(Some(line.best_us), 2),
+                figure(Some(line.saving_us()), 2),
             ]);
         }
-        if !table.is_empty() {
-            text += &(paragraph("Shapes on which another kernel is faster:".into())
-                + &table.for_people(format));
-        }
-        let stand_ins: BTreeSet<_> = self
-            .shapes
-            .iter()
-            .filter_map(|line| Some((line.stand_in.as_ref()?, &line.recorded)))
-            .collect();
-        for (stand_in, recorded) in stand_ins {
-            text += &paragraph(format!(
+        table.with_names(&[4])
+    }
+
+    fn caveats(&self) -> Vec<String> {
+        let mut caveats = Vec::new();
+        let lines = self.shapes.iter();
+        let stand_ins = lines.filter_map(|line| Some((line.stand_in.as_ref()?, &line.recorded)));
+        for (stand_in, recorded) in BTreeSet::from_iter(stand_ins) {
+            let recorded = brief(recorded);
+            caveats.push(format!(
                 "The baseline {stand_in} stands in for {recorded:?} where that kernel is not ours, or could not be ranked."
             ));
         }
-        let bounded: Vec<_> = self
-            .shapes
-            .iter()
-            .filter(|line| line.is_bound)
-            .map(|line| format!("{} {}", line.op, line.shape))
-            .collect();
+        let bounded = Vec::from_iter(self.shapes.iter().filter(|line| line.is_bound));
         if let Some(first) = bounded.first() {
-            text += &paragraph(format!(
-                "The capture gives only a maximum length for {} shape(s), such as {first}: their times are an upper bound.",
-                bounded.len()
+            caveats.push(format!(
+                "The capture gives only a maximum length for {} shape(s), such as {} {}: their times are an upper bound.",
+                bounded.len(),
+                first.op,
+                first.shape
             ));
         }
-        let mut total = format!(
-            "Replayed {} of {} calls ({}).",
-            self.replayed_calls,
-            self.captured_calls,
-            self.share(self.replayed_calls)
-        );
-        if self.replayed_calls > 0 {
-            let saving = self.recorded_us - self.best_us;
-            let (recorded, best, share) = (
-                self.recorded_us,
-                self.best_us,
-                100.0 * saving / self.recorded_us,
-            );
-            let _ = write!(
-                total,
-                " Recorded kernels: {recorded:.1} us. Best available: {best:.1} us. Saving: {saving:.1} us ({share:.1}%)."
-            );
-        }
-        text + &paragraph(total)
+        caveats
     }
 }

@@ -1,125 +1,98 @@
 //! A cycle trace, as a lane per worker.
 
-use std::{collections::BTreeSet, fmt::Write};
+use std::collections::BTreeSet;
 
-use super::chart::{Canvas, WIDTH, color};
+use super::{
+    chart::{Canvas, WIDTH, color},
+    html::Html,
+};
 use crate::{
     files::cycles::{Cycles, Launch},
     plugins::summary::task_table,
-    table::escape_html,
+    words::counted,
 };
 
-const LEFT: f64 = 90.0;
 const WAIT_COLOR: &str = "#8884";
 /// Enough to see a pattern, and few enough for a browser.
 const MAX_LAUNCHES: usize = 4;
 const MAX_SPANS: usize = 50_000;
+/// In pixels.
+const MAX_HEIGHT: f64 = 520.0;
+const MAX_LANE_HEIGHT: f64 = 26.0;
+const LABEL_HEIGHT: f64 = 16.0;
+const TIME_STEPS: u8 = 4;
 
-pub fn section(cycles: &Cycles) -> String {
-    let mut html: String = cycles
-        .header
-        .warnings
-        .iter()
-        .map(|warning| format!("<p class=\"failure\">{}</p>\n", escape_html(warning)))
-        .collect();
-    let entries = cycles
-        .task_types
-        .iter()
-        .enumerate()
-        .map(|(index, name)| (color(index), name.as_str()));
-    let entry = |(color, name)| {
-        format!(
-            "<span><i style=\"background:{color}\"></i>{}</span> ",
-            escape_html(name)
-        )
-    };
-    let legend: String = entries
-        .chain([(WAIT_COLOR, "waiting")])
-        .map(entry)
-        .collect();
+pub fn conclusion(name: &str, cycles: &Cycles) -> Html {
+    let lines = cycles.by_kernel().into_iter().map(|(kernel, usage)| {
+        let invocations = counted(usage.launches as u64, "invocation");
+        Html::paragraph(&format!(
+            "{name} shows the inside of {kernel}, over {invocations}."
+        ))
+    });
+    lines.collect()
+}
+
+pub fn section(cycles: &Cycles) -> Html {
+    let warnings = cycles.header.warnings.iter();
+    let mut html = Html::from_iter(warnings.map(|warning| Html::failure(warning)));
     for (kernel, usage) in cycles.by_kernel() {
-        let (name, table, shown) = (
-            escape_html(kernel),
-            task_table(&usage).html(),
-            usage.launches.min(MAX_LAUNCHES),
-        );
-        let _ = writeln!(html, "<h3>{name}</h3>\n<div class=\"wide\">{table}</div>");
-        if shown < usage.launches {
-            let _ = writeln!(
-                html,
-                "<p>The first {shown} of {} launches.</p>",
+        html += Html::text(kernel).inside("h3");
+        html += Html::table(&task_table(&usage));
+        if usage.launches > MAX_LAUNCHES {
+            html += Html::note(&format!(
+                "The first {MAX_LAUNCHES} of {} launches.",
                 usage.launches
-            );
+            ));
         }
-        let _ = writeln!(html, "<div class=\"legend\">{legend}</div>");
-        html.extend(
-            cycles
-                .launches
-                .iter()
-                .filter(|launch| launch.kernel == kernel)
-                .take(shown)
-                .map(|launch| figure(cycles, launch)),
-        );
+        let types = cycles.task_types.iter().enumerate();
+        let entries = types.map(|(index, name)| (color(index), name.as_str()));
+        html += Html::legend(entries.chain([(WAIT_COLOR, "waiting")]));
+        let launches = cycles.launches.iter().filter(|it| it.kernel == kernel);
+        for launch in launches.take(MAX_LAUNCHES) {
+            html += figure(cycles, launch);
+        }
     }
     html
 }
 
-fn figure(cycles: &Cycles, launch: &Launch) -> String {
+fn figure(cycles: &Cycles, launch: &Launch) -> Html {
     let spans = &launch.spans[..launch.spans.len().min(MAX_SPANS)];
     let workers = Vec::from_iter(BTreeSet::from_iter(spans.iter().map(|span| span.worker)));
-    let (start, row) = (launch.extent().0, (520.0 / workers.len() as f64).min(26.0));
-    let (length, bottom) = (
-        spans
-            .iter()
-            .fold(1e-3, |length, span| f64::max(length, span.end - start)),
-        row * workers.len() as f64,
-    );
-    let (x, mut canvas) = (
-        |time: f64| LEFT + (WIDTH - LEFT - 30.0) * time / length,
-        Canvas::new(bottom + 26.0),
-    );
-    for time in (0..=5).map(|fifth| length * f64::from(fifth) / 5.0) {
-        canvas.line("grid", &[(x(time), 0.0), (x(time), bottom)]);
-        canvas.text(x(time), bottom + 12.0, "middle", &format!("{time:.1} µs"));
+    let start = launch.extent().0;
+    let ends = spans.iter().map(|span| span.end - start);
+    let length = ends.fold(1e-3, f64::max);
+    let lane_height = (MAX_HEIGHT / workers.len() as f64).min(MAX_LANE_HEIGHT);
+    let bottom = lane_height * workers.len() as f64;
+    let x = |time: f64| WIDTH * time / length;
+    let y = |lane: usize| lane_height * (lane as f64 + 0.5);
+
+    let mut canvas = Canvas::new(bottom + 26.0);
+    for step in 0..=TIME_STEPS {
+        let time = length * f64::from(step) / f64::from(TIME_STEPS);
+        canvas.x_tick(x(time), bottom, &format!("{time:.1}"));
     }
-    let y = |index: usize| row * (index as f64 + 0.5);
-    for (index, worker) in workers
-        .iter()
-        .enumerate()
-        .step_by((16.0 / row).ceil() as usize)
-    {
-        canvas.text(
-            LEFT - 6.0,
-            y(index).max(6.0),
-            "end",
-            &format!("worker {worker}"),
-        );
+    let lanes_per_label = (LABEL_HEIGHT / lane_height).ceil() as usize;
+    for (lane, worker) in workers.iter().enumerate().step_by(lanes_per_label) {
+        canvas.left_label(y(lane), &worker.to_string());
     }
     for span in spans {
-        let (name, lane) = (
-            &cycles.task_types[span.task_type],
-            workers.binary_search(&span.worker).unwrap_or(0),
-        );
-        let (fill, prefix) = if span.is_wait {
-            (WAIT_COLOR, "wait for ")
-        } else {
-            (color(span.task_type), "")
+        let lane = workers.binary_search(&span.worker).unwrap_or(0);
+        let (fill, prefix) = match span.is_wait {
+            true => (WAIT_COLOR, "wait for "),
+            false => (color(span.task_type), ""),
         };
         let tip = format!(
-            "{prefix}{name} of {}: {:.2} µs",
+            "worker {}, {prefix}{} of {}: {:.2} µs",
+            span.worker,
+            cycles.task_types[span.task_type],
             span.owner,
             span.end - span.start
         );
-        canvas.bar(
-            [x(span.start - start), x(span.end - start)],
-            y(lane),
-            0.85 * row,
-            fill,
-            &tip,
-        );
+        let ends = [x(span.start - start), x(span.end - start)];
+        canvas.bar(ends, y(lane), 0.85 * lane_height, fill, &tip);
     }
     canvas.into_figure(&format!(
-        "Invocation {}: {} of its {} records.",
+        "Invocation {}: {} of its {} records, with a lane per worker, in µs.",
         launch.id,
         spans.len(),
         launch.spans.len()

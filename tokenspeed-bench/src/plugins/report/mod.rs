@@ -1,23 +1,32 @@
 //! `report`: one page that needs no network and runs no script.
 
+mod bars;
+mod changes;
 mod chart;
 mod figures;
+mod flame;
+mod html;
 mod lanes;
+mod losses;
+mod ops;
+mod profiles;
+mod runs;
+mod scaling;
 
-use std::{collections::HashMap, hash::Hash, path::PathBuf};
+use std::path::{Path, PathBuf};
 
-use figures::Group;
+use html::{Html, Section};
+use losses::Losses;
+use runs::Run;
 
-use super::tables::{conditions, shape_table};
 use crate::{
-    App, CaseResult, Result,
+    App, Result,
     files::{self, Input, Kind, cycles::Cycles, profile::Profile},
-    table::escape_html,
 };
 
 #[derive(clap::Args)]
 struct Flags {
-    /// Saves, exports, profiles and cycle traces
+    /// Saves, exports, profiles and cycle traces, in any order
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// The page to write
@@ -29,150 +38,118 @@ struct Flags {
 pub fn report(app: &mut App) {
     app.add_command(
         "report",
-        "Draw saves and profiles on one offline HTML page",
+        "Say where a profile's time is lost, and draw it and saves on one offline HTML page",
         run,
     );
 }
 
-fn run(
-    Flags {
-        files: paths,
-        output,
-    }: Flags,
-) -> Result<()> {
-    files::check_output(&output, &paths)?;
-    let (mut runs, mut profiles) = (Vec::new(), String::new());
-    for path in &paths {
-        let (input, name) = (
-            Input::open(path)?,
-            path.file_name().unwrap_or_default().to_string_lossy(),
-        );
+/// The files by kind, each with its name. Their order is not that of the command line.
+#[derive(Default)]
+struct Inputs {
+    runs: Vec<Run>,
+    profiles: Vec<(String, Profile)>,
+    cycle_traces: Vec<(String, Cycles)>,
+}
+
+fn run(mut flags: Flags) -> Result<()> {
+    files::check_output(&flags.output, &flags.files)?;
+    flags.files.sort();
+    let page = page(&read(&flags.files)?)?;
+    tokenspeed_kernel::output::write_whole(&flags.output, |out| out.write_all(page.as_bytes()))?;
+    Ok(())
+}
+
+fn read(paths: &[PathBuf]) -> Result<Inputs> {
+    let mut inputs = Inputs::default();
+    for path in paths {
+        let input = Input::open(path)?;
+        let name = name_among(path, paths);
         if Kind::of(&input)?.holds_results() {
-            runs.push((name, files::read_results(&input)?));
+            let results = files::read_results(&input)?;
+            inputs.runs.push(Run { name, results });
         } else if let Some(cycles) = Cycles::read(&input)? {
-            profiles += &format!(
-                "<h2>Cycle trace {}</h2>\n{}",
-                escape_html(&name),
-                lanes::section(&cycles)
-            );
+            inputs.cycle_traces.push((name, cycles));
         } else {
             let mut profile = Profile::default();
             profile.read(&input)?;
-            profiles += &format!(
-                "<h2>Profile {}</h2>\n{}",
-                escape_html(&name),
-                figures::time_by_kernel(&profile)
-            );
+            inputs.profiles.push((name, profile));
         }
     }
-    let results = with_repeats_named(runs);
-    let groups = grouped(&results, |result| {
-        (result.op(), &result.dtype, &result.environment.device)
-    });
-    let sections: String = groups.iter().map(|results| section(results)).collect();
-    let page = format!(
-        "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n<meta name=\"viewport\" content=\"width=device-width\">\n\
-         <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
-         <title>Kernel report</title>\n<style>\n{}</style>\n<h1>Kernel report</h1>\n{profiles}{sections}</html>\n",
-        include_str!("style.css")
-    );
-    Ok(tokenspeed_kernel::output::write_whole(&output, |out| {
-        out.write_all(page.as_bytes())
-    })?)
+    runs::sort_oldest_first(&mut inputs.runs);
+    Ok(inputs)
 }
 
-/// If two files hold the same case, as before and after a change, each kernel is named with its file.
-fn with_repeats_named(runs: Vec<(std::borrow::Cow<'_, str>, Vec<CaseResult>)>) -> Vec<CaseResult> {
-    let all: Vec<_> = runs
-        .iter()
-        .flat_map(|(_, results)| results)
-        .cloned()
-        .collect();
-    let cases = grouped(&all, |result| {
-        (
-            result.op(),
-            &result.dtype,
-            &result.shape,
-            &result.kernel,
-            &result.environment.device,
-        )
-    })
-    .len();
-    if cases == all.len() || runs.len() == 1 {
-        return all;
+/// The file's name, or its path where another file has that name too.
+fn name_among(path: &Path, paths: &[PathBuf]) -> String {
+    let is_namesake = |other: &PathBuf| other != path && other.file_name() == path.file_name();
+    match path.file_name() {
+        Some(name) if !paths.iter().any(is_namesake) => name.display().to_string(),
+        _ => path.display().to_string(),
     }
-    let named = runs
-        .into_iter()
-        .enumerate()
-        .flat_map(|(index, (name, results))| {
-            results.into_iter().map(move |result| CaseResult {
-                kernel: format!("{} ({name})", result.kernel),
-                is_baseline: result.is_baseline && index == 0,
-                ..result
-            })
+}
+
+fn page(inputs: &Inputs) -> Result<String> {
+    let problems = runs::problems(&inputs.runs)?;
+    let ops = ops::ops(&problems);
+    let changes = changes::changes(&inputs.runs);
+    let accounts = losses::accounts(&inputs.profiles, &inputs.runs)?;
+
+    let mut conclusion = Html::from_iter(accounts.iter().map(Losses::conclusion));
+    if !inputs.runs.is_empty() && !accounts.iter().any(Losses::has_results) {
+        conclusion += ops::conclusion(&ops);
+    }
+    conclusion += ops::failures(&ops);
+
+    let mut sections = Vec::new();
+    for (name, profile) in &inputs.profiles {
+        sections.push(profiles::section(name, profile));
+    }
+    sections.extend(accounts.iter().flat_map(Losses::sections));
+    sections.extend(ops.iter().map(ops::Op::section));
+    for change in &changes {
+        conclusion += change.conclusion();
+        sections.push(change.section());
+    }
+    for (name, cycles) in &inputs.cycle_traces {
+        conclusion += lanes::conclusion(name, cycles);
+        let title = format!("Cycle trace {name}");
+        sections.push(Section::new(title, lanes::section(cycles)));
+    }
+    conclusion += what_is_missing(inputs, &accounts);
+    Ok(html::page(conclusion, sections))
+}
+
+/// The commands that give what these files cannot.
+fn what_is_missing(inputs: &Inputs, accounts: &[Losses<'_>]) -> Html {
+    let mut html = Html::default();
+    if accounts.is_empty() && !inputs.runs.is_empty() {
+        html += Html::note("To see where a program loses its time, profile it and replay that:");
+        let mut commands = Html::command_line(
+            "TOKENSPEED_KERNEL_PROFILE=1 TOKENSPEED_KERNEL_PROFILE_DATA=trace ./my-program",
+        );
+        commands += replay_commands("profile.chrome_trace");
+        html += commands.inside("pre");
+    }
+    for account in accounts.iter().filter(|account| !account.has_results()) {
+        html += Html::note(match account.has_problems() {
+            true => {
+                "To see what its kernels lose, time them alone on the hardware that it is from:"
+            }
+            false => {
+                "To see what its kernels lose, time them alone. That takes a profile with shapes \
+                 (in torch.profiler, record_shapes=True), and a bench that has their ops:"
+            }
         });
-    named.collect()
-}
-
-/// In the order of each group's first member.
-fn grouped<'a, K: Hash + Eq>(
-    results: impl IntoIterator<Item = &'a CaseResult>,
-    key: impl Fn(&'a CaseResult) -> K,
-) -> Vec<Vec<&'a CaseResult>> {
-    let (mut positions, mut groups) = (HashMap::new(), Vec::<Vec<_>>::new());
-    for result in results {
-        let position = *positions.entry(key(result)).or_insert(groups.len());
-        groups.resize_with(groups.len().max(position + 1), Vec::new);
-        groups[position].push(result);
-    }
-    groups
-}
-
-fn section(results: &[&CaseResult]) -> String {
-    let first = results
-        .iter()
-        .find(|result| result.timing.is_some())
-        .unwrap_or(&results[0]);
-    let mut html = format!(
-        "<h2>{} in {}</h2>\n<p>{}</p>\n",
-        escape_html(&first.op()),
-        escape_html(first.short_dtype()),
-        escape_html(&conditions(first))
-    );
-    for result in results.iter().filter(|result| result.outcome.is_failure()) {
-        let why = result.reason.clone().or(result
-            .verdict
-            .as_ref()
-            .and_then(|verdict| verdict.findings().into_iter().next()));
-        let text = format!(
-            "{} {} at {}: {}",
-            result.outcome.label(),
-            result.kernel,
-            result.shape,
-            why.unwrap_or("a wrong result".into())
-        );
-        html += &format!("<p class=\"failure\">{}</p>\n", escape_html(&text));
-    }
-    let problems = grouped(results.iter().copied(), |result| &result.shape);
-    let group = Group::new(&problems);
-    html.extend(
-        group
-            .iter()
-            .flat_map(|group| [group.legend(), group.roofline(), group.latencies()]),
-    );
-    for (index, rivals) in problems.iter().enumerate() {
-        let table = shape_table(&rivals.iter().copied().cloned().collect::<Vec<_>>()).html();
-        let (shape, distributions) = (
-            escape_html(&rivals[0].shape.to_string()),
-            group
-                .iter()
-                .map(|group| group.distributions(rivals))
-                .collect::<String>(),
-        );
-        html += &format!(
-            "<details{}><summary>{shape}</summary>\n<div class=\"wide\">{table}</div>{distributions}</details>\n",
-            if index < 10 { " open" } else { "" }
-        );
+        html += replay_commands(&account.names().join(" ")).inside("pre");
     }
     html
+}
+
+fn replay_commands(profiles: &str) -> Html {
+    Html::from_iter([
+        Html::command_line(&format!(
+            "tokenspeed-bench replay {profiles} --save run.json"
+        )),
+        Html::command_line(&format!("tokenspeed-bench report {profiles} run.json")),
+    ])
 }

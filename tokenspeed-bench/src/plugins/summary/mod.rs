@@ -1,6 +1,7 @@
 //! `summary`: where a profile's time went.
 
 mod cycles;
+mod scopes;
 
 use std::path::PathBuf;
 
@@ -36,7 +37,7 @@ struct Flags {
 pub fn summary(app: &mut App) {
     app.add_command(
         "summary",
-        "Print a profile's top kernels and shapes by time",
+        "Print a profile's top kernels, shapes and scopes by time",
         run,
     );
 }
@@ -80,9 +81,12 @@ fn run(
             .take(top)
             .map(|(kernel, usage)| json!({"kernel": kernel, "calls": usage.calls, "time_ns": usage.time_ns}));
         let shapes = shapes.iter().take(top).map(|((kernel, shape), usage)| json!({"kernel": kernel, "shape": shape, "calls": usage.calls, "time_ns": usage.time_ns}));
-        return files::print_json(
-            &json!({"total_ns": total_ns, "kernels": kernels.collect::<Vec<_>>(), "shapes": shapes.collect::<Vec<_>>()}),
-        );
+        return files::print_json(&json!({
+            "total_ns": total_ns,
+            "kernels": Vec::from_iter(kernels),
+            "shapes": Vec::from_iter(shapes),
+            "scopes": scopes::json(&profile.scopes, top, profile.idle_ns.is_some()),
+        }));
     }
 
     let figures = |usage: Usage| {
@@ -122,11 +126,14 @@ fn run(
                     .chain(figures(*usage)),
             )
         });
+    let scopes = scopes::text(&profile.scopes, top, format);
     match format {
         Format::Csv => terminal::print_exactly(&by_shape.csv()),
-        _ if kernels.is_empty() => terminal::print("The profile holds no kernel calls."),
+        _ if kernels.is_empty() => {
+            terminal::print_exactly(&format!("The profile holds no kernel calls.\n{scopes}"))
+        }
         _ => terminal::print_exactly(&format!(
-            "Top {} of {} kernels, {:.3} ms in all\n\n{}\nTop {} of {} shapes\n\n{}",
+            "Top {} of {} kernels, {:.3} ms in all\n\n{}\nTop {} of {} shapes\n\n{}{scopes}",
             top.min(kernels.len()),
             kernels.len(),
             total_ns / 1e6,

@@ -12,7 +12,7 @@ pub(super) use rows::shape_table;
 use tokenspeed_kernel::DeviceInfo;
 use verify_lines::verify_lines;
 
-use super::{REPLAY, Results, VERIFY, results};
+use super::{REPLAY, Results, VERIFY, replay, results};
 use crate::{
     App, CaseResult, Outcome, Result, Stage, Task, World,
     app::ReservedStdout,
@@ -81,6 +81,8 @@ fn print_task(
 
 fn print_document(world: &mut World, flag: Res<FormatFlag>, results: Res<Results>) -> Result<()> {
     match flag.format {
+        // Replay prints the parts of the profile's time instead.
+        Format::Csv if replay::is_of_profile(world) => Ok(()),
         // Replay prints the document, with its summary in it.
         Format::Json if world.command() != REPLAY => files::print_json(&Save::of(&results.0)),
         Format::Csv => terminal::print_exactly(&flat_table(&results.0).csv()),
