@@ -38,10 +38,16 @@ impl TimeUnit {
         Self { name, ns }
     }
 
+    /// The time that its [figure](Self::figure) stands for.
+    pub fn rounded(self, time_ns: f64) -> f64 {
+        let last_digit_ns = self.ns / 1e3;
+        (time_ns / last_digit_ns).round() * last_digit_ns
+    }
+
     /// Such as `1.250`.
     pub fn figure(self, time_ns: f64) -> String {
         // An empty sum is -0, which would be printed with its sign.
-        format!("{:.3}", time_ns / self.ns + 0.0)
+        format!("{:.3}", self.rounded(time_ns) / self.ns + 0.0)
     }
 
     /// Such as `1.250 ms`.

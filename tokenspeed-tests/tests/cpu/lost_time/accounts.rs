@@ -69,6 +69,18 @@ fn neither_a_scope_per_request_nor_a_librarys_many_kernels_hide_a_loss() {
 }
 
 #[test]
+fn the_printed_figures_add_up_although_each_is_rounded() {
+    let mut kernels = Vec::new();
+    let mut results = Vec::new();
+    for (m, us) in [(1, 14.0004), (2, 13.0004), (3, 12.0004), (4, 11.0004)] {
+        kernels.push(mm(&format!("k{m}"), m, us));
+        results.push(case(&format!("k{m}"), m, us));
+    }
+    Report::of_run(&tree(kernels), &results)
+        .concludes("50.002 ms = 4.000 + 3.000 + 2.000 + 1.002 (smaller losses) + 40.000");
+}
+
+#[test]
 fn no_more_is_won_than_the_workload_spent() {
     // A quarter faster than alone, as on a warm cache: the best would take 15 µs, not 20.
     let results = [case("k", 1, 40.0), case("best", 1, 20.0)];

@@ -81,7 +81,7 @@ fn a_profile_says_what_it_lacks() {
     let root = node("ROOT", json!({"dropped_records": 7}), vec![kernel]);
     Report::of_run(&json!([root, {}]).to_string(), &[case("k", 1, 12.0)])
         .concludes("The profile lacks 7 records that its backend dropped")
-        .says("The profile does not tell when the GPU was idle");
+        .concludes("All of it is the kernels' time, as it does not tell when the GPU was idle.");
 }
 
 #[test]

@@ -49,7 +49,12 @@ impl Account {
     /// The total, from the figures that `summary` gives.
     pub fn make_up(&self) -> String {
         if self.gaps.is_empty() && self.overlap_ns() == 0.0 {
-            return "All of it is the kernels' time.".into();
+            let unknown = if self.tells_gaps {
+                ""
+            } else {
+                ", as it does not tell when the GPU was idle"
+            };
+            return format!("All of it is the kernels' time{unknown}.");
         }
         let unit = self.unit();
         let start_up_ns = self.parts[Part::StartUp];
@@ -94,16 +99,26 @@ impl Account {
     pub fn sum(&self) -> String {
         let unit = self.unit();
         let named = Vec::from_iter(self.largest_losses().iter().map(|it| it.time_ns as f64));
+        let mut others = Vec::from(Part::ALL);
+        others.retain(|part| !Part::LOSSES.contains(part) && self.parts[*part] > 0.0);
+
         let mut terms = Vec::from_iter(named.iter().map(|&time_ns| unit.figure(time_ns)));
-        let smaller_ns = self.parts.lost() - named.iter().sum::<f64>();
-        let others = Part::ALL
-            .into_iter()
-            .filter(|part| !Part::LOSSES.contains(part));
-        let others = others.map(|part| (self.parts[part], part.label()));
-        for (time_ns, label) in [(smaller_ns, "smaller losses")].into_iter().chain(others) {
-            if time_ns > 0.0 {
-                terms.push(format!("{} ({label})", unit.figure(time_ns)));
-            }
+        if self.parts.lost() > named.iter().sum() {
+            // This figure stands nowhere else, so it takes up the rounding of the others.
+            let shown = named
+                .iter()
+                .copied()
+                .chain(others.iter().map(|&it| self.parts[it]));
+            let shown_ns: f64 = shown.map(|time_ns| unit.rounded(time_ns)).sum();
+            let smaller_ns = (unit.rounded(self.parts.total()) - shown_ns).max(0.0);
+            terms.push(format!("{} (smaller losses)", unit.figure(smaller_ns)));
+        }
+        for part in others {
+            terms.push(format!(
+                "{} ({})",
+                unit.figure(self.parts[part]),
+                part.label()
+            ));
         }
         if terms.is_empty() {
             terms.push(unit.figure(0.0));

@@ -18,7 +18,12 @@ pub use tables::{Column, Top};
 use tokenspeed_kernel::{DType, Shape};
 use workload::{Gap, Work, Workload};
 
-use crate::{CaseResult, Result, files::profile::Profile, groups::grouped, words::TimeUnit};
+use crate::{
+    CaseResult, Result,
+    files::profile::{Clock, Profile},
+    groups::grouped,
+    words::TimeUnit,
+};
 
 /// An op's name, a dtype and a shape.
 pub type ProblemKey = (String, DType, Shape);
@@ -52,6 +57,8 @@ pub struct Account {
     /// The device of the results.
     pub device: Option<String>,
     is_on_gpu: bool,
+    /// False if a GPU's profile has neither idle time nor overlap.
+    tells_gaps: bool,
 }
 
 impl Account {
@@ -92,9 +99,12 @@ impl Account {
             notes: Vec::new(),
             device: bench.device.map(|device| device.name().to_owned()),
             is_on_gpu: hardware.is_gpu(),
+            tells_gaps: profiles
+                .iter()
+                .all(|it| it.clock == Clock::Host || it.idle_ns.is_some()),
         };
         account.warnings = notes::warnings(&account, profiles, &bench);
-        account.notes = notes::notes(&account, profiles);
+        account.notes = notes::notes(&account);
         if account.has_results() {
             for assumption in workload.assumptions {
                 account.notes.push(format!("Assumed: {assumption}."));

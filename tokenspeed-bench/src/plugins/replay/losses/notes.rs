@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     Cache, Timer,
-    files::profile::{Clock, Profile},
+    files::profile::Profile,
     groups::grouped,
     noise,
     words::{brief, counted, share},
@@ -108,12 +108,9 @@ fn hidden_losses(account: &Account) -> Option<String> {
 }
 
 /// These stand with the tables.
-pub fn notes(account: &Account, profiles: &[&Profile]) -> Vec<String> {
+pub fn notes(account: &Account) -> Vec<String> {
     let mut notes = Vec::new();
-    if profiles
-        .iter()
-        .any(|it| it.clock != Clock::Host && it.idle_ns.is_none())
-    {
+    if !account.tells_gaps {
         let note = "The profile does not tell when the GPU was idle, or when kernels overlap. A \
                     trace does.";
         notes.push(note.into());
