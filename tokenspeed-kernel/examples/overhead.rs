@@ -10,7 +10,7 @@ use tokenspeed_kernel::{
     cuda::{Function, Launch, Module, cupti::ActivityLog},
     kernel,
     ops::gemm::{Mm, mm},
-    profiling, registry, selection, shape,
+    profiling, registry, scope, selection, shape,
 };
 
 #[inline(never)]
@@ -59,6 +59,7 @@ fn record(mode: &str, backend: Backend, folder: &Path) -> Result<Box<dyn std::an
         )?),
         "capture" => capture(CaptureMode::Calls),
         "counts" => capture(CaptureMode::Counts),
+        "detach" => Box::new(profiling(config.detach(true))?),
         "floor" => Box::new(ActivityLog::start()?),
         _ => Box::new(()),
     })
@@ -238,6 +239,7 @@ fn calls_in(folder: &Path) -> std::io::Result<u64> {
 
 /// Every call has a shape of its own, except for counts, whose memory grows with each distinct call.
 fn memory(folder: &Path, calls: usize) -> Result<()> {
+    const NAMES: usize = 200_000;
     let before = peak_mib();
     for mode in MODES {
         let recording = record(mode, Backend::Host, folder)?;
@@ -259,6 +261,14 @@ fn memory(folder: &Path, calls: usize) -> Result<()> {
         );
         println!("{mode:8} {found} of {calls} calls in the output, peak memory {grown:+.1} MiB");
     }
+
+    let recording = record("tree", Backend::Host, folder)?;
+    for name in 0..NAMES {
+        drop(scope(&format!("request {name}")));
+    }
+    drop(recording);
+    let grown = peak_mib() - before;
+    println!("names    {NAMES} distinct scopes, peak memory {grown:+.1} MiB");
     Ok(())
 }
 
@@ -286,9 +296,13 @@ fn gpu(folder: &Path) -> Result<()> {
         "{}\nbare     {bare_us:5.2} us per launch",
         device.info().name
     );
-    ["floor", "tree", "trace"].into_iter().try_for_each(|mode| {
-        measure(mode).map(|time| println!("{mode:8} {:+5.2} us", time - bare_us))
-    })
+    for mode in ["floor", "tree", "trace"] {
+        println!("{mode:8} {:+5.2} us", measure(mode)? - bare_us);
+    }
+    println!("stopped  {:+5.2} us", measure("off")? - bare_us);
+    measure("detach")?;
+    println!("detached {:+5.2} us", measure("off")? - bare_us);
+    Ok(())
 }
 
 fn main() -> Result<()> {

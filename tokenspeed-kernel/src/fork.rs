@@ -75,6 +75,8 @@ pub fn is_forked() -> bool {
 /// for them for ever, so there this thread joins a new pool.
 #[inline]
 pub fn keep_rayon_working() {
+    // The pool's threads outlive the call.
+    crate::loader::stay_loaded();
     if is_forked() && rayon::current_thread_index().is_none() {
         std::mem::forget(rayon::ThreadPoolBuilder::new().use_current_thread().build());
     }

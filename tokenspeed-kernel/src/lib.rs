@@ -31,6 +31,7 @@ mod error;
 mod fork;
 mod intern;
 pub mod launch;
+mod loader;
 mod op;
 pub mod ops;
 pub mod output;
@@ -54,19 +55,12 @@ pub use op::{
 };
 pub use rank::Rank;
 pub use recording::{
-    Scope, bootstrap_profiling_from_env,
-    capture::{
-        CaptureMode, CapturedShape, ShapeCapture, ShapeCaptureGuard, read_partial_capture,
-        shape_capture, start_shape_capture, stop_shape_capture,
-    },
-    graph::Graph,
-    kernel_scope, megakernel,
-    nvtx::{NvtxGuard, NvtxRange, nvtx_enabled, nvtx_range, set_nvtx_enabled},
-    profiling::{
-        Backend, Data, Hook, Mode, OutputFormat, ProfilingConfig, ProfilingGuard, ProfilingState,
-        flush_profile, profiling, start_profiling, stop_profiling, write_unsaved_profiles,
-    },
-    scope, scope_with_metrics,
+    Backend, CaptureMode, CapturedShape, Data, FutureScope, Graph, Hook, InScope, Mode, NvtxGuard,
+    NvtxRange, OutputFormat, ProfilingConfig, ProfilingGuard, ProfilingState, Scope, ScopeHandle,
+    ShapeCapture, ShapeCaptureGuard, bootstrap_profiling_from_env, current_scope, flush_profile,
+    kernel_scope, megakernel, nvtx_enabled, nvtx_range, profiling, read_partial_capture, scope,
+    scope_with_metrics, set_nvtx_enabled, shape_capture, start_profiling, start_shape_capture,
+    stop_profiling, stop_shape_capture, write_unsaved_profiles,
 };
 pub use registry::{Kernel, KernelBuilder, Prepared, Registry, registry};
 pub use shape::{Shape, Value};

@@ -5,9 +5,12 @@ use std::{
     io::{self, BufWriter, Write},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
+    sync::atomic::{AtomicU64, Ordering},
 };
 
 use crate::{Error, Rank, Result};
+
+static BYTES_WRITTEN: AtomicU64 = AtomicU64::new(0);
 
 /// Writes a file whole or not at all, creating its folders. A pipe or a device is written directly.
 pub fn write_whole(
@@ -15,7 +18,7 @@ pub fn write_whole(
     write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> Result<()> {
     let fill = |file: &File| {
-        let mut buffered = BufWriter::with_capacity(1 << 16, file);
+        let mut buffered = BufWriter::with_capacity(1 << 16, Counted(file));
         write(&mut buffered)?;
         buffered.flush()
     };
@@ -30,6 +33,25 @@ pub fn write_whole(
         Err(error) => Err(error),
     };
     written.map_err(|error| Error::io(path, error))
+}
+
+/// What [`write_whole`] has written in this process, which tells a long write from one that hangs.
+pub(crate) fn bytes_written() -> u64 {
+    BYTES_WRITTEN.load(Ordering::Relaxed)
+}
+
+struct Counted<'a>(&'a File);
+
+impl Write for Counted<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let count = self.0.write(bytes)?;
+        BYTES_WRITTEN.fetch_add(count as u64, Ordering::Relaxed);
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
 }
 
 /// Finds out, without touching the file, whether [`write_whole`] could start. Creates its folders.
@@ -133,11 +155,9 @@ fn personalize(path: &Path, rank: Option<usize>, is_forked: bool) -> PathBuf {
 
 /// `path` with `suffix` before its extension, unless it is a pipe or a device.
 pub(crate) fn before_extension(path: PathBuf, suffix: &str) -> PathBuf {
-    let is_stream =
-        fs::metadata(&path).is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir());
     let Some(stem) = path
         .file_stem()
-        .filter(|_| !suffix.is_empty() && !is_stream)
+        .filter(|_| !suffix.is_empty() && !is_stream(&path))
     else {
         return path;
     };
@@ -148,6 +168,15 @@ pub(crate) fn before_extension(path: PathBuf, suffix: &str) -> PathBuf {
         name.push(extension);
     }
     path.with_file_name(name)
+}
+
+/// Whether it is a pipe or a device.
+pub(crate) fn is_stream(path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|metadata| !metadata.is_file() && !metadata.is_dir())
+}
+
+pub(crate) fn create_folder_of(file: &Path) -> io::Result<()> {
+    file.parent().map_or(Ok(()), fs::create_dir_all)
 }
 
 /// Whether only a folder can have this path, such as `out/` or `.`.

@@ -20,7 +20,8 @@ pub use crate::{
         repetition::{Repeated, RepeatedOperand},
     },
     recording::{
-        capture_file_from_env, enter, is_recording, profile_file, profile_file_from_env, unlikely,
+        AsyncCall, capture_file_from_env, enter, is_recording, profile_file, profile_file_from_env,
+        unlikely,
     },
     registry::{
         Registrar, Registration,

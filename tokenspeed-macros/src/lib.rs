@@ -1,5 +1,6 @@
 //! The attributes of `tokenspeed-kernel`. Use them through that crate.
 
+mod future;
 mod kernel;
 mod nvtx;
 mod op;
@@ -13,7 +14,8 @@ use syn::ItemFn;
 /// Registers a function as a kernel, and records its calls when profiling or capture is on.
 ///
 /// A free function of `(&Device, SomeOp<'_>)` can also be verified and benchmarked. Any other
-/// function or method is only profiled: its integer arguments are its shape.
+/// function or method is only profiled: its integer arguments are its shape. The scope of an
+/// `async fn` is open during its polls.
 ///
 /// | Option | Meaning |
 /// |---|---|
@@ -103,7 +105,7 @@ pub fn derive_op(item: TokenStream) -> TokenStream {
         .into()
 }
 
-/// Wraps each call of a function in an NVTX range, while NVTX is on.
+/// Wraps each call of a function, or each poll of an `async fn`, in an NVTX range, while NVTX is on.
 ///
 /// `#[nvtx_range("forward", color = "green", category = "model")]`. The name defaults to the
 /// function's, and an unknown colour is blue.

@@ -8,7 +8,10 @@ use syn::{
     parse_quote,
 };
 
-use crate::parse::{assigned, refuse_repeats};
+use crate::{
+    future,
+    parse::{assigned, refuse_repeats},
+};
 
 pub struct Options {
     name: Option<LitStr>,
@@ -52,10 +55,12 @@ pub fn expand(options: Options, mut function: ItemFn) -> ItemFn {
         .settings
         .iter()
         .map(|(option, value)| quote!(.#option(#value)));
-    let guard = Ident::new("_range", proc_macro2::Span::mixed_site());
-    function
-        .block
-        .stmts
-        .insert(0, parse_quote!(let #guard = ::tokenspeed_kernel::NvtxRange::new(#name) #(#settings)* .enter();));
+    let range = quote!(::tokenspeed_kernel::NvtxRange::new(#name) #(#settings)*);
+    let in_range = |body| quote!(::tokenspeed_kernel::FutureScope::in_range(#body, #range));
+    if !future::wrap_body(&mut function, in_range) {
+        let guard = Ident::new("_range", proc_macro2::Span::mixed_site());
+        let enter = parse_quote!(let #guard = #range.enter(););
+        function.block.stmts.insert(0, enter);
+    }
     function
 }

@@ -20,13 +20,6 @@ pub fn parse_function(attribute: &str, item: &TokenStream) -> Result<ItemFn> {
             format!("#[{attribute}] cannot record a `const fn`"),
         ));
     }
-    if let Some(token) = function.sig.asyncness {
-        let why = "its scope belongs to one thread; annotate the function that launches the work";
-        return Err(Error::new(
-            token.span,
-            format!("#[{attribute}] cannot record an `async fn`: {why}"),
-        ));
-    }
     Ok(function)
 }
 
@@ -46,6 +39,7 @@ pub fn op_candidate(function: &ItemFn, has_prepare: bool) -> Option<Type> {
         .any(|attribute| attribute.path().is_ident("target_feature"));
     if !only_lifetimes
         || has_target_feature
+        || signature.asyncness.is_some()
         || signature.unsafety.is_some()
         || signature.abi.is_some()
     {

@@ -1,4 +1,6 @@
-//! Compiles the Rust snippets of the manual as doctests.
+//! Compiles the Rust snippets of the manual as doctests. It is also a shared library for tests to load.
+
+mod plugin;
 
 macro_rules! pages {
     ($($name:ident: $path:literal,)*) => {$(
@@ -18,4 +20,5 @@ pages! {
     megakernels: "docs/megakernels.md",
     plugins: "docs/plugins.md",
     profiling: "docs/profiling.md",
+    servers: "docs/servers.md",
 }

@@ -1,38 +1,36 @@
 //! Recording calls: profiles, shape captures and NVTX ranges.
 //!
-//! It sees only descriptions of calls. Each thread records into its own [`lane`], behind a
-//! [`biased`] lock that others take only to collect.
+//! It sees only descriptions of calls. The three recorders each depend on [`core`] alone, and [`api`]
+//! joins them.
 
-mod biased;
-mod bootstrap;
-pub mod capture;
-mod claim;
-mod clock;
-pub mod graph;
-mod held;
-mod lane;
+mod api;
+mod capture;
+mod core;
 pub mod megakernel;
-pub mod nvtx;
-mod process;
-pub mod profiling;
-mod scope;
-mod signature;
-mod spool;
-mod switches;
+mod nvtx;
+mod profiling;
+#[cfg(test)]
+mod tests;
 
-pub use bootstrap::{
-    bootstrap_profiling_from_env, capture_file_from_env, profile_file, profile_file_from_env,
+pub use self::{
+    api::{
+        bootstrap::{bootstrap_profiling_from_env, capture_file_from_env, profile_file_from_env},
+        capture::{
+            ShapeCapture, ShapeCaptureGuard, shape_capture, start_shape_capture, stop_shape_capture,
+        },
+        future::{AsyncCall, FutureScope, InScope, ScopeHandle, current_scope},
+        graph::Graph,
+        nvtx::{NvtxGuard, NvtxRange, nvtx_enabled, nvtx_range, set_nvtx_enabled},
+        profile::{
+            ProfilingGuard, ProfilingState, flush_profile, profiling, start_profiling,
+            stop_profiling, write_unsaved_profiles,
+        },
+        scope::{Scope, enter, kernel_scope, scope, scope_with_metrics, unless_declined, unlikely},
+    },
+    capture::{calls::read_partial_capture, record::CapturedShape, store::CaptureMode},
+    core::{switches::is_recording, warning::warn},
+    profiling::config::{Backend, Data, Hook, Mode, OutputFormat, ProfilingConfig, profile_file},
 };
-pub use held::unless_declined;
-pub use scope::{Scope, enter, kernel_scope, scope, scope_with_metrics, unlikely};
-pub use switches::is_recording;
-
-/// Says once what went wrong. Unlike `eprintln!`, it cannot panic.
-pub(crate) fn warn(message: impl std::fmt::Display) {
-    use std::io::Write;
-    let _ =
-        std::io::stderr().write_all(format!("tokenspeed-kernel: warning: {message}\n").as_bytes());
-}
 
 #[cfg(test)]
 mod testing {

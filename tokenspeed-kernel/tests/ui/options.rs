@@ -22,7 +22,7 @@ fn unknown_dtype() {}
 fn arch_of_a_cpu() {}
 
 #[kernel(family = "gemm", mode = "mm")]
-async fn asynchronous() {}
+const fn constant() {}
 
 #[kernel(family = "gemm", mode = "mm")]
 struct NotAFunction;

@@ -9,7 +9,7 @@ use syn::{
     Block, Error, FnArg, Ident, ItemFn, Result, Type, ext::IdentExt, parse_quote, spanned::Spanned,
 };
 
-use crate::{parse::keys_in, signature};
+use crate::{future, parse::keys_in, signature};
 
 pub fn expand(options: &Options, mut function: ItemFn) -> Result<ItemFn> {
     let has_prepare = options.rest.prepare.is_some();
@@ -21,7 +21,9 @@ pub fn expand(options: &Options, mut function: ItemFn) -> Result<ItemFn> {
                            where `Prepared` is what that step returns";
             return Err(Error::new(span, message));
         }
-        let guard = guard(options, &function);
+        let scope = scope_variable();
+        let is_async = future::wrap_body(&mut function, |body| quote!(#scope.around(#body)));
+        let guard = guard(options, &function, is_async);
         prepend(&mut function.block, quote!(#record #guard));
         return Ok(function);
     };
@@ -42,7 +44,7 @@ pub fn expand(options: &Options, mut function: ItemFn) -> Result<ItemFn> {
         let name = Ident::new("_op", Span::mixed_site());
         *unnamed.pat = parse_quote!(#name);
     }
-    let guard = guard(options, &inner);
+    let guard = guard(options, &inner, false);
     prepend(&mut inner.block, guard);
 
     let arguments = ["device", "op", "prepared"].map(|name| Ident::new(name, Span::mixed_site()));
@@ -280,10 +282,18 @@ fn claims(Options { family, mode, rest }: &Options, op: &Type) -> TokenStream {
     quote!(#(#claims)*)
 }
 
+fn scope_variable() -> Ident {
+    Ident::new("_scope", Span::mixed_site())
+}
+
 /// While nothing records, this is one load and one branch, and evaluates none of the user's code.
-fn guard(options: &Options, function: &ItemFn) -> TokenStream {
+fn guard(options: &Options, function: &ItemFn, is_async: bool) -> TokenStream {
     let private = quote!(::tokenspeed_kernel::__private);
-    let scope = Ident::new("_scope", Span::mixed_site());
+    let scope = scope_variable();
+    let (begin, kind) = match is_async {
+        true => (quote!(AsyncCall::begin), quote!(__private::AsyncCall)),
+        false => (quote!(enter), quote!(Scope)),
+    };
     let call = Ident::new("_call", Span::mixed_site());
     let shape = match &options.rest.shape {
         Some(entries) => {
@@ -327,12 +337,12 @@ fn guard(options: &Options, function: &ItemFn) -> TokenStream {
         #[allow(clippy::used_underscore_binding)]
         let #scope = if #private::is_recording() {
             #private::unlikely();
-            #private::enter(&__TOKENSPEED_KERNEL.0.site, |#call| {
+            #private::#begin(&__TOKENSPEED_KERNEL.0.site, |#call| {
                 #shape
                 #(#call.dtype = ::core::option::Option::Some(#dtype);)*
             })
         } else {
-            ::tokenspeed_kernel::Scope::INERT
+            ::tokenspeed_kernel::#kind::INERT
         };
     }
 }

@@ -3,8 +3,8 @@
 use std::{path::Path, sync::mpsc, thread, time::Duration};
 
 use tokenspeed_kernel::{
-    DType, Device, Graph, Mode, NvtxRange, ProfilingConfig, ProfilingState, Result, Tensor,
-    bootstrap_profiling_from_env,
+    DType, Device, FutureScope, Graph, Mode, NvtxRange, ProfilingConfig, ProfilingState, Result,
+    Tensor, bootstrap_profiling_from_env,
     cuda::{Library, source},
     kernel,
     megakernel::{Lanes, mega_kernel_profile, prepare_call, schedule},
@@ -187,6 +187,25 @@ fn ranges() {
     let _ = std::panic::catch_unwind(|| forward(|| panic!("on purpose")));
 }
 
+#[nvtx_range(color = "red")]
+async fn wait() {
+    tokio::task::yield_now().await;
+}
+
+fn async_range() {
+    let runtime = tokio::runtime::Builder::new_current_thread().build();
+    runtime.unwrap().block_on(wait().in_scope("request"));
+}
+
+/// As two requests do that hold their guards across an `await`.
+fn cross_guards() {
+    for _ in 0..3 {
+        let first = scope("first");
+        let _second = scope("second");
+        drop(first);
+    }
+}
+
 fn main() -> Result<()> {
     match std::env::args().nth(1).unwrap_or_default().as_str() {
         "layers" => layers()?,
@@ -196,6 +215,8 @@ fn main() -> Result<()> {
         "compile" => compile(std::env::args().nth(2).unwrap_or_default().as_ref())?,
         "bootstrap" => bootstrap_twice()?,
         "ranges" => ranges(),
+        "async-range" => async_range(),
+        "crossed" => cross_guards(),
         "fork" => fork(true),
         "fork-gemm" => fork_between_gemms()?,
         "fork-first" => fork(false),

@@ -5,6 +5,7 @@ mod capture;
 mod compare;
 mod doctor;
 mod full_disk;
+mod hosts;
 mod kernels;
 mod lost_time;
 mod megakernel;
@@ -21,12 +22,15 @@ mod replay;
 mod reports;
 mod samples;
 mod shapes;
+mod signals;
 mod stand_in_gpu;
 #[path = "../support/mod.rs"]
 mod support;
 mod survival;
 mod tuning;
 mod verdicts;
+
+use support::server::wait_until;
 
 /// A quick run of the built-in kernels.
 const BENCH: &str = "plain-bench --device cpu --bench-iters 3 --warmup-iters 1 --cache warm";
@@ -44,13 +48,4 @@ fn build_stand_in(sandbox: &support::Sandbox, name: &str) -> String {
     )
     .expect(0);
     library.display().to_string()
-}
-
-/// Polls, since a child process gives no other sign.
-fn wait_until(what: &str, mut is_done: impl FnMut() -> bool) {
-    let start = std::time::Instant::now();
-    while !is_done() {
-        assert!(start.elapsed().as_secs() < 60, "gave up waiting for {what}");
-        std::thread::sleep(std::time::Duration::from_millis(20));
-    }
 }

@@ -32,3 +32,23 @@ fn without_a_tool_ranges_do_nothing() {
         ""
     );
 }
+
+#[test]
+fn an_async_fns_range_is_open_during_each_poll() {
+    let sandbox = Sandbox::new();
+    let tool = build_stand_in(&sandbox, "nvtx");
+    let line = format!("NVTX_INJECTION64_PATH={tool} TOKENSPEED_NVTX=1 workload async-range");
+    let poll = "push tokenspeed request ff0000ff 0\npush tokenspeed wait ffff0000 0\n\
+                pop tokenspeed\npop tokenspeed\n";
+    let run = sandbox.run(&line).expect(0);
+    assert_eq!(run.out + &run.err, poll.repeat(2));
+}
+
+#[test]
+fn ranges_that_close_out_of_order_give_one_warning() {
+    let sandbox = Sandbox::new();
+    let tool = build_stand_in(&sandbox, "nvtx");
+    let line = format!("NVTX_INJECTION64_PATH={tool} TOKENSPEED_NVTX=1 workload crossed");
+    let run = sandbox.run(&line).expect(0);
+    assert_eq!(run.says("an NVTX range closed before").warnings(), 1);
+}

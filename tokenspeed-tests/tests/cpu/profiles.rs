@@ -279,7 +279,9 @@ fn two_live_processes_keep_their_files_apart_and_a_later_one_takes_the_name() {
         sandbox.path("shapes.json.partial").exists()
     });
     let second = sandbox.run(&both);
-    let files = sandbox.files();
+    let mut files = sandbox.files();
+    // The first one's locks and partial tree.
+    files.retain(|name| !name.starts_with('.') && name != "profile.hatchet.partial");
     first.kill().and(first.wait()).unwrap();
     assert_eq!(
         second
@@ -398,4 +400,20 @@ fn roctracer_puts_device_time_under_the_scope_and_counts_what_it_lost() {
         json!({"count": 2, "time (ns)": 2000, "device_id": "2", "device_type": "HIP"})
     );
     assert_eq!(tree[0]["metrics"]["dropped_records"], 1);
+}
+
+#[test]
+fn roctracer_says_when_it_has_recorded_nothing() {
+    let sandbox = Sandbox::new();
+    let library = build_stand_in(&sandbox, "roctracer");
+    let line = format!("@PROFILE=1 @PROFILE_BACKEND=roctracer @ROCTRACER_PATH={library} workload");
+    let run = sandbox.run(&line).expect(0);
+    assert_eq!(run.says("after the profile started").warnings(), 1);
+}
+
+#[test]
+fn guards_that_close_out_of_order_give_one_warning_with_the_remedy() {
+    let run = Sandbox::new().run(&format!("{HOST} workload crossed"));
+    let run = run.expect(0).says("the scope \"first\" closed before");
+    assert_eq!(run.says("in_scope").warnings(), 1);
 }

@@ -4,15 +4,19 @@ use serde_json::json;
 
 use crate::{
     build_stand_in,
-    support::{Finished, Sandbox, frame, list, result_of, total},
+    support::{Finished, Sandbox, finish, frame, list, result_of, server::Server, total},
 };
 
 fn run(sandbox: &Sandbox, line: &str) -> Finished {
+    finish(&mut command(sandbox, line))
+}
+
+fn command(sandbox: &Sandbox, line: &str) -> std::process::Command {
     let library = build_stand_in(sandbox, "cuda");
     for name in ["libcuda.so", "libcuda.so.1"] {
         let _ = std::os::unix::fs::symlink(&library, sandbox.path(name));
     }
-    sandbox.run(&format!(
+    sandbox.command(&format!(
         "LD_LIBRARY_PATH={} @CUPTI_PATH={library} {line}",
         sandbox.path("").display()
     ))
@@ -130,6 +134,30 @@ fn refused_pc_sampling_is_one_warning_and_kernels_are_still_timed() {
         ),
         2
     );
+}
+
+#[test]
+fn pc_sampling_refuses_a_cupti_whose_samples_have_another_size() {
+    let old = "STAND_IN_CUPTI_12_3=1 @PROFILE=1";
+    let sandbox = Sandbox::new();
+    let line = format!("{old} @PROFILE_MODE=pcsampling workload layers");
+    let refused = run(&sandbox, &line).expect(0);
+    refused.says("pcsampling needs the CUPTI of CUDA 12.4 or later");
+    assert!(!sandbox.path("profile.hatchet").exists());
+
+    let timed = run(&sandbox, &format!("{old} workload layers"));
+    assert_eq!(timed.expect(0).err, "");
+}
+
+#[test]
+fn a_signal_ends_a_process_whose_gpu_hangs_and_leaves_its_profile() {
+    let sandbox = Sandbox::new();
+    let mut command = command(&sandbox, "STAND_IN_HANGS=1 @PROFILE=1 server gpu");
+    let run = Server::start(&mut command).stop(libc::SIGINT);
+    run.expect(-libc::SIGINT).says("the device is still busy");
+    let tree = sandbox.json("profile.hatchet");
+    assert_eq!(total(frame(&tree, &["server.step[step]"]), "calls"), 3);
+    assert!(total(&tree[0], "time (ns)") > 0);
 }
 
 #[test]

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 #define OK(name) int name() { return 0; }
 #define AT(type, base, offset) (*(type*)((char*)(base) + (offset)))
@@ -96,7 +97,10 @@ int cuStreamSynchronize(void* stream) {
     return capture && stream == capturing_stream ? 900 : 0;
 }
 int cuStreamIsCapturing(void* stream, int* status) { return *status = capture && stream == capturing_stream, 0; }
-int cuCtxSynchronize() { return cuStreamSynchronize(0); }
+int cuCtxSynchronize() {
+    while (getenv("STAND_IN_HANGS") && correlation > 0) sleep(1);
+    return cuStreamSynchronize(0);
+}
 
 int cuStreamBeginCapture_v2(void* stream) {
     announce(BEGIN_CAPTURE, 0), capture = calloc(1, sizeof *capture), capturing_stream = stream, announce(BEGIN_CAPTURE, 1);
@@ -156,6 +160,7 @@ OK(cuModuleLoadData) OK(cuFuncGetAttribute) OK(cuFuncSetAttribute) OK(cuThreadEx
 OK(cuDeviceGetPCIBusId) OK(cuStreamWaitEvent) OK(cuEventQuery) OK(cuGraphDestroy) OK(cuGraphExecDestroy)
 
 int cuptiSubscribe(void** handle, void* function) { return *handle = callback = function, getenv("STAND_IN_HELD") ? 39 : 0; }
+int cuptiGetVersion(uint32_t* version) { return *version = getenv("STAND_IN_CUPTI_12_3") ? 21 : 22, 0; }
 int cuptiUnsubscribe() { return follows_calls = 0; }
 int cuptiEnableCallback() { return follows_calls = 1, 0; }
 int cuptiGetCallbackName(int domain, int id, const char** name) { return domain == 1 && id <= END_CAPTURE ? *name = CALLS[id], 0 : 1; }

@@ -3,6 +3,7 @@
 mod lost_time;
 mod megakernel;
 mod one_scale;
+mod servers;
 mod streams;
 #[path = "../support/mod.rs"]
 mod support;

@@ -4,6 +4,7 @@
 pub mod draws;
 pub mod layouts;
 pub mod ops;
+pub mod server;
 pub mod verdicts;
 
 use std::{

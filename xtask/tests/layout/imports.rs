@@ -34,12 +34,12 @@ impl fmt::Display for Import {
     }
 }
 
-struct Module {
+pub struct Module {
     /// Its path below the crate's root.
-    path: Segments,
+    pub path: Segments,
     file: PathBuf,
     /// Its items, without its submodules.
-    items: Vec<Item>,
+    pub items: Vec<Item>,
 }
 
 impl Module {
@@ -91,6 +91,10 @@ impl Crate {
             file: file.into(),
             items: own_items,
         });
+    }
+
+    pub fn modules(&self) -> &[Module] {
+        &self.modules
     }
 
     pub fn parts(&self) -> BTreeSet<&str> {

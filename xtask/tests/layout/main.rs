@@ -1,6 +1,7 @@
 //! Each part of the source tree imports only what lies below it, and holds no generated file.
 
 mod imports;
+mod modules;
 mod paths;
 
 use std::path::Path;
@@ -12,7 +13,7 @@ use walkdir::{DirEntry, WalkDir};
 /// A module may import those of its own layer and of the layers before it.
 const KERNEL_LAYERS: &[&[&str]] = &[
     &[
-        "dtype", "shape", "call", "error", "rank", "output", "fork", "intern", "sync",
+        "dtype", "shape", "call", "error", "rank", "output", "fork", "intern", "loader", "sync",
     ],
     &["cuda"],
     &["device"],
@@ -55,6 +56,33 @@ fn each_part_of_the_kernel_crate_imports_only_what_lies_below_it() {
     let imports = kernel.imports().into_iter();
     let upward = imports.filter(|import| layer_of(&import.imported) > layer_of(&import.importer));
     assert_none("these imports point upward", upward);
+}
+
+#[test]
+fn each_recorder_depends_on_the_core_alone_and_no_files_on_each_other() {
+    let kernel = Crate::read(&workspace().join("tokenspeed-kernel"));
+    let mut uses = modules::uses(&kernel);
+    uses.retain(|module, _| module.starts_with("recording"));
+    assert!(uses["recording::api::scope"].contains("recording::profiling::threads"));
+
+    let folder_of = |module: &str| {
+        let inside = module.strip_prefix("recording::")?;
+        inside.split("::").next().map(String::from)
+    };
+    let mut sideways = Vec::new();
+    for (module, used) in &uses {
+        let Some(own) = folder_of(module).filter(|own| own != "api" && own != "megakernel") else {
+            continue;
+        };
+        let others = used.iter().filter_map(|used| folder_of(used));
+        let others = others.filter(|other| *other != own && other != "core");
+        sideways.extend(others.map(|other| format!("{module} uses {other}")));
+    }
+    assert_none("these depend on more than the core", sideways.iter());
+
+    let circles = modules::in_circles(uses).into_iter();
+    let circles = circles.map(|(module, used)| format!("{module} uses {used:?}"));
+    assert_none("these use one another", circles);
 }
 
 #[test]

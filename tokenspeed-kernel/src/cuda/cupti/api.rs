@@ -52,12 +52,21 @@ functions! {
 }
 
 /// A failure is not remembered, so a later try may find the library.
+pub(super) fn library() -> Result<&'static Library> {
+    static FOUND: OnceLock<Library> = OnceLock::new();
+    if let Some(library) = FOUND.get() {
+        return Ok(library);
+    }
+    let library = Library::find(&LIBRARY)?;
+    Ok(FOUND.get_or_init(|| library))
+}
+
 pub(super) fn api() -> Result<&'static Api> {
     static API: OnceLock<Api> = OnceLock::new();
     if let Some(api) = API.get() {
         return Ok(api);
     }
-    let api = Api::load(&Library::find(&LIBRARY)?)?;
+    let api = Api::load(library()?)?;
     cuda::init().map_err(|error| Error::Unavailable(format!("CUPTI needs a GPU: {error}")))?;
     Ok(API.get_or_init(|| api))
 }

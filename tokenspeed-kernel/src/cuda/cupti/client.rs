@@ -12,10 +12,10 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::{
-    api::{Api, api},
+    api::{Api, api, library},
     records::{self, Activity, field},
 };
-use crate::{Result, cuda::c_text, sync::lock};
+use crate::{Result, cuda::c_text, loader, sync::lock};
 
 const DRIVER_API: u32 = 1;
 const RUNTIME_API: u32 = 2;
@@ -51,6 +51,7 @@ pub enum GraphEvent {
 
 /// Records arrive on any thread. The other calls come on the thread that caused them.
 pub trait Listener: Send + Sync {
+    /// `activities` may have some without times, and `dropped` counts those that are missing.
     fn activities(&self, activities: &[Activity], dropped: u64);
 
     /// Whether it needs the calls below, which slow every launch a little.
@@ -79,6 +80,7 @@ pub struct Subscription {
 impl Subscription {
     pub fn new(listener: Arc<dyn Listener>) -> Result<Self> {
         let api = api()?;
+        loader::stay_loaded();
         let mut subscriber = lock(&SUBSCRIBER);
         if *subscriber == 0 {
             let mut handle = ptr::null_mut();
@@ -132,6 +134,20 @@ impl Drop for Subscription {
             (api.cuptiUnsubscribe)(std::mem::take(&mut *subscriber) as *mut c_void);
         }
     }
+}
+
+/// Takes CUPTI's hooks out of the driver, unless a subscription lives. A later one puts them back.
+///
+/// No other thread may be in a CUDA call.
+pub fn detach() -> Result<()> {
+    let subscriber = lock(&SUBSCRIBER);
+    if *subscriber != 0 {
+        return Ok(());
+    }
+    // SAFETY: this is its signature, and no activity is enabled.
+    let status =
+        unsafe { library()?.function::<unsafe extern "C" fn() -> u32>("cuptiFinalize")?() };
+    api()?.check("cuptiFinalize", status)
 }
 
 fn enable(api: &Api, subscriber: usize, follow_calls: bool) -> Result<()> {
@@ -284,11 +300,7 @@ unsafe extern "C" fn read_buffer(
         }
         (api.cuptiActivityGetNumDroppedRecords)(context, stream, &mut dropped);
     }
-    let delivered = activities.len();
-    activities.retain(|activity| activity.start_ns != 0 && activity.end_ns >= activity.start_ns);
-    tell_listeners(|to| {
-        to.activities(&activities, (dropped + delivered - activities.len()) as u64)
-    });
+    tell_listeners(|to| to.activities(&activities, dropped as u64));
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ mod records;
 use std::sync::{Arc, Mutex};
 
 pub(super) use api::LIBRARY;
-pub(crate) use client::{ApiCall, ApiKind, GraphEvent, Listener, Subscription};
+pub(crate) use client::{ApiCall, ApiKind, GraphEvent, Listener, Subscription, detach};
 pub use records::{Activity, ActivityKind};
 
 use crate::{Error, Result, sync::lock};
@@ -32,7 +32,12 @@ struct Collected(Mutex<(Vec<Activity>, u64)>);
 impl Listener for Collected {
     fn activities(&self, activities: &[Activity], dropped: u64) {
         let mut collected = lock(&self.0);
-        collected.0.extend_from_slice(activities);
+        for activity in activities {
+            match activity.has_times() {
+                true => collected.0.push(activity.clone()),
+                false => collected.1 += 1,
+            }
+        }
         collected.1 += dropped;
     }
 }

@@ -6,12 +6,35 @@ use std::{
     ptr,
 };
 
-use super::api::{Api, api};
-use crate::{Result, cuda::c_text};
+use super::api::{Api, api, library};
+use crate::{Error, Result, cuda::c_text};
 
 /// One sample per 2¹⁰ cycles and multiprocessor.
 const PERIOD_EXPONENT: u64 = 10;
 const PCS_PER_READ: usize = 1024;
+
+/// `CUPTI_API_VERSION` of CUDA 12.4, from which on a sample has the size of [`Pc`].
+const FIRST_API_VERSION: u32 = 22;
+
+/// An error if this CUPTI would write its samples in another layout than ours.
+pub fn check_version() -> Result<()> {
+    type GetVersion = unsafe extern "C" fn(*mut u32) -> u32;
+    let library = library()?;
+    let mut version = FIRST_API_VERSION;
+    // SAFETY: this is its signature, and the pointer is to a live integer.
+    unsafe {
+        if let Ok(get_version) = library.function::<GetVersion>("cuptiGetVersion") {
+            get_version(&mut version);
+        }
+    }
+    if version >= FIRST_API_VERSION {
+        return Ok(());
+    }
+    Err(Error::Unavailable(format!(
+        "pcsampling needs the CUPTI of CUDA 12.4 or later, and {} is older (API version {version})",
+        library.path().display()
+    )))
+}
 
 /// Every parameter struct starts with its size, a reserved pointer and the context.
 #[repr(C)]

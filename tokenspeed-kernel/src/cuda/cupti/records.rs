@@ -44,6 +44,13 @@ pub struct Activity {
     pub graph_node: u64,
 }
 
+impl Activity {
+    /// Work that had not finished when its record was taken has none.
+    pub(crate) fn has_times(&self) -> bool {
+        self.start_ns != 0 && self.end_ns >= self.start_ns
+    }
+}
+
 /// # Safety
 /// `record` must point to a struct with a `T` at `offset`.
 pub(super) unsafe fn field<T: Copy>(record: *const u8, offset: usize) -> T {

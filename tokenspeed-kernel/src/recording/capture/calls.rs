@@ -15,7 +15,7 @@ use std::{
 use super::record::{CapturedShape, Template, Visit};
 use crate::{
     Error, Result,
-    recording::{
+    recording::core::{
         signature::Numbers,
         spool::{Chunk, Decoder, damaged},
     },

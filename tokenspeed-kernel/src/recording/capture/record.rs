@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize, Serializer, ser::SerializeSeq};
 
 use crate::{
     DType, Result, Shape, Value, output,
-    recording::signature::{Field, Signature},
+    recording::core::signature::{Field, Signature},
 };
 
 /// One record of a shape capture. The file is a JSON array of these, with sorted keys.

@@ -1,7 +1,8 @@
 //! The records of one capture, from each thread's buffer to the finished file.
 
 use std::{
-    fs::{self, File},
+    collections::BTreeMap,
+    fs::File,
     io::{self, Write},
     path::{Path, PathBuf},
     sync::{Arc, Mutex},
@@ -10,26 +11,43 @@ use std::{
 use rustc_hash::FxHashMap;
 
 use super::{
-    CaptureMode, calls,
+    calls,
     record::{self, Template},
 };
 use crate::{
-    Result,
-    output::with_suffix,
-    recording::{
+    Error, Result, output,
+    recording::core::{
+        claim::Claim,
         clock::Clock,
+        partial::PartialFile,
+        settings::choice,
         signature::{self, Numbers, Signature},
         spool::{Encoder, Spool},
-        warn,
     },
     sync::lock,
 };
 
-/// By a call's numbers followed by its signature: the time of the first call, and the count.
+const WHAT: &str = "the shape capture";
+
+choice! {
+    /// What a capture's records stand for.
+    CaptureMode "capture mode" {
+        /// One record per call, in order.
+        Calls = "calls",
+        /// One record per distinct call, with a `count`.
+        Counts = "counts",
+    }
+}
+
+/// By a call's numbers: the time of the first call, and the count.
 type Counts = FxHashMap<Numbers, (u64, u64)>;
 
 pub struct Store {
+    /// The file that was asked for. Another writer may have it.
     output: PathBuf,
+    /// Until the capture is written.
+    file: Mutex<Option<Claim>>,
+    partial: Arc<Mutex<PartialFile>>,
     mode: CaptureMode,
     clock: Clock,
     records: Mutex<Records>,
@@ -38,71 +56,48 @@ pub struct Store {
 struct Records {
     spool: Spool,
     templates_spooled: usize,
-    counts: Counts,
+    /// By the signature's id.
+    counts: BTreeMap<usize, Counts>,
     has_unsaved_counts: bool,
-    /// Whether the partial file is this capture's, and whether writing it has failed.
-    owns_partial: bool,
-    partial_failed: bool,
 }
 
 impl Records {
-    fn new(output: &Path) -> Self {
-        let partial = with_suffix(output, ".partial");
-        let is_stream = fs::metadata(output).is_ok_and(|metadata| !metadata.is_file());
-        let open = move || {
-            if is_stream {
-                return tempfile::tempfile();
-            }
-            let create = || {
-                partial.parent().map_or(Ok(()), fs::create_dir_all)?;
-                let mut file = File::options()
-                    .read(true)
-                    .write(true)
-                    .create_new(true)
-                    .open(&partial)?;
-                file.write_all(calls::FIRST_LINE).map(|()| file)
-            };
-            create().or_else(|error: io::Error| {
-                warn(format_args!(
-                    "a kill would lose the shape capture: {}: {error}",
-                    partial.display()
-                ));
-                tempfile::tempfile()
-            })
-        };
+    fn new(partial: Arc<Mutex<PartialFile>>) -> Self {
         Self {
-            spool: Spool::new(open),
+            spool: Spool::new(move || open_spool(&mut lock(&partial))),
             templates_spooled: 0,
-            counts: Counts::default(),
+            counts: BTreeMap::new(),
             has_unsaved_counts: false,
-            owns_partial: false,
-            partial_failed: is_stream,
         }
     }
+}
 
-    /// Moves aside what a killed run left, which may be the only copy of its capture.
-    fn claim_partial(&mut self, partial: &Path) {
-        if !std::mem::replace(&mut self.owns_partial, true)
-            && partial.is_file()
-            && let Some(free) = (1..)
-                .map(|number| with_suffix(partial, &format!(".{number}")))
-                .find(|path| !path.exists())
-            && fs::rename(partial, &free).is_ok()
-        {
-            warn(format_args!(
-                "an earlier run left {}; it is now {}",
-                partial.display(),
-                free.display()
-            ));
-        }
-    }
+/// The spool of calls is the partial file, where that can be made.
+fn open_spool(partial: &mut PartialFile) -> io::Result<File> {
+    let create = |path: &Path| {
+        output::create_folder_of(path)?;
+        let mut file = File::create_new(path)?;
+        file.write_all(calls::FIRST_LINE).map(|()| file)
+    };
+    let Some(path) = partial.claim() else {
+        return tempfile::tempfile();
+    };
+    let created = create(path).map_err(|error| Error::io(path, error));
+    created.or_else(|error| {
+        partial.warn_of_failure(WHAT, error);
+        tempfile::tempfile()
+    })
 }
 
 impl Store {
     pub fn new(output: PathBuf, mode: CaptureMode) -> Self {
+        let file = Claim::take(&output);
+        let partial = Arc::new(Mutex::new(PartialFile::beside(file.path())));
         Self {
-            records: Mutex::new(Records::new(&output)),
+            records: Mutex::new(Records::new(partial.clone())),
             output,
+            file: Mutex::new(Some(file)),
+            partial,
             mode,
             clock: Clock::get(),
         }
@@ -112,23 +107,30 @@ impl Store {
         &self.output
     }
 
-    fn partial(&self) -> PathBuf {
-        with_suffix(&self.output, ".partial")
+    /// Writes the records so far to `path`, or beside it if another writer has that file.
+    pub fn save(&self, path: &Path) -> Result<()> {
+        match &*lock(&self.file) {
+            Some(own) if path == self.output => self.write(own.path()),
+            _ => self.write(Claim::take(path).path()),
+        }
     }
 
-    pub fn write(&self, path: &Path) -> Result<()> {
+    fn write(&self, path: &Path) -> Result<()> {
         let records = lock(&self.records);
-        let (chunks, mut counts) = (
-            records.spool.chunks().to_vec(),
-            Vec::from_iter(records.counts.clone()),
-        );
+        let chunks = records.spool.chunks().to_vec();
+        let mut counted = Vec::new();
+        for (&signature, counts) in &records.counts {
+            for (numbers, &(first_ns, count)) in counts {
+                counted.push((first_ns, signature, numbers.clone(), count));
+            }
+        }
         drop(records);
+
+        counted.sort_unstable_by_key(|&(first_ns, ..)| first_ns);
         record::write_all(path, |visit| {
-            counts.sort_unstable_by_key(|&(_, (first_ns, _))| first_ns);
             let mut templates: Vec<_> = signature::all(0).into_iter().map(Template::new).collect();
-            for (mut numbers, (first_ns, count)) in counts {
-                let signature = numbers.pop().unwrap_or(0);
-                visit(templates[signature as usize].fill(&numbers, first_ns, Some(count)))?;
+            for (first_ns, signature, numbers, count) in counted {
+                visit(templates[signature].fill(&numbers, first_ns, Some(count)))?;
             }
             calls::in_order(&chunks, visit)
         })
@@ -136,25 +138,26 @@ impl Store {
 
     /// Calls reach the partial file as they are handed in. Counts replace it.
     pub fn save_partial(&self) {
-        let mut records = lock(&self.records);
-        if !std::mem::take(&mut records.has_unsaved_counts) || records.partial_failed {
+        if !std::mem::take(&mut lock(&self.records).has_unsaved_counts) {
             return;
         }
-        records.claim_partial(&self.partial());
-        drop(records);
-        if let Err(error) = self.write(&self.partial()) {
-            lock(&self.records).partial_failed = true;
-            warn(format_args!("a kill would lose the shape capture: {error}"));
+        let path = lock(&self.partial).claim().map(PathBuf::from);
+        if let Some(Err(error)) = path.map(|path| self.write(&path)) {
+            lock(&self.partial).warn_of_failure(WHAT, error);
         }
     }
 
     /// Forgets the records, and removes the partial file.
     pub fn clear(&self) {
         let mut records = lock(&self.records);
-        if records.owns_partial {
-            let _ = fs::remove_file(self.partial());
-        }
-        *records = Records::new(&self.output);
+        lock(&self.partial).remove();
+        *records = Records::new(self.partial.clone());
+    }
+
+    /// Clears it, and frees its file for other writers. A guard may keep the store itself for longer.
+    pub fn close(&self) {
+        self.clear();
+        *lock(&self.file) = None;
     }
 }
 
@@ -163,14 +166,15 @@ pub struct ThreadCapture {
     store: Arc<Store>,
     thread: u32,
     clock: Clock,
-    counts: Option<Counts>,
+    /// By the signature's id. `None` in a capture of calls.
+    counts: Option<Vec<Counts>>,
     encoder: Encoder,
     previous_ns: u64,
 }
 
 impl ThreadCapture {
     pub fn new(store: Arc<Store>, thread: u32) -> Self {
-        let counts = (store.mode == CaptureMode::Counts).then(Counts::default);
+        let counts = (store.mode == CaptureMode::Counts).then(Vec::new);
         Self {
             clock: store.clock,
             store,
@@ -185,15 +189,17 @@ impl ThreadCapture {
         Arc::ptr_eq(&self.store, store)
     }
 
-    #[inline]
-    pub fn record(&mut self, signature: &Signature, numbers: &mut Vec<u64>) {
-        if let Some(counts) = &mut self.counts {
-            numbers.push(signature.id.into());
-            match counts.get_mut(&numbers[..]) {
-                Some((_, count)) => *count += 1,
-                None => _ = counts.insert(numbers[..].into(), (self.clock.now_ns(), 1)),
+    #[inline(always)]
+    pub fn record(&mut self, signature: &Signature, numbers: &[u64]) {
+        if let Some(by_signature) = &mut self.counts {
+            let id = signature.id as usize;
+            if by_signature.len() <= id {
+                by_signature.resize_with(id + 1, Counts::default);
             }
-            numbers.pop();
+            match by_signature[id].get_mut(numbers) {
+                Some((_, count)) => *count += 1,
+                None => _ = by_signature[id].insert(numbers.into(), (self.clock.now_ns(), 1)),
+            }
             return;
         }
         let now = self.clock.now_ns().max(self.previous_ns);
@@ -210,15 +216,17 @@ impl ThreadCapture {
     #[cold]
     pub fn hand_in(&mut self) {
         let records = &mut *lock(&self.store.records);
-        for (call, (first_ns, count)) in self.counts.iter_mut().flat_map(Counts::drain) {
-            let total = records.counts.entry(call).or_insert((first_ns, 0));
-            *total = (total.0.min(first_ns), total.1 + count);
-            records.has_unsaved_counts = true;
+        for (signature, counts) in self.counts.iter_mut().flatten().enumerate() {
+            for (numbers, (first_ns, count)) in counts.drain() {
+                let totals = records.counts.entry(signature).or_default();
+                let total = totals.entry(numbers).or_insert((first_ns, 0));
+                *total = (total.0.min(first_ns), total.1 + count);
+                records.has_unsaved_counts = true;
+            }
         }
         if std::mem::take(&mut self.previous_ns) == 0 {
             return;
         }
-        records.claim_partial(&self.store.partial());
         let templates: Vec<_> = signature::all(records.templates_spooled)
             .into_iter()
             .map(Template::new)

@@ -1,41 +1,11 @@
 //! The kernel's side: a private buffer for one launch.
 
 use super::{
-    Tracer,
+    Lanes, Tracer,
     lane::Slot,
     session::{self, Pending},
 };
 use crate::Device;
-
-/// What a kernel records in one launch.
-#[derive(Clone, Copy, Debug)]
-pub struct Lanes {
-    pub(super) kernel_name: &'static str,
-    pub(super) task_types: &'static [&'static str],
-    pub(super) workers: u32,
-    pub(super) capacity: u32,
-}
-
-impl Lanes {
-    /// `workers` lanes of `capacity` records each, whose types are indices of `task_types`.
-    pub const fn new(
-        kernel_name: &'static str,
-        task_types: &'static [&'static str],
-        workers: u32,
-        capacity: u32,
-    ) -> Self {
-        Self {
-            kernel_name,
-            task_types,
-            workers,
-            capacity,
-        }
-    }
-
-    pub(super) fn slots_per_lane(&self) -> usize {
-        1 + self.capacity as usize
-    }
-}
 
 /// The kernel argument `tokenspeed::TraceBuffer`.
 #[repr(C)]

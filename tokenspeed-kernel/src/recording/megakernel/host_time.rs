@@ -3,7 +3,7 @@
 use crate::{
     DType, Device, Result, Tensor,
     cuda::{Launch, Module},
-    recording::clock::Clock,
+    recording::core::clock::Clock,
 };
 
 static READ_TIMER: Module = Module::new(

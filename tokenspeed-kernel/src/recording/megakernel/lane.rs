@@ -1,7 +1,58 @@
 //! One worker's part of a buffer, in the layout of cycle_trace.cuh: writing it on the host, and reading it.
 
-use super::Record;
-use crate::recording::clock::Clock;
+use serde::{Deserialize, Serialize};
+
+use crate::recording::core::clock::Clock;
+
+/// What a kernel records in one launch.
+#[derive(Clone, Copy, Debug)]
+pub struct Lanes {
+    pub(super) kernel_name: &'static str,
+    pub(super) task_types: &'static [&'static str],
+    pub(super) workers: u32,
+    pub(super) capacity: u32,
+}
+
+impl Lanes {
+    /// `workers` lanes of `capacity` records each, whose types are indices of `task_types`.
+    pub const fn new(
+        kernel_name: &'static str,
+        task_types: &'static [&'static str],
+        workers: u32,
+        capacity: u32,
+    ) -> Self {
+        Self {
+            kernel_name,
+            task_types,
+            workers,
+            capacity,
+        }
+    }
+
+    pub(super) fn slots_per_lane(&self) -> usize {
+        1 + self.capacity as usize
+    }
+}
+
+/// One task or wait of one worker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Record {
+    /// The lane.
+    pub worker: u32,
+    /// An index of [`Invocation::task_types`](super::Invocation::task_types).
+    pub task_type: u32,
+    /// What the task belongs to.
+    pub owner: u32,
+    /// Its number there.
+    pub task: u32,
+    /// Whether the worker was waiting for the task, and not working on it.
+    pub is_wait: bool,
+    /// Unix time in nanoseconds.
+    pub start_ns: u64,
+    /// The same, and never earlier.
+    pub end_ns: u64,
+}
 
 /// The header or a record: two stamps of cycles and nanoseconds, and two more words.
 pub(super) type Slot = [[u64; 2]; 3];
@@ -32,7 +83,7 @@ impl<'a> Tracer<'a> {
         Some(slot)
     }
 
-    /// Starts a task, which ends any that is open. `task_type` indexes the names in [`Lanes`](super::Lanes).
+    /// Starts a task, which ends any that is open. `task_type` indexes the names in [`Lanes`].
     /// `owner` is what the task belongs to, such as a layer, and `task` its number there.
     pub fn begin(&mut self, task_type: u32, owner: u32, task: u32) {
         self.open([task_type, 0, owner, task]);

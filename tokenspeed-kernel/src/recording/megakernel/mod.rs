@@ -36,11 +36,11 @@ mod session;
 mod tests;
 mod trace;
 
-pub use call::{Call, Lanes, TraceBuffer, prepare_call};
-pub use lane::Tracer;
+pub use call::{Call, TraceBuffer, prepare_call};
+pub use lane::{Lanes, Record, Tracer};
 pub use profiler::{Finished, Options, Profiler, mega_kernel_profile};
 pub use schedule::{Action, schedule};
-pub use trace::{Invocation, Record, Trace};
+pub use trace::{Invocation, Trace};
 
 /// The text of `<tokenspeed/cycle_trace.cuh>`, for a build script to give to nvcc.
 pub const HEADER: &str = include_str!("../../../include/tokenspeed/cycle_trace.cuh");

@@ -172,7 +172,7 @@ impl Session {
             device: device.id(),
             workers: lanes.workers,
             capacity: lanes.capacity,
-            anchor_ns: crate::recording::clock::Clock::get().now_ns(),
+            anchor_ns: crate::recording::core::clock::Clock::get().now_ns(),
             records: Vec::new(),
             dropped_records: 0,
             is_guard_damaged: false,

@@ -9,28 +9,8 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::lane::Slot;
+use super::lane::{Record, Slot};
 use crate::{DeviceId, Result, output};
-
-/// One task or wait of one worker.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Record {
-    /// The lane.
-    pub worker: u32,
-    /// An index of [`Invocation::task_types`].
-    pub task_type: u32,
-    /// What the task belongs to.
-    pub owner: u32,
-    /// Its number there.
-    pub task: u32,
-    /// Whether the worker was waiting for the task, and not working on it.
-    pub is_wait: bool,
-    /// Unix time in nanoseconds.
-    pub start_ns: u64,
-    /// The same, and never earlier.
-    pub end_ns: u64,
-}
 
 /// One traced launch.
 #[derive(Clone, Debug, Serialize, Deserialize)]

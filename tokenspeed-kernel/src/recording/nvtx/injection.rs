@@ -14,7 +14,13 @@ use std::{
 
 use smallvec::SmallVec;
 
-use crate::{Error, Result, cuda::Library, recording::warn, sync::lock};
+use crate::{
+    Error, Result,
+    cuda::Library,
+    loader,
+    recording::core::{settings::path_setting, warning::warn},
+    sync::lock,
+};
 
 const VERSION: u32 = 3;
 /// The highest callback of each module, from 1: core, CUDA, OpenCL, CUDA runtime, core 2, sync.
@@ -54,7 +60,8 @@ pub struct Tool {
 pub fn tool() -> Option<&'static Tool> {
     static TOOL: OnceLock<Option<Tool>> = OnceLock::new();
     let attach = || {
-        let path = crate::recording::bootstrap::path_setting("NVTX_INJECTION64_PATH")?;
+        let path = path_setting("NVTX_INJECTION64_PATH")?;
+        loader::stay_loaded();
         Tool::attach(&path)
             .map_err(|error| warn(format_args!("NVTX is off: NVTX_INJECTION64_PATH: {error}")))
             .ok()

@@ -2,9 +2,9 @@
 
 mod injection;
 
-use std::marker::PhantomData;
+use std::cell::Cell;
 
-use super::switches;
+use super::core::warning::warn_of_guard_order;
 
 const BLUE: u32 = 0x0000ff;
 const COLORS: &[(&str, u32)] = &[
@@ -20,102 +20,37 @@ const COLORS: &[(&str, u32)] = &[
     ("orange", 0xffa500),
 ];
 
-/// Turns NVTX ranges on or off. Ranges that are open still close.
-pub fn set_nvtx_enabled(enabled: bool) {
-    switches::current();
-    switches::set(switches::NVTX, enabled);
+thread_local! {
+    static OPEN_RANGES: Cell<u32> = const { Cell::new(0) };
 }
 
-/// Whether ranges are on, by [`set_nvtx_enabled`] or `TOKENSPEED_NVTX`.
-#[inline]
-pub fn nvtx_enabled() -> bool {
-    switches::current() & switches::NVTX != 0
+/// How deep a range is on its thread, modulo 255 and plus 1. 0 if no tool took it.
+pub type Depth = u8;
+
+fn innermost_depth() -> Depth {
+    1 + (OPEN_RANGES.get() % u32::from(Depth::MAX)) as Depth
 }
 
-/// Opens a blue range. See [`NvtxRange`] for colours and categories.
-#[inline]
-pub fn nvtx_range(name: &str) -> NvtxGuard {
-    NvtxRange::new(name).enter()
+pub fn push(name: &str, color: &str, category: Option<&str>) -> Depth {
+    const OPAQUE: u32 = 0xff00_0000;
+    let Some(tool) = injection::tool() else {
+        return 0;
+    };
+    let known = COLORS.iter().find(|(known, _)| *known == color);
+    let rgb = known.map_or(BLUE, |(_, rgb)| *rgb);
+    tool.push(name, OPAQUE | rgb, category);
+    OPEN_RANGES.set(OPEN_RANGES.get() + 1);
+    innermost_depth()
 }
 
-/// The description of a range.
-///
-/// ```
-/// let _range = tokenspeed_kernel::NvtxRange::new("sampling").color("yellow").category("model").enter();
-/// ```
-#[derive(Clone, Copy, Debug)]
-#[must_use]
-pub struct NvtxRange<'a> {
-    name: &'a str,
-    color: &'a str,
-    category: Option<&'a str>,
-}
-
-impl<'a> NvtxRange<'a> {
-    /// A blue range with no category.
-    #[inline]
-    pub const fn new(name: &'a str) -> Self {
-        Self {
-            name,
-            color: "blue",
-            category: None,
-        }
+/// Closes the thread's innermost range, which is all that NVTX can do.
+pub fn pop(depth: Depth) {
+    let Some(tool) = injection::tool() else {
+        return;
+    };
+    if innermost_depth() != depth {
+        warn_of_guard_order("an NVTX range");
     }
-
-    /// One of green, blue, yellow, purple, rapids, cyan, red, white, darkgreen and orange.
-    /// Any other is blue.
-    #[inline]
-    pub const fn color(self, color: &'a str) -> Self {
-        Self { color, ..self }
-    }
-
-    /// A name by which tools group ranges.
-    #[inline]
-    pub const fn category(self, category: &'a str) -> Self {
-        Self {
-            category: Some(category),
-            ..self
-        }
-    }
-
-    /// Opens the range, if ranges are on now.
-    #[inline]
-    pub fn enter(self) -> NvtxGuard {
-        NvtxGuard {
-            pushed: nvtx_enabled() && self.push(),
-            same_thread: PhantomData,
-        }
-    }
-
-    /// Whether a tool took the range, which must then be popped.
-    pub(super) fn push(self) -> bool {
-        let rgb = COLORS
-            .iter()
-            .find(|(name, _)| *name == self.color)
-            .map_or(BLUE, |(_, rgb)| *rgb);
-        injection::tool()
-            .map(|tool| tool.push(self.name, 0xff00_0000 | rgb, self.category))
-            .is_some()
-    }
-}
-
-pub(super) fn pop() {
-    injection::tool().inspect(|tool| tool.pop());
-}
-
-/// An open range, which closes when dropped.
-#[must_use = "the range closes when this is dropped"]
-#[derive(Debug)]
-pub struct NvtxGuard {
-    pushed: bool,
-    same_thread: PhantomData<*const ()>,
-}
-
-impl Drop for NvtxGuard {
-    #[inline]
-    fn drop(&mut self) {
-        if self.pushed {
-            pop();
-        }
-    }
+    OPEN_RANGES.set(OPEN_RANGES.get() - 1);
+    tool.pop();
 }

@@ -6,8 +6,9 @@ use std::{
 };
 
 use crate::{
+    fork::is_forked,
     output,
-    recording::bootstrap::{choice, path_setting, setting},
+    recording::core::settings::{choice, path_setting, setting, switch_setting},
 };
 
 choice! {
@@ -66,9 +67,18 @@ choice! {
 
 const DEFAULT_NAME: &str = "profile";
 
-/// The output itself, or the default name in it if it is a folder.
-pub fn named_output(output: &Path) -> PathBuf {
-    output::or_file_in_it(output, DEFAULT_NAME)
+/// The absolute path of this process's files, without their extension.
+pub fn own_output(output: &Path) -> PathBuf {
+    let output = output::or_file_in_it(output, DEFAULT_NAME);
+    // The rank goes before an extension, and a dot in the name is to stay part of it.
+    let with_extension = output::with_suffix(&output, ".extension");
+    output::path_for_process(&with_extension, is_forked()).with_extension("")
+}
+
+/// The file that this process writes a profile with these settings to.
+pub fn profile_file(config: &ProfilingConfig) -> PathBuf {
+    let extension = format!(".{}", config.format().name());
+    output::with_suffix(&own_output(&config.output), &extension)
 }
 
 /// The settings of one profile.
@@ -95,6 +105,11 @@ pub struct ProfilingConfig {
     pub output_format: Option<OutputFormat>,
     /// The time between parts under [`Mode::PeriodicFlushing`]; 5 s by default.
     pub flush_interval: Duration,
+    /// Whether stopping also takes CUPTI's hooks out of the driver, which otherwise keep launches slower.
+    ///
+    /// It is off by default, because it can crash the process if another thread is in a CUDA call at
+    /// that moment, and it ends any other use of CUPTI in the process.
+    pub detach: bool,
 }
 
 impl Default for ProfilingConfig {
@@ -114,6 +129,7 @@ impl ProfilingConfig {
             hook: Hook::Triton,
             output_format: None,
             flush_interval: Duration::from_secs(5),
+            detach: false,
         }
     }
 
@@ -144,6 +160,7 @@ impl ProfilingConfig {
             output_format: setting("TOKENSPEED_KERNEL_PROFILE_OUTPUT_FORMAT"),
             flush_interval: setting("TOKENSPEED_KERNEL_PROFILE_FLUSH_INTERVAL")
                 .map_or(default.flush_interval, |Seconds(time)| time),
+            detach: switch_setting("TOKENSPEED_KERNEL_PROFILE_DETACH").unwrap_or(default.detach),
         }
     }
 
@@ -193,6 +210,12 @@ impl ProfilingConfig {
             flush_interval,
             ..self
         }
+    }
+
+    /// Sets [`detach`](Self#structfield.detach).
+    #[must_use]
+    pub fn detach(self, detach: bool) -> Self {
+        Self { detach, ..self }
     }
 
     /// The format that will be written. It decides what is recorded.

@@ -1,358 +1,379 @@
-//! One thread's open scopes, and its totals or records since it last handed in.
+//! One thread's open scopes, and its records since it last handed in.
 
-use std::{
-    hash::Hasher,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicU16, Ordering},
 };
 
-use rustc_hash::{FxHashMap, FxHasher};
+use rustc_hash::FxHashMap;
 
+pub use super::entries::Label;
 use super::{
-    backend::Tracer,
-    recording::{DeferredCall, Recording},
-    tree::{Kind, NodeId, ROOT, Tree},
+    device_work::{DeferredCall, GraphOrigin},
+    entries::{Entries, EntryId},
+    recording::Recording,
+    tree::{NodeId, ROOT},
 };
 use crate::{
-    Cost,
-    recording::{clock::Clock, signature::Signature, spool::Encoder},
+    recording::core::{
+        clock::Clock,
+        signature::{Numbers, OwnedCall},
+        spool::Encoder,
+        warning::warn_of_guard_order,
+    },
     sync::lock,
 };
 
-/// Scopes nested deeper become siblings, which bounds the depth of the files.
-const MAX_DEPTH: usize = 64;
+/// Closes one open scope. It is never 0, and has at most 56 bits.
+pub type Ticket = u64;
 
-/// The thread's copy of one node of the tree.
-struct Entry {
-    parent: NodeId,
-    signature: &'static Signature,
-    /// `None` where calls with different numbers share the node.
-    numbers: Option<Box<[u64]>>,
+/// A node of one profile's tree, which any thread can record under.
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    recording: u64,
     node: NodeId,
-    /// Of one call, where `numbers` fixes it.
-    cost: Option<(&'static str, Cost)>,
-    calls: u64,
-    host_ns: u64,
-    /// Of all calls, where it does not.
-    total_cost: Option<(&'static str, Cost)>,
-    metrics: Vec<(&'static str, f64)>,
+}
+
+/// What a future keeps between its polls, which may be on different threads.
+#[derive(Debug, Default)]
+pub struct Task {
+    /// The scope that was open where the future was made.
+    origin: Option<Place>,
+    /// The scope around it, once that is settled.
+    outer: Option<Place>,
+    /// The ticket of its first poll, which also identifies it.
+    id: Option<Ticket>,
+    is_waiting: bool,
+}
+
+impl Task {
+    /// It nests in the scoped future that first polls it. A spawned one has none, and nests in `origin`.
+    pub fn made_in(origin: Option<Place>) -> Self {
+        Self {
+            origin: origin.filter(|origin| origin.node != ROOT),
+            ..Self::default()
+        }
+    }
+
+    /// It is in `place`, whoever polls it.
+    pub fn inside(place: Option<Place>) -> Self {
+        Self {
+            outer: place,
+            ..Self::default()
+        }
+    }
+
+    /// Whether a profile saw its last poll, and it was pending.
+    pub fn is_waiting(&self) -> bool {
+        self.is_waiting
+    }
 }
 
 struct Frame {
-    ticket: u64,
-    entry: usize,
+    ticket: Ticket,
+    /// `None` if it only carries on a scope of another thread or task, and records nothing itself.
+    entry: Option<EntryId>,
     node: NodeId,
     start_ns: u64,
     children_ns: u64,
-    /// Kept only if the entry does not have them.
-    numbers: Option<Box<[u64]>>,
-    /// Its work went into a graph instead of running.
-    is_deferred: bool,
+    /// Only if the entry is shared with calls that differ.
+    own: Option<Box<Particulars>>,
+    /// Not so a future's later polls, nor a call whose work went into a graph instead of running.
+    counts_as_call: bool,
+}
+
+struct Particulars {
+    numbers: Numbers,
+    /// Only if a trace needs it, and the node does not have it.
+    name: Option<Box<str>>,
+}
+
+impl Particulars {
+    #[inline(never)]
+    fn of(label: Label<'_>, with_name: bool) -> Box<Self> {
+        Box::new(Self {
+            numbers: label.numbers.into(),
+            name: with_name.then(|| label.name.into()),
+        })
+    }
+
+    #[inline(never)]
+    fn encode(&self, encoder: &mut Encoder) {
+        encoder.put(&self.numbers);
+        if let Some(name) = &self.name {
+            encoder.put_text(name);
+        }
+    }
 }
 
 /// Dropping it closes the open scopes and hands everything in.
 ///
-/// A trace's record is the node, the signature, the time from the end of the chunk's previous record
-/// (or the profile's start) to its own end, the duration, and the call's numbers unless the node is that
-/// of one shape.
+/// A trace's record is:
+/// 1. the node, and the signature doubled, plus 1 if the record counts as a call;
+/// 2. the time from the end of the chunk's previous record (or the profile's start) to its own end;
+/// 3. the duration;
+/// 4. the numbers, unless the node is that of one shape, and the name, if the node pools names.
 pub struct ThreadProfile {
     recording: Arc<Recording>,
-    /// Only if it follows scopes.
-    tracer: Option<Arc<dyn Tracer>>,
     is_trace: bool,
     clock: Clock,
     thread: u32,
-    next_ticket: u64,
+    last_ticket: Ticket,
     frames: Vec<Frame>,
-    entries: Vec<Entry>,
-    by_hash: FxHashMap<u64, usize>,
-    /// By parent and signature: a user's scope, or the pool of a kernel that has too many shapes.
-    shared: FxHashMap<(NodeId, u32), usize>,
+    entries: Entries,
+    /// How many scoped futures are being polled.
+    polls: usize,
+    /// By task, the scopes whose guards it holds while it waits. Guards cannot leave their thread.
+    suspended: FxHashMap<Ticket, Vec<Frame>>,
     encoder: Encoder,
     previous_end_ns: u64,
 }
 
-#[inline]
-fn hash(parent: NodeId, signature: &Signature, numbers: &[u64]) -> u64 {
-    let mut hasher = FxHasher::default();
-    hasher.write_u64(u64::from(parent) << 32 | u64::from(signature.id));
-    numbers.iter().for_each(|&number| hasher.write_u64(number));
-    hasher.finish()
-}
-
 impl ThreadProfile {
-    pub(super) fn new(recording: Arc<Recording>, tracer: Arc<dyn Tracer>, thread: u32) -> Self {
+    pub fn new(recording: Arc<Recording>, thread: u32) -> Self {
         // Each takes its own range of tickets, so that a guard from an earlier profile closes nothing.
-        static RANGES: AtomicU64 = AtomicU64::new(0);
+        const RANGE_BITS: u32 = 40;
+        static RANGES: AtomicU16 = AtomicU16::new(0);
         Self {
             clock: recording.clock,
             previous_end_ns: recording.start_ns,
             is_trace: recording.is_trace,
             recording,
-            tracer: Some(tracer).filter(|tracer| tracer.follows_scopes()),
             thread,
-            next_ticket: (RANGES.fetch_add(1, Ordering::Relaxed) % (1 << 20)) << 42,
+            last_ticket: u64::from(RANGES.fetch_add(1, Ordering::Relaxed)) << RANGE_BITS,
             frames: Vec::new(),
-            entries: Vec::new(),
-            by_hash: FxHashMap::default(),
-            shared: FxHashMap::default(),
+            entries: Entries::default(),
+            polls: 0,
+            suspended: FxHashMap::default(),
             encoder: Encoder::default(),
         }
     }
 
-    pub(super) fn feeds(&self, recording: &Arc<Recording>) -> bool {
-        Arc::ptr_eq(&self.recording, recording)
+    pub fn feeds(&self, recording: &Recording) -> bool {
+        self.recording.id == recording.id
     }
 
     /// The node of the innermost open scope.
-    pub(super) fn node(&self) -> NodeId {
+    #[inline(always)]
+    pub fn node(&self) -> NodeId {
         self.frames.last().map_or(ROOT, |frame| frame.node)
     }
 
-    /// Returns the ticket that closes the scope. It is never 0.
+    pub fn place(&self) -> Place {
+        Place {
+            recording: self.recording.id,
+            node: self.node(),
+        }
+    }
+
     #[inline(always)]
-    pub(super) fn open(&mut self, signature: &'static Signature, numbers: &[u64]) -> u64 {
-        let parent = self.frames[..self.frames.len().min(MAX_DEPTH - 1)]
-            .last()
-            .map_or(ROOT, |frame| frame.node);
-        let is_this_call = |&index: &usize| {
-            let entry = &self.entries[index];
-            entry.parent == parent
-                && entry.signature.id == signature.id
-                && entry
-                    .numbers
-                    .as_ref()
-                    .is_some_and(|known| known.iter().eq(numbers))
-        };
-        let entry = match self
-            .by_hash
-            .get(&hash(parent, signature, numbers))
-            .copied()
-            .filter(is_this_call)
-        {
-            Some(entry) => entry,
-            None => self
-                .shared
-                .get(&(parent, signature.id))
-                .copied()
-                .unwrap_or_else(|| self.learn(parent, signature, numbers)),
-        };
-        self.tracer
-            .iter()
-            .for_each(|tracer| tracer.enter(signature, numbers));
-        self.next_ticket += 1;
-        let Entry {
-            node,
-            numbers: known,
-            ..
-        } = &self.entries[entry];
-        let numbers = known.is_none().then(|| numbers.into());
-        let start_ns = self.clock.now_ns();
+    pub fn open(&mut self, label: Label<'_>) -> Ticket {
+        self.open_in(self.node(), label, true)
+    }
+
+    #[inline(always)]
+    fn open_in(&mut self, outer: NodeId, label: Label<'_>, counts_as_call: bool) -> Ticket {
+        let id = self.entries.find(outer, label, &self.recording);
+        let entry = &self.entries[id];
+        let needs_name = || entry.pools_names && self.is_trace;
+        let own = (entry.numbers.is_none()).then(|| Particulars::of(label, needs_name()));
+        self.last_ticket += 1;
         self.frames.push(Frame {
-            ticket: self.next_ticket,
-            entry,
-            node: *node,
-            start_ns,
+            ticket: self.last_ticket,
+            entry: Some(id),
+            node: entry.node,
+            own,
+            counts_as_call,
             children_ns: 0,
-            numbers,
-            is_deferred: false,
+            start_ns: self.clock.now_ns(),
         });
-        self.next_ticket
+        self.last_ticket
+    }
+
+    /// Guards may be dropped in any order, but that is seldom meant.
+    #[inline(always)]
+    pub fn close(&mut self, ticket: Ticket) {
+        match self.frames.last() {
+            Some(innermost) if innermost.ticket == ticket => {
+                self.record(self.frames.len() - 1);
+                self.frames.pop();
+            }
+            _ => self.close_out_of_order(ticket),
+        }
     }
 
     #[cold]
-    fn learn(&mut self, parent: NodeId, signature: &'static Signature, numbers: &[u64]) -> usize {
-        let recording = self.recording.clone();
-        let mut tree = lock(&recording.tree);
-        let scope = tree.child(parent, &signature.scope_name, Kind::Scope);
-        if signature.site.is_none() {
-            return self.add_entry(parent, signature, None, scope);
-        }
-        match tree.shape(scope, signature, numbers) {
-            Some(node) => self.add_entry(parent, signature, Some(numbers.into()), node),
-            None => self.add_pool(&mut tree, parent, signature, scope),
-        }
-    }
-
-    /// The scope's shapes are final now. Knowing them all, the thread can pool any other by itself.
-    fn add_pool(
-        &mut self,
-        tree: &mut Tree,
-        parent: NodeId,
-        signature: &'static Signature,
-        scope: NodeId,
-    ) -> usize {
-        for &node in &tree.nodes[scope as usize].children {
-            if let Kind::Shape(known, numbers) = &tree.nodes[node as usize].kind
-                && (known.dtype, &known.fields) == (signature.dtype, &signature.fields)
-                && !self.by_hash.contains_key(&hash(parent, signature, numbers))
-            {
-                self.add_entry(parent, signature, Some(numbers[..].into()), node);
+    fn close_out_of_order(&mut self, ticket: Ticket) {
+        let Some(position) = self.position_of(ticket) else {
+            for frames in self.suspended.values_mut() {
+                frames.retain(|frame| frame.ticket != ticket);
             }
-        }
-        self.add_entry(
-            parent,
-            signature,
-            None,
-            tree.child(scope, "<other shapes>", Kind::PooledShapes),
-        )
-    }
-
-    fn add_entry(
-        &mut self,
-        parent: NodeId,
-        signature: &'static Signature,
-        numbers: Option<Box<[u64]>>,
-        node: NodeId,
-    ) -> usize {
-        let index = self.entries.len();
-        match &numbers {
-            Some(numbers) => self.by_hash.insert(hash(parent, signature, numbers), index),
-            None => self.shared.insert((parent, signature.id), index),
+            return self.suspended.retain(|_, frames| !frames.is_empty());
         };
-        let cost = numbers
-            .as_ref()
-            .filter(|_| self.recording.wants_costs)
-            .and_then(|numbers| signature.cost(numbers));
-        self.entries.push(Entry {
-            parent,
-            signature,
-            numbers,
-            node,
-            cost,
-            calls: 0,
-            host_ns: 0,
-            total_cost: None,
-            metrics: Vec::new(),
-        });
-        index
+        self.record(position);
+        let node = self.frames.remove(position).node;
+        let tree = lock(&self.recording.tree);
+        warn_of_guard_order(format_args!("the scope {:?}", tree.node(node).name));
     }
 
-    #[inline]
-    fn cost_of(&self, frame: &Frame) -> Option<(&'static str, Cost)> {
-        let entry = &self.entries[frame.entry];
-        match &frame.numbers {
-            Some(numbers) if self.recording.wants_costs => entry.signature.cost(numbers),
-            _ => entry.cost,
-        }
+    fn position_of(&self, ticket: Ticket) -> Option<usize> {
+        self.frames.iter().rposition(|frame| frame.ticket == ticket)
     }
 
-    /// Guards may be dropped in any order.
+    /// Adds the time from the frame's start until now.
     #[inline(always)]
-    pub fn close(&mut self, ticket: u64) {
+    fn record(&mut self, position: usize) {
         let end_ns = self.clock.now_ns().max(self.previous_end_ns);
-        let Some(position) = self.frames.iter().rposition(|frame| frame.ticket == ticket) else {
-            return;
-        };
-        self.tracer.iter().for_each(|tracer| tracer.exit());
-        if self.frames[position].numbers.is_some() {
-            self.add_own_numbers(position);
-        }
         let frame = &self.frames[position];
-        let (duration, entry) = (
-            end_ns.saturating_sub(frame.start_ns),
-            &mut self.entries[frame.entry],
-        );
-        entry.host_ns += duration.saturating_sub(frame.children_ns);
-        entry.calls += u64::from(!frame.is_deferred);
-        if self.is_trace {
-            let later = end_ns - std::mem::replace(&mut self.previous_end_ns, end_ns);
-            self.encoder.put(&[
-                frame.node.into(),
-                entry.signature.id.into(),
-                later,
-                duration,
-            ]);
-            frame
-                .numbers
-                .iter()
-                .for_each(|numbers| self.encoder.put(numbers));
-            if self.encoder.is_full() {
-                lock(&self.recording.part)
-                    .spool
-                    .append(self.thread, &mut self.encoder);
-                self.previous_end_ns = self.recording.start_ns;
+        let mut accounted_ns = frame.children_ns;
+        if let Some(id) = frame.entry {
+            let duration = end_ns.saturating_sub(frame.start_ns);
+            accounted_ns = duration;
+            let entry = &mut self.entries[id];
+            entry.host_ns += duration.saturating_sub(frame.children_ns);
+            entry.calls += u64::from(frame.counts_as_call);
+            if let Some(own) = frame.own.as_ref().filter(|_| frame.counts_as_call) {
+                entry.add_numbers(&own.numbers, self.recording.wants_costs);
+            }
+            if self.is_trace {
+                let signature =
+                    u64::from(entry.signature.id) << 1 | u64::from(frame.counts_as_call);
+                let later = end_ns - std::mem::replace(&mut self.previous_end_ns, end_ns);
+                self.encoder
+                    .put(&[frame.node.into(), signature, later, duration]);
+                if let Some(own) = &frame.own {
+                    own.encode(&mut self.encoder);
+                }
+                if self.encoder.is_full() {
+                    self.spool();
+                }
             }
         }
         if let Some(outer) = self.frames[..position].last_mut() {
-            outer.children_ns += duration;
-        }
-        if position + 1 == self.frames.len() {
-            self.frames.pop();
-        } else {
-            self.frames.remove(position);
+            outer.children_ns += accounted_ns;
         }
     }
 
-    /// Adds the cost and metrics of a call whose entry is shared.
-    #[inline(never)]
-    fn add_own_numbers(&mut self, position: usize) {
-        let frame = &self.frames[position];
-        let (cost, entry) = (
-            self.cost_of(frame).filter(|_| !frame.is_deferred),
-            &mut self.entries[frame.entry],
-        );
-        if let Some((name, cost)) = cost {
-            let total = &mut entry.total_cost.get_or_insert((name, Cost::default())).1;
-            *total = Cost::new(total.flops + cost.flops, total.bytes + cost.bytes);
+    /// Opens a future's scope for one poll. With no label, the poll is in the scope around the future.
+    pub fn begin_poll(&mut self, task: &mut Task, label: Option<Label<'_>>) -> Ticket {
+        let is_of_this_profile = |place: &Place| place.recording == self.recording.id;
+        let settled = task.outer.filter(is_of_this_profile);
+        let origin = task.origin.filter(is_of_this_profile);
+        let outer = settled
+            .or(origin.filter(|_| self.polls == 0))
+            .unwrap_or(self.place());
+        task.outer = Some(outer);
+
+        let ticket = match label {
+            Some(label) => self.open_in(outer.node, label, settled.is_none()),
+            None => self.carry_on(outer.node),
+        };
+        self.polls += 1;
+
+        let id = *task.id.get_or_insert(ticket);
+        for frame in self.suspended.remove(&id).into_iter().flatten() {
+            self.frames.push(Frame {
+                start_ns: self.clock.now_ns(),
+                children_ns: 0,
+                counts_as_call: false,
+                ..frame
+            });
         }
-        for (key, value) in entry
-            .signature
-            .metrics(frame.numbers.as_deref().unwrap_or_default())
+        ticket
+    }
+
+    fn carry_on(&mut self, node: NodeId) -> Ticket {
+        self.last_ticket += 1;
+        self.frames.push(Frame {
+            ticket: self.last_ticket,
+            entry: None,
+            node,
+            start_ns: 0,
+            children_ns: 0,
+            own: None,
+            counts_as_call: false,
+        });
+        self.last_ticket
+    }
+
+    /// If the future is pending, the scopes that it left open wait with it.
+    pub fn end_poll(&mut self, ticket: Ticket, task: &mut Task, is_pending: bool) {
+        task.is_waiting = is_pending;
+        let Some(position) = self.position_of(ticket) else {
+            return;
+        };
+        self.polls -= 1;
+        if let Some(id) = task.id.filter(|_| is_pending)
+            && position + 1 < self.frames.len()
         {
-            match entry.metrics.iter_mut().find(|(known, _)| *known == key) {
-                Some((_, total)) => *total += value,
-                None => entry.metrics.push((key, value)),
+            for inner in (position + 1..self.frames.len()).rev() {
+                self.record(inner);
             }
+            let left_open = self.frames.split_off(position + 1);
+            self.suspended.insert(id, left_open);
         }
+        self.record(position);
+        self.frames.remove(position);
     }
 
-    /// Marks the open kernel calls as captured into a graph, and returns those not marked before.
-    pub(super) fn defer_open_calls(&mut self) -> Vec<DeferredCall> {
+    /// The frame's call, if it is a kernel's.
+    fn call_of(&self, frame: &Frame) -> Option<OwnedCall> {
+        let entry = &self.entries[frame.entry?];
+        let numbers = match &frame.own {
+            Some(own) => &own.numbers[..],
+            None => entry.numbers.as_ref()?,
+        };
+        (entry.signature.site).map(|_| OwnedCall::new(entry.signature, numbers))
+    }
+
+    fn innermost_kernel(&self) -> Option<&Frame> {
+        let is_kernel = |id| self.entries[id].signature.site.is_some();
+        let mut frames = self.frames.iter();
+        frames.rfind(|frame| frame.entry.is_some_and(is_kernel))
+    }
+
+    /// The innermost kernel call, if this is a trace and the call's shape has no node of its own.
+    pub fn pooled_call(&self) -> Option<OwnedCall> {
+        let frame = self.is_trace.then(|| self.innermost_kernel())??;
+        frame.own.as_ref().and_then(|_| self.call_of(frame))
+    }
+
+    /// Work is being captured into a graph. The open kernel calls now count at its replays instead.
+    pub fn graph_origin(&mut self) -> GraphOrigin {
         let mut calls = Vec::new();
         for position in 0..self.frames.len() {
             let frame = &self.frames[position];
-            if !frame.is_deferred && self.entries[frame.entry].signature.site.is_some() {
-                calls.push(DeferredCall {
-                    node: frame.node,
-                    cost: self.cost_of(frame),
-                });
-                self.frames[position].is_deferred = true;
-            }
+            let Some(call) = self.call_of(frame).filter(|_| frame.counts_as_call) else {
+                continue;
+            };
+            let cost = call.signature.cost(&call.numbers);
+            calls.push(DeferredCall {
+                node: frame.node,
+                cost: cost.filter(|_| self.recording.wants_costs),
+                call,
+            });
+            self.frames[position].counts_as_call = false;
         }
-        calls
+        GraphOrigin {
+            node: self.node(),
+            innermost_call: self
+                .innermost_kernel()
+                .and_then(|frame| self.call_of(frame)),
+            calls,
+        }
     }
 
-    /// Scopes that are open stay so, and count towards the part in which they close.
-    pub(super) fn hand_in(&mut self) {
+    #[cold]
+    fn spool(&mut self) {
         let mut part = lock(&self.recording.part);
         part.spool.append(self.thread, &mut self.encoder);
         self.previous_end_ns = self.recording.start_ns;
-        for entry in self
-            .entries
-            .iter_mut()
-            .filter(|entry| entry.calls > 0 || entry.host_ns > 0)
-        {
-            let totals = part.totals.entry(entry.node).or_default();
-            let times = entry.calls as f64;
-            let known_cost = entry
-                .cost
-                .map(|(name, each)| (name, Cost::new(times * each.flops, times * each.bytes)));
-            totals.calls += std::mem::take(&mut entry.calls);
-            totals.host_ns += std::mem::take(&mut entry.host_ns);
-            entry
-                .total_cost
-                .take()
-                .or(known_cost)
-                .into_iter()
-                .for_each(|(name, cost)| totals.add_cost(name, cost));
-            entry
-                .metrics
-                .drain(..)
-                .for_each(|(key, value)| *totals.metrics.entry(key.into()).or_default() += value);
-        }
+    }
+
+    /// Scopes that are open stay so, and count towards the part in which they close.
+    pub fn hand_in(&mut self) {
+        self.spool();
+        self.entries.hand_in(&mut lock(&self.recording.part).totals);
     }
 }
 

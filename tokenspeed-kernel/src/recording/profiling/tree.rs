@@ -6,24 +6,44 @@ use rustc_hash::FxHashMap;
 
 use crate::{
     Cost,
-    recording::signature::{Numbers, Signature},
+    cuda::cupti::ActivityKind,
+    recording::core::signature::{OwnedCall, ShapeValue},
 };
 
 pub type NodeId = u32;
 pub const ROOT: NodeId = 0;
 
-/// A scope keeps this many shapes apart, and pools the rest.
+/// A kernel's scope keeps this many shapes apart, and pools the rest.
 const SHAPES_PER_SCOPE: usize = 256;
-/// So does the whole tree, once it is this large.
-const NODES_WITH_SHAPES: usize = 1 << 15;
+/// A scope keeps this many of the user's names apart, and pools the rest.
+const NAMES_PER_SCOPE: usize = 4096;
+/// The whole tree pools new names once it is this large. That leaves room for the shapes in their pools.
+const NODES_WITH_NAMES: usize = 1 << 15;
+const NODES_WITH_SHAPES: usize = 1 << 16;
+/// Scopes nested deeper become siblings, which bounds the depth of the files.
+const MAX_DEPTH: usize = 64;
 
 #[derive(Clone)]
 pub enum Kind {
     Scope,
-    Shape(&'static Signature, Numbers),
+    PooledScopes,
+    Shape(OwnedCall),
     PooledShapes,
     /// A kernel, copy or memset on the device of this ordinal.
-    Work(crate::cuda::cupti::ActivityKind, u32),
+    Work(ActivityKind, u32),
+}
+
+impl Kind {
+    pub fn is_scope(&self) -> bool {
+        matches!(self, Self::Scope | Self::PooledScopes)
+    }
+
+    pub fn device(&self) -> Option<u32> {
+        match self {
+            Self::Work(_, device) => Some(*device),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -32,6 +52,12 @@ pub struct Node {
     pub name: Arc<str>,
     pub kind: Kind,
     pub children: Vec<NodeId>,
+}
+
+/// The node, its parent, and so on up to the root.
+pub fn lineage(nodes: &[Node], node: NodeId) -> impl Iterator<Item = &Node> {
+    let parent = |&node: &NodeId| (node != ROOT).then(|| nodes[node as usize].parent);
+    std::iter::successors(Some(node), parent).map(|node| &nodes[node as usize])
 }
 
 pub struct Tree {
@@ -56,17 +82,17 @@ impl Default for Tree {
 }
 
 impl Tree {
+    pub fn node(&self, id: NodeId) -> &Node {
+        &self.nodes[id as usize]
+    }
+
     pub fn child(&mut self, parent: NodeId, name: &str, kind: Kind) -> NodeId {
-        let device = if let Kind::Work(_, device) = kind {
-            Some(device)
-        } else {
-            None
-        };
-        let siblings = self.index.entry((parent, device)).or_default();
+        let siblings = self.index.entry((parent, kind.device())).or_default();
         if let Some(&known) = siblings.get(name) {
             return known;
         }
-        let (id, name) = (self.nodes.len() as NodeId, Arc::<str>::from(name));
+        let id = self.nodes.len() as NodeId;
+        let name = Arc::<str>::from(name);
         siblings.insert(name.clone(), id);
         self.nodes[parent as usize].children.push(id);
         self.nodes.push(Node {
@@ -78,28 +104,69 @@ impl Tree {
         id
     }
 
-    /// The child of a kernel's scope for one dtype and shape; `None` if it has no room for a new one.
-    pub fn shape(
-        &mut self,
-        scope: NodeId,
-        signature: &'static Signature,
-        numbers: &[u64],
-    ) -> Option<NodeId> {
-        let shape = signature.shape(numbers);
-        let name = match (signature.dtype, shape.is_empty()) {
+    /// The node for the calls of a kernel in `outer`. Their shapes are its children.
+    pub fn kernel_scope(&mut self, outer: NodeId, name: &str) -> NodeId {
+        self.child(self.within_depth(outer), name, Kind::Scope)
+    }
+
+    /// The node for a user's scope in `outer`: its own, or the pool.
+    pub fn user_scope(&mut self, outer: NodeId, name: &str) -> NodeId {
+        let parent = self.within_depth(outer);
+        if self.has_room(parent, name, NAMES_PER_SCOPE, NODES_WITH_NAMES) {
+            self.child(parent, name, Kind::Scope)
+        } else {
+            self.child(parent, "<other scopes>", Kind::PooledScopes)
+        }
+    }
+
+    /// The child of a kernel's scope for one dtype and shape: its own, or the pool.
+    pub fn shape(&mut self, scope: NodeId, call: OwnedCall) -> NodeId {
+        let shape = call.signature.shape(&call.numbers);
+        let name = match (call.signature.dtype, shape.is_empty()) {
             (Some(dtype), false) => format!("<{dtype}: {shape}>"),
             (Some(dtype), true) => format!("<{dtype}>"),
             (None, false) => format!("<{shape}>"),
             (None, true) => "<no shape>".into(),
         };
-        let is_known = self
-            .index
-            .get(&(scope, None))
-            .is_some_and(|siblings| siblings.contains_key(&*name));
-        let has_room = self.nodes[scope as usize].children.len() < SHAPES_PER_SCOPE
-            && self.nodes.len() < NODES_WITH_SHAPES;
-        (is_known || has_room)
-            .then(|| self.child(scope, &name, Kind::Shape(signature, numbers.into())))
+        if self.has_room(scope, &name, SHAPES_PER_SCOPE, NODES_WITH_SHAPES) {
+            self.child(scope, &name, Kind::Shape(call))
+        } else {
+            self.child(scope, "<other shapes>", Kind::PooledShapes)
+        }
+    }
+
+    /// The node like `id`, with `values` set in the shapes from it up to the root.
+    pub fn reshaped(&mut self, id: NodeId, values: &[ShapeValue]) -> NodeId {
+        if id == ROOT || values.is_empty() {
+            return id;
+        }
+        let old_parent = self.node(id).parent;
+        let parent = self.reshaped(old_parent, values);
+        let has_moved = parent != old_parent;
+        match self.node(id).kind.clone() {
+            Kind::Shape(mut call) => match call.set_all(values) || has_moved {
+                true => self.shape(parent, call),
+                false => id,
+            },
+            kind if has_moved => self.child(parent, &self.node(id).name.clone(), kind),
+            _ => id,
+        }
+    }
+
+    fn has_room(&self, parent: NodeId, name: &str, max_siblings: usize, max_nodes: usize) -> bool {
+        let siblings = self.index.get(&(parent, None));
+        siblings.is_some_and(|siblings| siblings.contains_key(name))
+            || (self.node(parent).children.len() < max_siblings && self.nodes.len() < max_nodes)
+    }
+
+    /// `outer`, or the parent of its scope if a scope inside it would be too deep.
+    fn within_depth(&self, outer: NodeId) -> NodeId {
+        let scopes = || lineage(&self.nodes, outer).filter(|node| node.kind.is_scope());
+        // The root is among them.
+        match scopes().next() {
+            Some(innermost) if scopes().count() > MAX_DEPTH => innermost.parent,
+            _ => outer,
+        }
     }
 }
 
@@ -112,6 +179,10 @@ pub struct Totals {
     /// Times that a piece of device work ran, and the device's time in it.
     pub launches: u64,
     pub device_ns: u64,
+    /// How long the device had been idle when the work began.
+    pub idle_before_ns: u64,
+    /// The part of `device_ns` in which other work ran too, and was counted first.
+    pub overlap_ns: u64,
     /// FLOPs by width, and bytes.
     pub costs: BTreeMap<&'static str, f64>,
     /// A user's metrics, or samples.
@@ -124,3 +195,5 @@ impl Totals {
         *self.costs.entry("bytes").or_default() += cost.bytes;
     }
 }
+
+pub type TotalsByNode = FxHashMap<NodeId, Totals>;

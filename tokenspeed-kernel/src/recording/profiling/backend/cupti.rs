@@ -9,22 +9,24 @@ use std::{
 use cudarc::driver::sys;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{
-    Tracer,
-    launches::{ClockOffset, Launches},
-};
+use super::launches::{ClockOffset, Launches};
 use crate::{
     Backend, Result,
     cuda::{
         check,
         cupti::{
-            Activity, ApiCall, ApiKind, GraphEvent, Listener, Subscription,
-            pc_sampling::{Sampler, Samples},
+            Activity, ApiCall, ApiKind, GraphEvent, Listener, Subscription, detach,
+            pc_sampling::{self, Sampler, Samples},
         },
     },
     recording::{
-        profiling::recording::{GraphOrigin, Recording},
-        warn,
+        core::warning::warn,
+        profiling::{
+            device_work::{GraphOrigin, Work},
+            recording::Recording,
+            threads,
+            tracer::Tracer,
+        },
     },
     sync::lock,
 };
@@ -95,6 +97,9 @@ impl Sampling {
 
 impl Cupti {
     pub fn start(recording: Arc<Recording>, samples: bool) -> Result<Self> {
+        if samples {
+            pc_sampling::check_version()?;
+        }
         let attribution = Arc::new(Attribution {
             recording,
             launches: Launches::default(),
@@ -107,6 +112,12 @@ impl Cupti {
             subscription: Mutex::new(Some(Subscription::new(attribution.clone())?)),
             attribution,
         })
+    }
+}
+
+impl Tracer for Cupti {
+    fn backend(&self) -> Backend {
+        Backend::Cupti
     }
 
     fn wait_for_devices(&self) -> Result<()> {
@@ -129,41 +140,25 @@ impl Cupti {
             waited
         })
     }
-}
 
-impl Tracer for Cupti {
-    fn backend(&self) -> Backend {
-        Backend::Cupti
-    }
-
-    fn flush(&self, wait: bool) -> Result<()> {
-        let waited = if wait {
-            self.wait_for_devices()
-        } else {
-            Ok(())
-        };
-        lock(&self.subscription)
-            .as_ref()
-            .map_or(Ok(()), |subscription| subscription.flush(false))
-            .and(waited)
+    fn flush(&self) -> Result<()> {
+        let subscription = lock(&self.subscription);
+        subscription.as_ref().map_or(Ok(()), |own| own.flush(false))
     }
 
     fn stop(&self) -> Result<()> {
-        let waited = self.wait_for_devices();
         if let Some(sampling) = &self.attribution.sampling {
-            std::mem::replace(
-                &mut *lock(sampling),
-                Sampling {
-                    is_over: true,
-                    ..Sampling::default()
-                },
-            )
-            .warn_of_losses();
+            let mut sampling = lock(sampling);
+            sampling.is_over = true;
+            sampling.samplers.clear();
+            sampling.warn_of_losses();
         }
-        lock(&self.subscription)
-            .take()
-            .map_or(Ok(()), |subscription| subscription.flush(true))
-            .and(waited)
+        let subscription = lock(&self.subscription).take();
+        subscription.map_or(Ok(()), |own| own.flush(true))
+    }
+
+    fn detach(&self) -> Result<()> {
+        detach()
     }
 }
 
@@ -186,7 +181,7 @@ impl Attribution {
             && let Some(sampler) = sampling.samplers.get_mut(&call.context)
         {
             sampling.is_busy = false;
-            let (node, mut device) = (self.recording.launch().node, 0);
+            let (node, mut device) = (threads::launch(&self.recording).node, 0);
             // SAFETY: the launch's context is current, and the pointer is to a live integer.
             unsafe { sys::cuCtxGetDevice(&mut device) };
             let Samples { by_kernel, dropped } = sampler.stop()?;
@@ -213,7 +208,11 @@ impl Listener for Attribution {
         let work = activities
             .iter()
             .zip(launches)
-            .map(|(activity, launch)| (activity, launch, graphs.origins.get(&activity.graph_node)));
+            .map(|(activity, launch)| Work {
+                activity,
+                launch,
+                origin: graphs.origins.get(&activity.graph_node),
+            });
         self.recording.add_work(work, offset);
         self.recording.add_dropped(dropped);
     }
@@ -248,7 +247,7 @@ impl Listener for Attribution {
             }
             ApiKind::KernelLaunch | ApiKind::OtherWork if call.is_entry => {
                 self.launches
-                    .insert(call.correlation, self.recording.launch());
+                    .insert(call.correlation, threads::launch(&self.recording));
                 lock(&self.state)
                     .contexts
                     .extend(Some(call.context).filter(|&context| context != 0));
@@ -276,7 +275,7 @@ impl Listener for Attribution {
             GraphEvent::Created(node) => {
                 if let (correlation, 1..) = IN_CALL.get() {
                     self.launches.forget(correlation);
-                    let origin = self.recording.graph_origin();
+                    let origin = threads::graph_origin(&self.recording);
                     lock(&self.graphs).origins.insert(node, origin);
                 }
             }

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use rustc_hash::FxHashMap;
 
-use crate::{recording::profiling::recording::Launch, sync::lock};
+use crate::{recording::profiling::device_work::Launch, sync::lock};
 
 /// One call may yield many records, so a launch is kept for this many others after its first.
 const GENERATION: usize = 1 << 15;
@@ -74,10 +74,11 @@ struct Index {
 
 impl Index {
     fn insert(&mut self, correlation: u64, launch: Launch) {
+        let now_ns = launch.time_ns;
         self.waiting.entry(correlation).or_insert(launch);
         if self.waiting.len() > self.next_sweep.max(GENERATION) {
             self.waiting
-                .retain(|_, old| launch.time_ns.saturating_sub(old.time_ns) < PATIENCE_NS);
+                .retain(|_, old| now_ns.saturating_sub(old.time_ns) < PATIENCE_NS);
             self.next_sweep = 2 * self.waiting.len();
         }
     }
@@ -88,13 +89,13 @@ impl Index {
                 .answered
                 .iter()
                 .find_map(|generation| generation.get(&correlation))
-                .copied();
+                .cloned();
         };
         if self.answered[0].len() >= GENERATION {
             self.answered.swap(0, 1);
             self.answered[0].clear();
         }
-        self.answered[0].insert(correlation, launch);
+        self.answered[0].insert(correlation, launch.clone());
         Some(launch)
     }
 }
@@ -123,8 +124,7 @@ mod tests {
     fn at(node: u32) -> Launch {
         Launch {
             node,
-            thread: 0,
-            time_ns: 0,
+            ..Launch::default()
         }
     }
 

@@ -6,34 +6,12 @@ mod roctracer;
 
 use std::sync::Arc;
 
-use super::{Backend, Mode, ProfilingConfig, recording::Recording};
-use crate::{DeviceId, Error, Result, recording::signature::Signature};
-
-/// A running backend. The profile itself times scopes on the host; a backend adds device work.
-pub trait Tracer: Send + Sync {
-    fn backend(&self) -> Backend;
-
-    /// Whether it needs `enter` and `exit`.
-    fn follows_scopes(&self) -> bool {
-        false
-    }
-
-    /// A scope opens on this thread. It must not record.
-    fn enter(&self, _signature: &Signature, _numbers: &[u64]) {}
-
-    /// A scope closes, normally on its own thread.
-    fn exit(&self) {}
-
-    /// Adds the work that has finished to the recording. With `wait`, all that was queued.
-    fn flush(&self, _wait: bool) -> Result<()> {
-        Ok(())
-    }
-
-    /// Adds all remaining work, and stops tracing.
-    fn stop(&self) -> Result<()> {
-        Ok(())
-    }
-}
+use super::{
+    config::{Backend, Mode, ProfilingConfig},
+    recording::Recording,
+    tracer::Tracer,
+};
+use crate::{DeviceId, Error, Result};
 
 /// How a profile gets its backend.
 pub type Start<'a> = &'a dyn Fn(&ProfilingConfig, Arc<Recording>) -> Result<Arc<dyn Tracer>>;

@@ -6,13 +6,13 @@ use std::{
     ffi::{c_char, c_void},
     panic::{AssertUnwindSafe, catch_unwind},
     ptr,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
-use super::{
-    Tracer,
-    launches::{ClockOffset, Launches},
-};
+use super::launches::{ClockOffset, Launches};
 use crate::{
     Backend, Error, Result,
     cuda::{
@@ -20,7 +20,10 @@ use crate::{
         cupti::{Activity, ActivityKind},
         functions,
     },
-    recording::profiling::recording::Recording,
+    recording::{
+        core::warning::warn,
+        profiling::{device_work::Work, recording::Recording, threads, tracer::Tracer},
+    },
     sync::lock,
 };
 
@@ -91,6 +94,7 @@ struct Attribution {
     recording: Arc<Recording>,
     launches: Launches,
     offset: Mutex<ClockOffset>,
+    has_records: AtomicBool,
 }
 
 /// Callbacks find the running backend here, so that a late one finds nothing.
@@ -123,6 +127,7 @@ impl Roctracer {
             recording,
             launches: Launches::default(),
             offset: Mutex::default(),
+            has_records: AtomicBool::new(false),
         });
         let (api, mut pool) = (&attribution.api, 0);
         let properties = Properties {
@@ -152,18 +157,22 @@ impl Roctracer {
             })
         };
         let tracer = Self { attribution, pool };
-        enabled.inspect_err(|_| drop(tracer.stop()))?;
+        enabled.inspect_err(|_| drop(tracer.disable()))?;
         Ok(tracer)
     }
-}
 
-/// Waits for the calling thread's device, if the process has loaded HIP.
-fn wait_for_device() {
-    // SAFETY: HIP's function has this signature, and a missing symbol reads as `None`.
-    unsafe {
-        let symbol = libc::dlsym(libc::RTLD_DEFAULT, c"hipDeviceSynchronize".as_ptr());
-        std::mem::transmute::<*mut c_void, Option<unsafe extern "C" fn() -> i32>>(symbol)
-            .map(|wait| wait());
+    fn disable(&self) -> Result<()> {
+        let api = &self.attribution.api;
+        // SAFETY: the pool is open, and a profile stops its backend once.
+        let flushed = unsafe {
+            (api.roctracer_disable_domain_callback)(HIP_API);
+            (api.roctracer_disable_domain_activity)(HIP_OPS);
+            let flushed = self.flush();
+            (api.roctracer_close_pool_expl)(self.pool);
+            flushed
+        };
+        *lock(&RUNNING) = None;
+        flushed
     }
 }
 
@@ -172,10 +181,18 @@ impl Tracer for Roctracer {
         Backend::Roctracer
     }
 
-    fn flush(&self, wait: bool) -> Result<()> {
-        if wait {
-            wait_for_device();
+    /// Waits for the calling thread's device, if the process has loaded HIP.
+    fn wait_for_devices(&self) -> Result<()> {
+        // SAFETY: HIP's function has this signature, and a missing symbol reads as `None`.
+        unsafe {
+            let symbol = libc::dlsym(libc::RTLD_DEFAULT, c"hipDeviceSynchronize".as_ptr());
+            std::mem::transmute::<*mut c_void, Option<unsafe extern "C" fn() -> i32>>(symbol)
+                .map(|wait| wait());
         }
+        Ok(())
+    }
+
+    fn flush(&self) -> Result<()> {
         let api = &self.attribution.api;
         // SAFETY: the pool is open until `stop`.
         api.check("roctracer_flush_activity_expl", unsafe {
@@ -184,17 +201,13 @@ impl Tracer for Roctracer {
     }
 
     fn stop(&self) -> Result<()> {
-        let api = &self.attribution.api;
-        wait_for_device();
-        // SAFETY: the pool is open, and a profile stops its backend once.
-        let flushed = unsafe {
-            (api.roctracer_disable_domain_callback)(HIP_API);
-            (api.roctracer_disable_domain_activity)(HIP_OPS);
-            let flushed = self.flush(false);
-            (api.roctracer_close_pool_expl)(self.pool);
-            flushed
-        };
-        *lock(&RUNNING) = None;
+        let flushed = self.disable();
+        if !self.attribution.has_records.load(Ordering::Relaxed) {
+            warn(
+                "roctracer recorded nothing. If the program ran GPU work, HIP was loaded or \
+                 initialised after the profile started: call hipInit first, then start the profile",
+            );
+        }
         flushed
     }
 }
@@ -224,7 +237,7 @@ unsafe extern "C" fn on_api_call(domain: u32, function: u32, data: *const ApiDat
                     .iter()
                     .any(|verb| name.contains(verb))
             {
-                launches.insert(data.correlation, recording.launch());
+                launches.insert(data.correlation, threads::launch(recording));
             }
         },
     );
@@ -237,6 +250,7 @@ unsafe extern "C" fn on_records(mut next: *const Record, end: *const Record, _: 
              recording,
              launches,
              offset,
+             has_records,
          }| {
             let mut activities = Vec::new();
             while next < end {
@@ -248,10 +262,7 @@ unsafe extern "C" fn on_records(mut next: *const Record, end: *const Record, _: 
                     }
                 }
             }
-            let delivered = activities.len();
-            activities
-                .retain(|activity| activity.start_ns != 0 && activity.end_ns >= activity.start_ns);
-            recording.add_dropped((delivered - activities.len()) as u64);
+            has_records.fetch_or(!activities.is_empty(), Ordering::Relaxed);
             let their_time = || {
                 let mut now = 0;
                 // SAFETY: the pointer is to a live integer.
@@ -262,7 +273,11 @@ unsafe extern "C" fn on_records(mut next: *const Record, end: *const Record, _: 
             let work = activities
                 .iter()
                 .zip(launches)
-                .map(|(activity, launch)| (activity, launch, None));
+                .map(|(activity, launch)| Work {
+                    activity,
+                    launch,
+                    origin: None,
+                });
             recording.add_work(
                 work,
                 lock(offset).update(|| recording.clock.now_ns(), their_time),

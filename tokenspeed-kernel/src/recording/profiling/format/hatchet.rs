@@ -2,163 +2,227 @@
 //!
 //! A node's metrics leave out its children's, because `proton-viewer` adds those up itself.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet},
+};
 
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
-use super::{Finished, VERSION, number};
+use super::finished::{Finished, VERSION, number};
 use crate::{
-    Backend, DeviceId, DeviceInfo,
-    recording::profiling::tree::{Kind, NodeId, ROOT},
+    DeviceId, DeviceInfo,
+    recording::profiling::{
+        config::Backend,
+        tree::{NodeId, ROOT, Totals},
+    },
 };
 
 const TIME: &str = "time (ns)";
-const RESERVED: [&str; 6] = [
+const HOST_TIME: &str = "cpu_time (ns)";
+const IDLE_BEFORE: &str = "idle_before (ns)";
+const OVERLAP: &str = "overlap (ns)";
+const DEVICE_ID: &str = "device_id";
+const DEVICE_TYPE: &str = "device_type";
+const RESERVED: [&str; 8] = [
     TIME,
     "count",
     "calls",
-    "cpu_time (ns)",
-    "device_id",
-    "device_type",
+    HOST_TIME,
+    IDLE_BEFORE,
+    OVERLAP,
+    DEVICE_ID,
+    DEVICE_TYPE,
 ];
 
 #[derive(Serialize)]
-pub struct Frame {
-    children: Vec<Frame>,
-    frame: Value,
-    metrics: BTreeMap<String, Value>,
+pub struct Frame<'a> {
+    children: Vec<Frame<'a>>,
+    frame: Name<'a>,
+    metrics: Metrics<'a>,
     /// The costs in this frame and below it.
     #[serde(skip)]
     costs: BTreeMap<&'static str, f64>,
 }
 
-pub fn document(profile: &Finished) -> (Frame, Value) {
-    let mut root = frame(profile, ROOT).unwrap_or_else(|| empty_frame("ROOT"));
+#[derive(Serialize)]
+struct Name<'a> {
+    name: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tokenspeed: Option<String>,
+    r#type: &'static str,
+}
+
+/// Sorted by name. A map would take several times the memory, and a tree may have 100,000 frames.
+#[derive(Default)]
+struct Metrics<'a>(Vec<(Cow<'a, str>, Value)>);
+
+impl<'a> Metrics<'a> {
+    fn position(&self, name: &str) -> Result<usize, usize> {
+        self.0.binary_search_by(|(known, _)| (**known).cmp(name))
+    }
+
+    fn get(&self, name: &str) -> Option<&Value> {
+        Some(&self.0[self.position(name).ok()?].1)
+    }
+
+    fn set(&mut self, name: impl Into<Cow<'a, str>>, value: impl Into<Value>) {
+        let name = name.into();
+        match self.position(&name) {
+            Ok(known) => self.0[known].1 = value.into(),
+            Err(free) => self.0.insert(free, (name, value.into())),
+        }
+    }
+
+    fn has_device(&self) -> bool {
+        self.get(DEVICE_ID).is_some()
+    }
+
+    fn set_device(&mut self, device_type: &str, ordinal: u32) {
+        self.set(DEVICE_TYPE, device_type);
+        self.set(DEVICE_ID, ordinal.to_string());
+    }
+}
+
+impl Serialize for Metrics<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(name, value)| (name, value)))
+    }
+}
+
+pub fn document(profile: &Finished) -> (Frame<'_>, Value) {
+    let mut root = frame(profile, ROOT).unwrap_or_else(|| Frame::new("ROOT", Vec::new()));
+
     // The viewer takes its columns from the root.
-    let mut names = BTreeSet::from([TIME.to_owned(), "count".to_owned()]);
-    summed_metrics(&root, &mut names);
-    for name in names {
-        root.metrics.entry(name).or_insert(0.into());
+    let mut columns = BTreeSet::from([TIME.into(), "count".into()]);
+    if has_timeline(profile) {
+        columns.extend([IDLE_BEFORE.into(), OVERLAP.into()]);
     }
+    root.add_numeric_metrics_to(&mut columns);
+    for name in columns {
+        if root.metrics.get(&name).is_none() {
+            root.metrics.set(name, 0);
+        }
+    }
+
     if profile.part.dropped > 0 {
-        root.metrics
-            .insert("dropped_records".into(), profile.part.dropped.into());
+        root.metrics.set("dropped_records", profile.part.dropped);
     }
-    root.frame["tokenspeed"] =
-        format!("version {VERSION}, backend {}", profile.backend.name()).into();
+    let backend = profile.backend.name();
+    root.frame.tokenspeed = Some(format!("version {VERSION}, backend {backend}"));
     (root, devices(profile))
 }
 
-fn empty_frame(name: &str) -> Frame {
-    Frame {
-        children: Vec::new(),
-        frame: json!({"name": name, "type": "function"}),
-        metrics: BTreeMap::new(),
-        costs: BTreeMap::new(),
-    }
-}
-
-fn summed_metrics(frame: &Frame, names: &mut BTreeSet<String>) {
-    names.extend(
-        frame
-            .metrics
-            .iter()
-            .filter(|(_, value)| value.is_number())
-            .map(|(name, _)| name.clone()),
-    );
-    frame
-        .children
-        .iter()
-        .for_each(|child| summed_metrics(child, names));
+/// Whether the backend's times of different queues are known to be on one clock.
+fn has_timeline(profile: &Finished) -> bool {
+    profile.backend == Backend::Cupti
 }
 
 /// `None` if nothing ran in or below the node.
-fn frame(profile: &Finished, id: NodeId) -> Option<Frame> {
+fn frame(profile: &Finished, id: NodeId) -> Option<Frame<'_>> {
     let node = &profile.nodes[id as usize];
-    let children: Vec<_> = node
-        .children
-        .iter()
-        .filter_map(|&child| frame(profile, child))
-        .collect();
-    let mut costs = BTreeMap::new();
-    children
-        .iter()
-        .flat_map(|child| &child.costs)
-        .for_each(|(&name, value)| *costs.entry(name).or_default() += value);
-    let mut frame = Frame {
-        children,
-        costs,
-        ..empty_frame(&node.name)
-    };
+    let children = node.children.iter();
+    let children = children.filter_map(|&child| frame(profile, child));
+    let mut frame = Frame::new(&node.name, children.collect());
     let Some(totals) = profile.part.totals.get(&id) else {
         return Some(frame).filter(|frame| !frame.children.is_empty());
     };
-
-    let (counted, device) = match (&node.kind, profile.backend) {
-        (Kind::Work(_, device), backend) => {
-            let device_type = if backend == Backend::Roctracer {
-                "HIP"
-            } else {
-                "CUDA"
-            };
-            (
-                [("count", totals.launches), (TIME, totals.device_ns)],
-                Some((device_type, *device)),
-            )
-        }
-        (_, Backend::Host) => (
-            [("count", totals.calls), (TIME, totals.host_ns)],
-            Some(("CPU", 0)),
-        ),
-        _ => (
-            [("calls", totals.calls), ("cpu_time (ns)", totals.host_ns)],
-            None,
-        ),
-    };
-    frame
-        .metrics
-        .extend(counted.map(|(name, value)| (name.into(), value.into())));
-    if let Some((device_type, ordinal)) = device {
-        frame.metrics.extend([
-            ("device_type".into(), device_type.into()),
-            ("device_id".into(), ordinal.to_string().into()),
-        ]);
-    }
-    for (name, &value) in &totals.metrics {
-        let name = if RESERVED.contains(&&**name) {
-            format!("user {name}")
-        } else {
-            name.to_string()
-        };
-        frame.metrics.insert(name, number(value));
-    }
-    add_costs(&mut frame, &totals.costs);
+    frame.metrics = own_metrics(profile, totals, node.kind.device());
+    frame.add_costs(&totals.costs);
     Some(frame)
 }
 
-/// The viewer derives `util` only where a frame has both costs and a device.
-fn add_costs(frame: &mut Frame, costs: &BTreeMap<&'static str, f64>) {
-    let mut own = Vec::new();
-    for (&name, &value) in costs {
-        // A kernel that calls other kernels must not count their work twice.
-        let below = frame.costs.entry(name).or_default();
-        own.push((name.to_owned(), number((value - *below).max(0.0))));
-        *below = below.max(value);
+/// `device` is that of device work, and `None` for a scope.
+fn own_metrics<'a>(profile: &Finished, totals: &'a Totals, device: Option<u32>) -> Metrics<'a> {
+    let mut metrics = Metrics::default();
+    match (device, profile.backend) {
+        (Some(ordinal), backend) => {
+            metrics.set("count", totals.launches);
+            metrics.set(TIME, totals.device_ns);
+            let is_amd = backend == Backend::Roctracer;
+            metrics.set_device(if is_amd { "HIP" } else { "CUDA" }, ordinal);
+        }
+        (None, Backend::Host) => {
+            metrics.set("count", totals.calls);
+            metrics.set(TIME, totals.host_ns);
+            metrics.set_device("CPU", 0);
+        }
+        (None, _) => {
+            metrics.set("calls", totals.calls);
+            metrics.set(HOST_TIME, totals.host_ns);
+        }
     }
-    let is_work = |child: &Frame| {
-        child.metrics.contains_key("device_id") && !frame.metrics.contains_key("device_id")
-    };
-    match &mut frame.children[..] {
-        _ if own.is_empty() => {}
-        [only] if is_work(only) => only.metrics.extend(own),
-        children => {
-            let device = children.iter().find(|child| is_work(child)).map(|child| {
-                ["device_id", "device_type"].map(|key| (key.to_owned(), child.metrics[key].clone()))
-            });
-            frame
-                .metrics
-                .extend(own.into_iter().chain(device.into_iter().flatten()));
+    for (name, time_ns) in [
+        (IDLE_BEFORE, totals.idle_before_ns),
+        (OVERLAP, totals.overlap_ns),
+    ] {
+        if time_ns > 0 && has_timeline(profile) {
+            metrics.set(name, time_ns);
+        }
+    }
+    for (name, &value) in &totals.metrics {
+        match RESERVED.contains(&&**name) {
+            true => metrics.set(format!("user {name}"), number(value)),
+            false => metrics.set(&**name, number(value)),
+        }
+    }
+    metrics
+}
+
+impl<'a> Frame<'a> {
+    fn new(name: &'a str, mut children: Vec<Self>) -> Self {
+        children.shrink_to_fit();
+        let mut costs = BTreeMap::new();
+        for child in &mut children {
+            for (name, value) in std::mem::take(&mut child.costs) {
+                *costs.entry(name).or_default() += value;
+            }
+        }
+        Self {
+            children,
+            frame: Name {
+                name,
+                tokenspeed: None,
+                r#type: "function",
+            },
+            metrics: Metrics::default(),
+            costs,
+        }
+    }
+
+    fn add_numeric_metrics_to(&self, names: &mut BTreeSet<Cow<'a, str>>) {
+        let numeric = self.metrics.0.iter().filter(|(_, value)| value.is_number());
+        names.extend(numeric.map(|(name, _)| name.clone()));
+        for child in &self.children {
+            child.add_numeric_metrics_to(names);
+        }
+    }
+
+    /// The viewer derives `util` only where a frame has both costs and a device.
+    fn add_costs(&mut self, costs: &BTreeMap<&'static str, f64>) {
+        if costs.is_empty() {
+            return;
+        }
+        let lacks_device = !self.metrics.has_device();
+        let is_work = |child: &Self| lacks_device && child.metrics.has_device();
+        let metrics = match &mut self.children[..] {
+            [only] if is_work(only) => &mut only.metrics,
+            children => {
+                let work = children.iter().find(|child| is_work(child));
+                for key in [DEVICE_ID, DEVICE_TYPE] {
+                    if let Some(value) = work.and_then(|work| work.metrics.get(key)) {
+                        self.metrics.set(key, value.clone());
+                    }
+                }
+                &mut self.metrics
+            }
+        };
+        for (&name, &value) in costs {
+            // A kernel that calls other kernels must not count their work twice.
+            let below = self.costs.entry(name).or_default();
+            metrics.set(name, number((value - *below).max(0.0)));
+            *below = below.max(value);
         }
     }
 }
@@ -166,13 +230,7 @@ fn add_costs(frame: &mut Frame, costs: &BTreeMap<&'static str, f64>) {
 /// The viewer knows the peaks of GPUs only, so no other device is listed.
 fn devices(profile: &Finished) -> Value {
     let mut devices = json!({});
-    let ordinals = profile.nodes.iter().filter_map(|node| {
-        if let Kind::Work(_, device) = node.kind {
-            Some(device)
-        } else {
-            None
-        }
-    });
+    let ordinals = profile.nodes.iter().filter_map(|node| node.kind.device());
     for ordinal in ordinals
         .filter(|_| profile.backend == Backend::Cupti)
         .collect::<BTreeSet<_>>()

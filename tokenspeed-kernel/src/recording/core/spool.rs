@@ -3,9 +3,9 @@
 //! A thread appends its own full buffer. That keeps memory flat with no queue, and a thread that
 //! records faster than the disk takes it simply waits.
 
-use std::{fs::File, io, os::unix::fs::FileExt, sync::Arc};
+use std::{fs::File, io, os::unix::fs::FileExt, path::PathBuf, sync::Arc};
 
-use super::warn;
+use super::{signature::Numbers, warning::warn};
 
 /// A thread hands its records in at about this size.
 pub const CHUNK_BYTES: usize = 32 << 10;
@@ -22,7 +22,7 @@ impl Default for Encoder {
 }
 
 impl Encoder {
-    #[inline]
+    #[inline(always)]
     pub fn put(&mut self, numbers: &[u64]) {
         self.0.reserve(10 * numbers.len());
         let (spare, mut written) = (self.0.spare_capacity_mut(), 0);
@@ -36,6 +36,11 @@ impl Encoder {
         }
         // SAFETY: that many bytes of the spare capacity were just written.
         unsafe { self.0.set_len(self.0.len() + written) };
+    }
+
+    pub fn put_text(&mut self, text: &str) {
+        self.put(&[text.len() as u64]);
+        self.put_bytes(text.as_bytes());
     }
 
     pub fn put_bytes(&mut self, bytes: &[u8]) {
@@ -77,12 +82,22 @@ impl Decoder {
         Err(damaged())
     }
 
-    /// The item of `items` that the next number is the index of.
-    pub fn take_from<'a, T>(&mut self, items: &'a [T]) -> io::Result<&'a T> {
-        items.get(self.take()? as usize).ok_or_else(damaged)
+    pub fn take_array<const N: usize>(&mut self) -> io::Result<[u64; N]> {
+        let mut numbers = [0; N];
+        for number in &mut numbers {
+            *number = self.take()?;
+        }
+        Ok(numbers)
     }
 
-    pub fn take_many(&mut self, count: usize) -> io::Result<super::signature::Numbers> {
+    pub fn take_text(&mut self) -> io::Result<String> {
+        let len = self.take()? as usize;
+        let bytes = self.bytes[self.position..].get(..len).ok_or_else(damaged)?;
+        self.position += len;
+        Ok(String::from_utf8_lossy(bytes).into())
+    }
+
+    pub fn take_many(&mut self, count: usize) -> io::Result<Numbers> {
         (0..count).map(|_| self.take()).collect()
     }
 }
@@ -164,6 +179,11 @@ impl Spool {
         }
     }
 
+    /// A spool in a file with no name. The temporary folder is the second choice, because it is often memory.
+    pub fn unnamed_in(folder: PathBuf) -> Self {
+        Self::new(move || tempfile::tempfile_in(folder).or_else(|_| tempfile::tempfile()))
+    }
+
     pub fn chunks(&self) -> &[Chunk] {
         &self.chunks
     }
@@ -192,6 +212,22 @@ impl Spool {
         };
         self.chunks.push(Chunk { stream, place });
         bytes.truncate(HEADER_BYTES);
+    }
+
+    /// Moves the chunks of `other` into this spool's file, which lets `other` close its own.
+    pub fn house(&mut self, other: &mut Spool) {
+        for chunk in &mut other.chunks {
+            // One that cannot be read stays where it is.
+            if let Ok(records) = chunk.read() {
+                let mut encoder = Encoder::default();
+                encoder.put_bytes(records.bytes());
+                self.append(chunk.stream, &mut encoder);
+            }
+            if let Some(copy) = self.chunks.pop() {
+                *chunk = copy;
+            }
+        }
+        other.file = None;
     }
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<Option<(Arc<File>, u64)>> {

@@ -1,19 +1,20 @@
-//! CUDA graphs whose replays shape capture can see.
+//! CUDA graphs whose replays captures and profiles can see.
 
-use std::ptr;
+use std::{ptr, sync::Arc};
 
 use cudarc::driver::sys;
 
-use super::held::HeldCalls;
+use super::bootstrap::current_switches;
 use crate::{
     Device, Result, Value,
     cuda::check,
     device::stream::{GraphUses, Stream},
+    recording::{capture::held::GraphCalls, core::signature::ShapeValue, profiling::threads},
 };
 
 /// Work that was captured once, and is launched as a whole.
 ///
-/// Shape capture counts its annotated calls at each replay, and not when they were captured.
+/// Captures and profiles count its annotated calls at each replay, and not when they were captured.
 ///
 /// ```no_run
 /// use tokenspeed_kernel::{DType, Device, Graph, Tensor, ops::sampling::{Argmax, argmax}};
@@ -26,7 +27,9 @@ use crate::{
 /// ```
 pub struct Graph {
     executable: sys::CUgraphExec,
-    calls: HeldCalls,
+    calls: GraphCalls,
+    /// What has changed in the calls' shapes since the capture.
+    shape_values: Arc<[ShapeValue]>,
     uses: GraphUses,
     device: Device,
 }
@@ -41,7 +44,7 @@ impl Graph {
     /// The graph keeps the addresses that `work` used. That memory must be valid at each replay.
     pub unsafe fn capture(device: &Device, work: impl FnOnce() -> Result<()>) -> Result<Self> {
         let capturing = Capturing::begin(device)?;
-        let (calls, outcome) = HeldCalls::of_graph(work);
+        let (calls, outcome) = GraphCalls::of(work);
         let (graph, uses) = capturing.end();
         // The work's own error says more than the broken capture that follows from it.
         outcome?;
@@ -53,6 +56,7 @@ impl Graph {
         Ok(Self {
             executable,
             calls,
+            shape_values: Arc::default(),
             uses,
             device: device.clone(),
         })
@@ -66,15 +70,17 @@ impl Graph {
         }
         let stream = &stream.cuda;
         stream.context().bind_to_thread()?;
-        // SAFETY: the executable is live, and whoever captured it vouched for its memory.
-        check("cuGraphLaunch", unsafe {
-            sys::cuGraphLaunch(self.executable, stream.cu_stream())
-        })?;
+        current_switches();
+        let status = threads::with_shape_values(&self.shape_values, || {
+            // SAFETY: the executable is live, and whoever captured it vouched for its memory.
+            unsafe { sys::cuGraphLaunch(self.executable, stream.cu_stream()) }
+        });
+        check("cuGraphLaunch", status)?;
         self.calls.record();
         Ok(())
     }
 
-    /// Changes what shape capture records for `key` in the calls of `op` (`family.mode`), such as a
+    /// Changes what later replays record for `key` in the calls of `op` (`family.mode`), such as a
     /// sequence length that the kernels read from device memory. The graph's work is unchanged.
     pub fn set_shape_value(
         &mut self,
@@ -82,7 +88,16 @@ impl Graph {
         key: &'static str,
         value: impl Into<Value>,
     ) -> Result<()> {
-        self.calls.set(op, key, value.into())
+        let new = ShapeValue {
+            op: op.into(),
+            key,
+            value: value.into(),
+        };
+        self.calls.set(&new)?;
+        let others = self.shape_values.iter();
+        let others = others.filter(|old| old.op != op || old.key != key);
+        self.shape_values = others.cloned().chain([new]).collect();
+        Ok(())
     }
 }
 

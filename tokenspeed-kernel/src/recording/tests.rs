@@ -5,19 +5,20 @@ use std::sync::{Arc, Mutex};
 use serde_json::{Value, json};
 
 use super::{
-    CONTROL,
-    backend::Tracer,
-    recording::{GraphOrigin, Launch, Recording},
+    core::signature::ShapeValue,
+    profiling::{
+        control::control,
+        device_work::{GraphOrigin, Launch, Work},
+        recording::Recording,
+        threads::{self, graph_origin, launch},
+        tracer::Tracer,
+    },
+    testing::{exclusive, read_json},
 };
 use crate::{
     Backend, DType, Data, Hook, Mode, OutputFormat, ProfilingConfig, ProfilingState, Result,
     cuda::cupti::{Activity, ActivityKind},
-    kernel_scope,
-    recording::{
-        signature::Signature,
-        testing::{exclusive, read_json},
-    },
-    scope, shape, start_profiling, stop_profiling,
+    kernel_scope, scope, shape, start_profiling, stop_profiling,
     sync::lock,
 };
 
@@ -32,21 +33,9 @@ impl Tracer for Fake {
         Backend::Cupti
     }
 
-    fn follows_scopes(&self) -> bool {
-        true
-    }
-
-    fn enter(&self, signature: &Signature, numbers: &[u64]) {
-        let dtype = signature.dtype.map_or("-", DType::torch_name);
-        lock(&self.log).push(format!(
-            "enter {} {dtype} {}",
-            signature.scope_name,
-            signature.shape(numbers)
-        ));
-    }
-
-    fn exit(&self) {
-        lock(&self.log).push("exit".into());
+    fn detach(&self) -> Result<()> {
+        lock(&self.log).push("detach".into());
+        Ok(())
     }
 
     fn stop(&self) -> Result<()> {
@@ -66,7 +55,7 @@ impl Fake {
             });
             Ok(lock(&made).insert(fake).clone() as Arc<dyn Tracer>)
         };
-        let (session, _) = lock(CONTROL.get()).start(config, &start).unwrap();
+        let session = control().start_with(config, &start).unwrap();
         (session, lock(&made).take().unwrap())
     }
 
@@ -82,8 +71,16 @@ impl Fake {
             graph_node,
             ..activity(name, self.recording.clock.now_ns())
         };
-        self.recording
-            .add_work([(&activity, launch, origin)].into_iter(), 0);
+        self.add(&activity, launch, origin);
+    }
+
+    fn add(&self, activity: &Activity, launch: Option<Launch>, origin: Option<&GraphOrigin>) {
+        let work = Work {
+            activity,
+            launch,
+            origin,
+        };
+        self.recording.add_work([work].into_iter(), 0);
     }
 }
 
@@ -138,7 +135,7 @@ fn the_backend_gets_the_config_and_one_stop() {
 }
 
 #[test]
-fn a_kernel_scope_reaches_the_backend_only_while_profiling() {
+fn a_kernel_scope_is_recorded_only_while_profiling() {
     let folder = exclusive();
     let open = |name| {
         kernel_scope(
@@ -150,20 +147,22 @@ fn a_kernel_scope_reaches_the_backend_only_while_profiling() {
         )
     };
     assert!(!open("triton_mm_fp8_scaled").is_recorded());
-    let (_, fake) = Fake::start(ProfilingConfig::new(folder.path().join("p")));
-    assert!(open("triton_mm_fp8_scaled").is_recorded() && open("").is_recorded());
+    Fake::start(ProfilingConfig::new(folder.path().join("p")));
+    assert!(open("triton_mm_fp8_scaled").is_recorded());
+    assert!(open("").is_recorded());
+    let root = &read_json(&stop_profiling().unwrap().unwrap())[0];
+    for name in ["gemm.mm[triton_mm_fp8_scaled]", "gemm.mm"] {
+        let call = descend(root, &[name, "<fp16: K=128, M=32, N=64>"]);
+        assert_eq!(call["metrics"]["calls"], 1);
+    }
+}
+
+#[test]
+fn the_backend_is_detached_after_its_stop_if_asked() {
+    let folder = exclusive();
+    let (_, fake) = Fake::start(ProfilingConfig::new(folder.path().join("p")).detach(true));
     stop_profiling().unwrap();
-    let entered = |name| format!("enter {name} torch.float16 K=128, M=32, N=64");
-    assert_eq!(
-        *lock(&fake.log),
-        [
-            &entered("gemm.mm[triton_mm_fp8_scaled]"),
-            "exit",
-            &entered("gemm.mm"),
-            "exit",
-            "stop"
-        ]
-    );
+    assert_eq!(*lock(&fake.log), ["stop", "detach"]);
 }
 
 #[test]
@@ -172,15 +171,18 @@ fn device_work_lands_under_its_launch_and_drops_are_counted() {
     let (_, fake) = Fake::start(ProfilingConfig::new(folder.path().join("p")));
     let launch = {
         let _call = kernel_scope("gemm", "mm", DType::BF16, "k", &shape!(M = 1));
-        fake.recording.launch()
+        launch(&fake.recording)
     };
-    (0..3).for_each(|_| fake.ran("tile", 0, Some(launch), None));
+    for start_ns in [1000, 1150, 1230] {
+        fake.add(&activity("tile", start_ns), Some(launch.clone()), None);
+    }
     fake.recording.add_dropped(2);
     let root = &read_json(&stop_profiling().unwrap().unwrap())[0];
     let leaf = descend(root, &["gemm.mm[k]", "<bf16: M=1>", "tile"]);
     assert_eq!(
         leaf["metrics"],
-        json!({"count": 3, "time (ns)": 300, "device_id": "0", "device_type": "CUDA"})
+        json!({"count": 3, "time (ns)": 300, "device_id": "0", "device_type": "CUDA",
+               "idle_before (ns)": 50, "overlap (ns)": 20})
     );
     assert_eq!(root["metrics"]["dropped_records"], 2);
 }
@@ -191,14 +193,14 @@ fn replays_count_where_they_were_captured_or_under_a_graph_frame() {
     let (_, fake) = Fake::start(ProfilingConfig::new(folder.path().join("p")));
     let origins = {
         let _call = kernel_scope("gemm", "mm", DType::BF16, "k", &shape!(M = 1));
-        [fake.recording.graph_origin(), fake.recording.graph_origin()]
+        [graph_origin(&fake.recording), graph_origin(&fake.recording)]
     };
     for _ in 0..5 {
         let _step = scope("step");
-        let launch = Some(fake.recording.launch());
+        let launch = Some(launch(&fake.recording));
         origins
             .iter()
-            .for_each(|origin| fake.ran("known", 1, launch, Some(origin)));
+            .for_each(|origin| fake.ran("known", 1, launch.clone(), Some(origin)));
         fake.ran("earlier", 2, launch, None);
     }
     let root = &read_json(&stop_profiling().unwrap().unwrap())[0];
@@ -221,7 +223,7 @@ fn a_trace_links_each_launch_to_its_kernel() {
     let folder = exclusive();
     let (_, fake) = Fake::start(ProfilingConfig::new(folder.path().join("p")).data(Data::Trace));
     let call = kernel_scope("gemm", "mm", DType::BF16, "k", &shape!(M = 1));
-    fake.ran("tile", 0, Some(fake.recording.launch()), None);
+    fake.ran("tile", 0, Some(launch(&fake.recording)), None);
     drop(call);
     let trace = read_json(&stop_profiling().unwrap().unwrap());
     let find = |key: &str, value: &str| {
@@ -272,11 +274,10 @@ fn a_device_whose_clock_is_early_is_moved_as_a_whole_behind_its_launches() {
             },
             Launch {
                 time_ns,
-                ..fake.recording.launch()
+                ..launch(&fake.recording)
             },
         );
-        fake.recording
-            .add_work([(&work, Some(launch), None)].into_iter(), 0);
+        fake.add(&work, Some(launch), None);
     };
     let starts = |trace: &Value, phase: &str| {
         let events = trace["traceEvents"]
@@ -308,4 +309,98 @@ fn a_device_whose_clock_is_early_is_moved_as_a_whole_behind_its_launches() {
         starts(&read_json(&stop_profiling().unwrap().unwrap()), "X"),
         [508.0]
     );
+}
+
+fn kernels_in(trace: &Value) -> Vec<&Value> {
+    let events = trace["traceEvents"].as_array().unwrap().iter();
+    events.filter(|event| event["cat"] == "kernel").collect()
+}
+
+#[test]
+fn kernels_that_overlap_in_one_stream_get_lanes_of_their_own() {
+    let folder = exclusive();
+    let (_, fake) = Fake::start(ProfilingConfig::new(folder.path().join("p")).data(Data::Trace));
+    for start_ns in [0, 40, 80, 100, 300] {
+        let work = activity("tile", fake.recording.start_ns + start_ns);
+        fake.add(&work, Some(launch(&fake.recording)), None);
+    }
+    let trace = read_json(&stop_profiling().unwrap().unwrap());
+    let lanes = Vec::from_iter(kernels_in(&trace).iter().map(|kernel| &kernel["tid"]));
+    assert_eq!(lanes, [200_007, 1_199_999, 1_199_998, 200_007, 200_007]);
+
+    let events = trace["traceEvents"].as_array().unwrap();
+    let flow_ends = events.iter().filter(|event| event["ph"] == "f");
+    assert_eq!(Vec::from_iter(flow_ends.map(|end| &end["tid"])), lanes);
+    let is_named = |event: &Value| {
+        event["tid"] == 1_199_998 && event["args"]["name"] == "GPU Stream 7 (overlap 2)"
+    };
+    assert!(events.iter().any(is_named));
+}
+
+/// Captures one call of two kernels, and replays it with each length from 1 to `steps`.
+fn replay_growing_call(config: ProfilingConfig, steps: u64) -> Value {
+    let (_, fake) = Fake::start(config);
+    let call = kernel_scope(
+        "attention",
+        "decode",
+        DType::BF16,
+        "k",
+        &shape!(seq_len = 0),
+    );
+    let origins = [(); 2].map(|()| graph_origin(&fake.recording));
+    drop(call);
+    for step in 1..=steps {
+        let length = ShapeValue {
+            op: "attention.decode".into(),
+            key: "seq_len",
+            value: step.into(),
+        };
+        let replay = threads::with_shape_values(&[length].into(), || launch(&fake.recording));
+        for origin in &origins {
+            fake.ran("tile", 1, Some(replay.clone()), Some(origin));
+        }
+    }
+    read_json(&stop_profiling().unwrap().unwrap())
+}
+
+#[test]
+fn a_replay_has_its_current_shape() {
+    let folder = exclusive();
+    let config = ProfilingConfig::new(folder.path().join("p"));
+
+    let tree = replay_growing_call(config.clone(), 300);
+    let scope = descend(&tree[0], &["attention.decode[k]"]);
+    for (shape, calls) in [
+        ("<bf16: seq_len=0>", 0),
+        ("<bf16: seq_len=7>", 1),
+        ("<other shapes>", 45),
+    ] {
+        assert_eq!(descend(scope, &[shape])["metrics"]["calls"], calls);
+    }
+    let work = descend(scope, &["<bf16: seq_len=7>", "tile"]);
+    assert_eq!(work["metrics"]["count"], 2);
+
+    let trace = replay_growing_call(config.data(Data::Trace), 300);
+    let kernels = kernels_in(&trace);
+    assert_eq!(kernels.len(), 600);
+    for (step, [first, second]) in (1..).zip(kernels.as_chunks().0) {
+        assert_eq!(first["args"]["shape"]["seq_len"], step);
+        assert_eq!(second["args"]["shape"]["seq_len"], step);
+        assert_eq!(first["args"]["calls"], 1);
+        assert!(second["args"]["calls"].is_null());
+    }
+}
+
+#[test]
+fn a_trace_has_the_shape_of_work_whose_call_was_pooled() {
+    let folder = exclusive();
+    let (_, fake) = Fake::start(ProfilingConfig::new(folder.path().join("p")).data(Data::Trace));
+    for m in 0..300usize {
+        let _call = kernel_scope("gemm", "mm", DType::BF16, "k", &shape!(M = m));
+        fake.ran("tile", 0, Some(launch(&fake.recording)), None);
+    }
+    let trace = read_json(&stop_profiling().unwrap().unwrap());
+    let kernels = kernels_in(&trace).into_iter();
+    let sizes = kernels.map(|kernel| kernel["args"]["shape"]["M"].as_u64().unwrap());
+    assert_eq!(Vec::from_iter(sizes), Vec::from_iter(0..300));
 }

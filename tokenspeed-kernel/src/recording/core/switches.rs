@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use crate::fork;
+
 /// The environment has not been read yet, so the first call takes the slow path and reads it.
 pub const UNREAD: u32 = 1;
 pub const PROFILE: u32 = 2;
@@ -12,18 +14,19 @@ const ONE_GRAPH: u32 = 16;
 
 static SWITCHES: AtomicU32 = AtomicU32::new(UNREAD);
 
+// A forked child reads the variables afresh.
+fork::in_each_child!({
+    SWITCHES.store(UNREAD, Relaxed);
+});
+
 /// Whether a call has anything to do besides running.
 #[inline(always)]
 pub fn is_recording() -> bool {
     SWITCHES.load(Relaxed) != 0
 }
 
-/// The switches, after reading the environment if that is still to do.
 #[inline]
-pub fn current() -> u32 {
-    if SWITCHES.load(Relaxed) & UNREAD != 0 {
-        super::bootstrap_profiling_from_env();
-    }
+pub fn get() -> u32 {
     SWITCHES.load(Relaxed)
 }
 
@@ -43,8 +46,4 @@ pub fn set(switch: u32, on: bool) {
 
 pub fn count_graph(change: i32) {
     SWITCHES.fetch_add(ONE_GRAPH.wrapping_mul(change as u32), Relaxed);
-}
-
-pub fn reset() {
-    SWITCHES.store(UNREAD, Relaxed);
 }

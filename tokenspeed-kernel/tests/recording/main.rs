@@ -1,5 +1,8 @@
 //! Profiling and capture through the API.
 
+mod bounds;
+mod futures;
+
 use std::{
     alloc::{GlobalAlloc, Layout, System},
     cell::Cell,

@@ -1,0 +1,14 @@
+//! What the recorders share. It knows none of them.
+
+mod biased;
+pub mod claim;
+pub mod clock;
+pub mod partial;
+pub mod per_thread;
+pub mod process;
+pub mod settings;
+pub mod signals;
+pub mod signature;
+pub mod spool;
+pub mod switches;
+pub mod warning;

@@ -1,0 +1,253 @@
+//! One thread's copies of the tree's nodes, which let it record without the tree's lock.
+
+use std::{
+    hash::Hasher,
+    ops::{Index, IndexMut},
+    sync::Arc,
+};
+
+use rustc_hash::{FxHashMap, FxHasher};
+
+use super::{
+    recording::Recording,
+    tree::{Kind, NodeId, TotalsByNode},
+};
+use crate::{
+    Cost,
+    recording::core::signature::{OwnedCall, Signature},
+    sync::lock,
+};
+
+/// What a scope stands for: a kernel's call, or a user's name and metrics.
+#[derive(Clone, Copy)]
+pub struct Label<'a> {
+    pub signature: &'static Signature,
+    pub numbers: &'a [u64],
+    /// Of a user's scope.
+    pub name: &'a str,
+}
+
+impl<'a> Label<'a> {
+    #[inline(always)]
+    pub fn of_call(signature: &'static Signature, numbers: &'a [u64]) -> Self {
+        Self {
+            signature,
+            numbers,
+            name: "",
+        }
+    }
+}
+
+pub type EntryId = u32;
+
+/// A node as one thread knows it, with that thread's totals since it last handed in.
+pub struct Entry {
+    outer: NodeId,
+    pub signature: &'static Signature,
+    /// `None` where calls with different numbers share the node.
+    pub numbers: Option<Box<[u64]>>,
+    pub node: NodeId,
+    /// Scopes with different names share the node.
+    pub pools_names: bool,
+    /// Of one call, where `numbers` fixes it.
+    cost: Option<(&'static str, Cost)>,
+    pub calls: u64,
+    pub host_ns: u64,
+    /// Of all calls, where it does not.
+    total_cost: Option<(&'static str, Cost)>,
+    metrics: Vec<(&'static str, f64)>,
+}
+
+impl Entry {
+    /// Adds the cost and metrics of a call whose numbers are its own.
+    #[inline(never)]
+    pub fn add_numbers(&mut self, numbers: &[u64], wants_costs: bool) {
+        if wants_costs && let Some((name, cost)) = self.signature.cost(numbers) {
+            let (_, total) = self.total_cost.get_or_insert((name, Cost::default()));
+            *total = Cost::new(total.flops + cost.flops, total.bytes + cost.bytes);
+        }
+        for (key, value) in self.signature.metrics(numbers) {
+            match self.metrics.iter_mut().find(|(known, _)| *known == key) {
+                Some((_, total)) => *total += value,
+                None => self.metrics.push((key, value)),
+            }
+        }
+    }
+}
+
+/// An enclosing node and a signature's id.
+type Slot = (NodeId, u32);
+
+#[derive(Default)]
+pub struct Entries {
+    all: Vec<Entry>,
+    shapes_by_hash: FxHashMap<u64, EntryId>,
+    names: FxHashMap<Slot, FxHashMap<Arc<str>, EntryId>>,
+    pools: FxHashMap<Slot, EntryId>,
+}
+
+#[inline]
+fn hash(outer: NodeId, signature: &Signature, numbers: &[u64]) -> u64 {
+    let mut hasher = FxHasher::default();
+    hasher.write_u64(u64::from(outer) << 32 | u64::from(signature.id));
+    for &number in numbers {
+        hasher.write_u64(number);
+    }
+    hasher.finish()
+}
+
+impl Entries {
+    /// The entry for a scope that opens inside the node `outer`.
+    #[inline(always)]
+    pub fn find(&mut self, outer: NodeId, label: Label<'_>, recording: &Recording) -> EntryId {
+        let Label {
+            signature, numbers, ..
+        } = label;
+        if signature.site.is_none() {
+            return self.find_user_scope(outer, label, recording);
+        }
+        if let Some(&id) = self.shapes_by_hash.get(&hash(outer, signature, numbers))
+            && self[id].outer == outer
+            && self[id].signature.id == signature.id
+            && (self[id].numbers.as_ref()).is_some_and(|known| known.iter().eq(numbers))
+        {
+            return id;
+        }
+        match self.pools.get(&(outer, signature.id)) {
+            Some(&pool) => pool,
+            None => self.learn_call(outer, signature, numbers, recording),
+        }
+    }
+
+    fn find_user_scope(&mut self, outer: NodeId, label: Label, recording: &Recording) -> EntryId {
+        let slot = (outer, label.signature.id);
+        if let Some(&id) = self.names.get(&slot).and_then(|ids| ids.get(label.name)) {
+            return id;
+        }
+        let mut tree = lock(&recording.tree);
+        let node = tree.user_scope(outer, label.name);
+        if let Kind::PooledScopes = tree.node(node).kind {
+            return self.pool(outer, label.signature, node);
+        }
+        let id = self.add(outer, label.signature, node);
+        if label.numbers.is_empty() {
+            self[id].numbers = Some(Box::default());
+        }
+        let name = tree.node(node).name.clone();
+        self.names.entry(slot).or_default().insert(name, id);
+        id
+    }
+
+    #[cold]
+    fn learn_call(
+        &mut self,
+        outer: NodeId,
+        signature: &'static Signature,
+        numbers: &[u64],
+        recording: &Recording,
+    ) -> EntryId {
+        let mut tree = lock(&recording.tree);
+        let scope = tree.kernel_scope(outer, &signature.scope_name);
+        let node = tree.shape(scope, OwnedCall::new(signature, numbers));
+        if !matches!(tree.node(node).kind, Kind::PooledShapes) {
+            return self.add_shape(outer, signature, numbers, node, recording);
+        }
+
+        // The scope's shapes are final now. Knowing them all, the thread can pool any other by itself.
+        for &sibling in &tree.node(scope).children {
+            if let Kind::Shape(known) = &tree.node(sibling).kind
+                && known.signature.dtype == signature.dtype
+                && known.signature.fields == signature.fields
+                && !(self.shapes_by_hash).contains_key(&hash(outer, signature, &known.numbers))
+            {
+                self.add_shape(outer, signature, &known.numbers, sibling, recording);
+            }
+        }
+        self.pool(outer, signature, node)
+    }
+
+    fn add_shape(
+        &mut self,
+        outer: NodeId,
+        signature: &'static Signature,
+        numbers: &[u64],
+        node: NodeId,
+        recording: &Recording,
+    ) -> EntryId {
+        let id = self.add(outer, signature, node);
+        self[id].numbers = Some(numbers.into());
+        if recording.wants_costs {
+            self[id].cost = signature.cost(numbers);
+        }
+        self.shapes_by_hash
+            .insert(hash(outer, signature, numbers), id);
+        id
+    }
+
+    fn pool(&mut self, outer: NodeId, signature: &'static Signature, node: NodeId) -> EntryId {
+        let slot = (outer, signature.id);
+        if let Some(&id) = self.pools.get(&slot) {
+            return id;
+        }
+        let id = self.add(outer, signature, node);
+        self[id].pools_names = signature.site.is_none();
+        self.pools.insert(slot, id);
+        id
+    }
+
+    fn add(&mut self, outer: NodeId, signature: &'static Signature, node: NodeId) -> EntryId {
+        let id = self.all.len() as EntryId;
+        self.all.push(Entry {
+            outer,
+            signature,
+            numbers: None,
+            node,
+            pools_names: false,
+            cost: None,
+            calls: 0,
+            host_ns: 0,
+            total_cost: None,
+            metrics: Vec::new(),
+        });
+        id
+    }
+
+    /// Moves the thread's totals to the profile's.
+    pub fn hand_in(&mut self, all_totals: &mut TotalsByNode) {
+        for entry in &mut self.all {
+            if entry.calls == 0 && entry.host_ns == 0 {
+                continue;
+            }
+            let totals = all_totals.entry(entry.node).or_default();
+            let calls = std::mem::take(&mut entry.calls);
+            totals.calls += calls;
+            totals.host_ns += std::mem::take(&mut entry.host_ns);
+            if let Some((name, each)) = entry.cost {
+                let times = calls as f64;
+                totals.add_cost(name, Cost::new(times * each.flops, times * each.bytes));
+            }
+            if let Some((name, total)) = entry.total_cost.take() {
+                totals.add_cost(name, total);
+            }
+            for (key, value) in entry.metrics.drain(..) {
+                *totals.metrics.entry(key.into()).or_default() += value;
+            }
+        }
+    }
+}
+
+impl Index<EntryId> for Entries {
+    type Output = Entry;
+
+    #[inline(always)]
+    fn index(&self, id: EntryId) -> &Entry {
+        &self.all[id as usize]
+    }
+}
+
+impl IndexMut<EntryId> for Entries {
+    #[inline(always)]
+    fn index_mut(&mut self, id: EntryId) -> &mut Entry {
+        &mut self.all[id as usize]
+    }
+}
