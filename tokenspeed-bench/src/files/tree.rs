@@ -14,6 +14,7 @@ const MAX_NESTING: usize = 400;
 pub const TIME: &str = "time (ns)";
 pub const HOST_TIME: &str = "cpu_time (ns)";
 pub const IDLE: &str = "idle_before (ns)";
+pub const START_UP: &str = "start_up (ns)";
 pub const OVERLAP: &str = "overlap (ns)";
 
 /// The root, and the devices, which Proton's first trees lack.
@@ -86,7 +87,7 @@ impl Tree {
 
 impl Frame {
     fn check(&self) -> Result<(), String> {
-        for metric in ["count", "calls", TIME, HOST_TIME, IDLE, OVERLAP] {
+        for metric in ["count", "calls", TIME, HOST_TIME, IDLE, START_UP, OVERLAP] {
             let value = self.metrics.get(metric).map(Value::as_f64);
             if value.is_some_and(|value| value.is_none_or(|value| value < 0.0)) {
                 let name = &self.frame.name;

@@ -404,3 +404,30 @@ fn a_trace_has_the_shape_of_work_whose_call_was_pooled() {
     let sizes = kernels.map(|kernel| kernel["args"]["shape"]["M"].as_u64().unwrap());
     assert_eq!(Vec::from_iter(sizes), Vec::from_iter(0..300));
 }
+
+#[test]
+fn start_up_is_what_the_gap_before_a_first_launch_has_above_all_later_ones() {
+    let folder = exclusive();
+    let (_, fake) = Fake::start(ProfilingConfig::new(folder.path().join("p")));
+    for (outer, kernel, start_ns) in [
+        ("prefill", "memset", 1000),
+        ("prefill", "tile", 9100),
+        ("decode", "tile", 9500),
+        ("decode", "tile", 9700),
+        ("decode", "once", 20_000),
+    ] {
+        let _outer = scope(outer);
+        let launch = launch(&fake.recording);
+        fake.add(&activity(kernel, start_ns), Some(launch), None);
+    }
+    let root = &read_json(&stop_profiling().unwrap().unwrap())[0];
+    for (path, idle, start_up) in [
+        (["prefill", "tile"], 8000, Some(7700)),
+        (["decode", "tile"], 400, None),
+        (["decode", "once"], 10_200, None),
+    ] {
+        let metrics = &descend(root, &path)["metrics"];
+        assert_eq!(metrics["idle_before (ns)"], idle);
+        assert_eq!(metrics["start_up (ns)"].as_u64(), start_up);
+    }
+}

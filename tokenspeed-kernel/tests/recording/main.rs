@@ -329,6 +329,34 @@ fn a_kernel_that_calls_a_kernel_counts_its_work_once_and_captures_its_options() 
         read(&turn.path("shapes.json"))[0]["shape_params"],
         json!({"M": 2, "N": 2, "K": 4, "bias": true, "scales": "channel"})
     );
+    let records = read(&turn.path("shapes.json"));
+    assert!(records[0].get("inside").is_none());
+    assert_eq!(records[1]["inside"], "gemm.mm");
+}
+
+#[test]
+fn a_capture_marks_the_calls_inside_one_that_has_a_dtype() {
+    #[kernel(family = "test", mode = "wrap", dtype = DType::F16)]
+    fn wrap(_n: i64) {
+        call(1);
+    }
+    #[kernel(family = "test", mode = "forward")]
+    fn forward() {
+        wrap(1);
+        call(1);
+    }
+    let turn = Turn::take();
+    for mode in [CaptureMode::Calls, CaptureMode::Counts] {
+        let capture = ShapeCapture::get().start_in_mode(turn.path("shapes.json"), mode);
+        forward();
+        drop(capture);
+        let records = read(&turn.path("shapes.json"));
+        let callers = list(&records).iter().map(|call| call["inside"].as_str());
+        assert_eq!(
+            Vec::from_iter(callers),
+            [None, None, Some("test.wrap"), None]
+        );
+    }
 }
 
 #[test]

@@ -274,3 +274,23 @@ fn pythons_decode_records_replay_unless_they_have_several_queries() {
         [shape(8, 8, 64, 128), shape(4, 2, 16, 100)]
     );
 }
+
+#[test]
+fn a_captured_kernel_that_calls_kernels_counts_once() {
+    let sandbox = Sandbox::new();
+    let inside = |op: &str, m| {
+        let mut call = mm("cpu_dot_mm", m, None);
+        call["inside"] = op.into();
+        call
+    };
+    let calls = [
+        mm("wrapper", 1, None),
+        inside("gemm.mm", 2),
+        inside("gemm.mm", 2),
+        inside("moe.elsewhere", 3),
+    ];
+    sandbox.write("shapes.json", json!(calls).to_string());
+    let run = sandbox.run(&format!("plain-bench replay shapes.json {QUICK}"));
+    let run = run.expect(0).says("2 of 2 calls").says("M=3");
+    assert!(!run.out.contains("M=2"), "{}", run.out);
+}

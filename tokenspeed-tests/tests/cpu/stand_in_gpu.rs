@@ -109,6 +109,17 @@ fn graph_replays_count_in_the_profile_and_the_capture() {
         (300, 300)
     );
     assert_eq!(tree[1]["CUDA"]["0"]["arch"], "80");
+    assert_eq!(tree[1]["CUDA"]["0"]["name"], "Stand-in");
+
+    let line = "@PROFILE=1 @PROFILE_DATA=trace workload graph";
+    run(&sandbox, line).expect(0);
+    let trace = sandbox.json("profile.chrome_trace");
+    assert_eq!(
+        trace["deviceProperties"],
+        json!([{"id": 0, "name": "Stand-in"}])
+    );
+    let summary = sandbox.run("plain-bench summary profile.chrome_trace --format json");
+    assert_eq!(summary.expect(0).json()["kernels"][0]["calls"], 300);
 }
 
 #[test]

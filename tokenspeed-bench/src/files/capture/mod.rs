@@ -31,6 +31,9 @@ pub struct Record<'a> {
     #[serde(borrow)]
     pub shape_params: &'a RawValue,
     pub count: Option<u64>,
+    /// The op of the kernel that made the call.
+    #[serde(borrow)]
+    pub inside: Option<Cow<'a, str>>,
 }
 
 /// Passes on each record of a JSON array, of JSON Lines, or of a partial file. If the file ends in
@@ -60,6 +63,7 @@ pub fn read(input: &Input, mut visit: impl FnMut(&Record<'_>) -> Result<(), Stri
                 dtype: Cow::from(&call.dtype),
                 shape_params: &shape,
                 count: call.count,
+                inside: call.inside.as_ref().map(Cow::from),
             });
         }
     };

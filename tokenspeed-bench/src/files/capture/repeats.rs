@@ -17,6 +17,7 @@ struct Known {
     names: [String; 4],
     shape_params: Box<RawValue>,
     count: Option<u64>,
+    inside: Option<String>,
 }
 
 /// Records by their text before the timestamp.
@@ -55,6 +56,7 @@ impl Repeats {
             names,
             shape_params,
             count,
+            inside,
         } = self.known.get(head)?;
         let [family, mode, kernel_name, dtype] = names.each_ref().map(Cow::from);
         Some((
@@ -65,6 +67,7 @@ impl Repeats {
                 dtype,
                 shape_params,
                 count: *count,
+                inside: inside.as_ref().map(Cow::from),
             },
             len,
         ))
@@ -90,6 +93,7 @@ impl Repeats {
             names,
             shape_params: record.shape_params.to_owned(),
             count: record.count,
+            inside: record.inside.as_deref().map(String::from),
         };
         self.known.insert(head.into(), known);
     }

@@ -29,7 +29,7 @@ pub fn of_tree(devices: &Value) -> Vec<Card> {
                 Err(_) => format!("{vendor}:{arch}"),
             });
             cards.push(Card {
-                name: None,
+                name: device["name"].as_str().map(String::from),
                 platform,
                 bus_gb_s: bus_gb_s(device).filter(|&rate| rate > 0),
             });
@@ -45,7 +45,7 @@ fn bus_gb_s(device: &Value) -> Option<u64> {
     Some((2.0 * clock_khz * bytes / 1e6) as u64)
 }
 
-/// From the top-level keys of torch.profiler's trace. It lists every GPU of the host, so they say
+/// From the top-level keys of a trace. torch.profiler lists every GPU of the host, so they say
 /// where the work ran only if they are all alike.
 pub fn of_trace(header: &Value) -> Vec<Card> {
     let devices = header["deviceProperties"].as_array().into_iter().flatten();

@@ -9,7 +9,7 @@ use crate::{
     Result,
     files::{
         Input,
-        tree::{Frame, HOST_TIME, IDLE, OVERLAP, TIME, Tree},
+        tree::{Frame, HOST_TIME, IDLE, OVERLAP, START_UP, TIME, Tree},
     },
 };
 
@@ -28,7 +28,6 @@ pub fn read(input: &Input, tree: &mut CallTree) -> Result<About> {
     Ok(About {
         tells_idle: root.tells_gaps(),
         tells_overlap: root.tells_gaps(),
-        tells_start_up: false,
         cards: super::cards::of_tree(&devices),
         clock,
         dropped_records: root.number("dropped_records") as u64,
@@ -130,7 +129,7 @@ impl Frame {
             calls: self.calls().unwrap_or(0),
             time_ns: self.number(TIME),
             idle_ns: self.number(IDLE),
-            start_up_ns: 0.0,
+            start_up_ns: self.number(START_UP).min(self.number(IDLE)),
             overlap_ns: self.number(OVERLAP),
         });
         // Proton's has the children's time in it, and comes without calls.

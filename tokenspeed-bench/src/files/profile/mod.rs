@@ -77,9 +77,7 @@ pub struct Profile {
     pub idle_ns: Option<f64>,
     /// The time that the total counts twice, because work overlaps. `None` if a file does not tell.
     pub overlap_ns: Option<f64>,
-    /// Whether every file tells start-up from other idle time. Only traces do.
-    pub tells_start_up: bool,
-    /// The GPUs that the files describe. Our traces describe none.
+    /// The GPUs that the files describe.
     pub cards: Vec<Card>,
     pub dropped_records: u64,
     tree: CallTree,
@@ -89,7 +87,6 @@ pub struct Profile {
 struct About {
     tells_idle: bool,
     tells_overlap: bool,
-    tells_start_up: bool,
     cards: Vec<Card>,
     /// `None` for a GPU's profile in which no device work ran.
     clock: Option<Clock>,
@@ -109,7 +106,6 @@ impl Profile {
         self.dropped_records = self.dropped_records.saturating_add(about.dropped_records);
         self.cards.extend_from_slice(&about.cards);
         self.tree.files.push(about);
-        self.tells_start_up = self.tree.files.iter().all(|file| file.tells_start_up);
 
         self.clock = self.tree.clock();
         self.usage = self.tree.entries(|_| false);

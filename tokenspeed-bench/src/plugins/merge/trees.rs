@@ -8,7 +8,7 @@ use crate::{
     Result,
     files::{
         self, Input,
-        tree::{Frame, IDLE, OVERLAP, Tree},
+        tree::{Frame, IDLE, OVERLAP, START_UP, Tree},
     },
 };
 
@@ -31,7 +31,7 @@ pub fn merge(inputs: &[Input], output: &Path) -> Result<()> {
     };
     // The sum over only some of the files would pass for that of all.
     if !all_tell_gaps {
-        remove_metrics(&mut root, &[IDLE, OVERLAP]);
+        remove_metrics(&mut root, &[IDLE, START_UP, OVERLAP]);
     }
     let devices = if devices.is_null() {
         serde_json::json!({})

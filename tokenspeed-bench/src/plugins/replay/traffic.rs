@@ -122,9 +122,17 @@ impl Traffic {
     fn add_capture(&mut self, input: &Input) -> Result<()> {
         let ops = tokenspeed_kernel::registry()?.ops();
         let mut spelling = String::new();
-        capture::read(input, |record| {
+        let find_op = |family: &str, mode: &str| {
             let mut ops = ops.iter().copied();
-            let op = ops.find(|op| op.is_called(&record.family, &record.mode));
+            ops.find(|op| op.is_called(family, mode))
+        };
+        capture::read(input, |record| {
+            // The replay of its caller has its work.
+            let caller = record.inside.as_ref().and_then(|op| op.split_once('.'));
+            if caller.is_some_and(|(family, mode)| find_op(family, mode).is_some()) {
+                return Ok(());
+            }
+            let op = find_op(&record.family, &record.mode);
             spelling.clear();
             spelling.extend([&record.family, "\0", &record.mode]);
             // The shapes of an op that cannot run do not matter, however many there are.

@@ -124,10 +124,8 @@ fn what_is_missing(inputs: &Inputs, accounts: &[Losses<'_>]) -> Html {
     let mut html = Html::default();
     if accounts.is_empty() && !inputs.runs.is_empty() {
         html += Html::note("To see where a program loses its time, profile it and replay that:");
-        let mut commands = Html::command_line(
-            "TOKENSPEED_KERNEL_PROFILE=1 TOKENSPEED_KERNEL_PROFILE_DATA=trace ./my-program",
-        );
-        commands += replay_commands("profile.chrome_trace");
+        let mut commands = Html::command_line("TOKENSPEED_KERNEL_PROFILE=1 ./my-program");
+        commands += replay_commands("profile.hatchet");
         html += commands.inside("pre");
     }
     for account in accounts.iter().filter(|account| !account.has_results()) {

@@ -16,6 +16,7 @@ use super::{
 use crate::{
     call::{Call, Site},
     recording::{
+        capture::nesting,
         core::{
             signature::{self, OwnedCall},
             switches::{PROFILE, is_recording},
@@ -138,6 +139,8 @@ struct Turn<'a> {
     task: &'a mut Task,
     ticket: Option<Ticket>,
     is_pending: bool,
+    /// Whether a capture has it as the caller of the calls inside.
+    is_caller: bool,
     _range: Option<NvtxGuard>,
 }
 
@@ -164,6 +167,7 @@ impl<'a> Turn<'a> {
             task,
             ticket,
             is_pending: false,
+            is_caller: matches!(subject, Subject::Kernel(call) if nesting::enter(call.signature)),
             _range: range.map(NvtxRange::enter),
         }
     }
@@ -171,6 +175,9 @@ impl<'a> Turn<'a> {
 
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
+        if self.is_caller {
+            nesting::leave();
+        }
         if let Some(ticket) = self.ticket {
             threads::with_own(|profile| profile.end_poll(ticket, self.task, self.is_pending));
         }

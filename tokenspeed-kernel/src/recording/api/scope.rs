@@ -7,7 +7,7 @@ use crate::{
     DType, Error, Result, Shape,
     call::{Call, Site},
     recording::{
-        capture::{self, held::Holding},
+        capture::{self, held::Holding, nesting},
         core::{
             signature::{self, Signature},
             switches::{self, NVTX, PROFILE},
@@ -27,10 +27,14 @@ use crate::{
 #[must_use = "the scope closes when this is dropped"]
 #[derive(Debug)]
 pub struct Scope {
-    /// The profile's ticket or 0, followed by the depth of its NVTX range. One word is one test in `drop`.
+    /// From the top: the profile's ticket or 0, whether a capture has it as the caller of the calls
+    /// inside, and the depth of its NVTX range. One word is one test in `drop`.
     open: u64,
     same_thread: PhantomData<*const ()>,
 }
+
+const IS_CALLER: u64 = 1 << nvtx::Depth::BITS;
+const TICKET_SHIFT: u32 = nvtx::Depth::BITS + 1;
 
 impl Scope {
     /// The scope of a call that nothing records.
@@ -38,7 +42,7 @@ impl Scope {
 
     const fn new(ticket: Ticket, range: nvtx::Depth) -> Self {
         Self {
-            open: ticket << nvtx::Depth::BITS | range as u64,
+            open: ticket << TICKET_SHIFT | range as u64,
             same_thread: PhantomData,
         }
     }
@@ -46,7 +50,7 @@ impl Scope {
     /// Whether a profile or NVTX sees this scope.
     #[inline(always)]
     pub fn is_recorded(&self) -> bool {
-        self.open != 0
+        self.open & !IS_CALLER != 0
     }
 }
 
@@ -58,16 +62,26 @@ pub fn unlikely() {}
 impl Drop for Scope {
     #[inline(always)]
     fn drop(&mut self) {
-        if self.is_recorded() {
+        if self.open != 0 {
             unlikely();
             close(self.open);
         }
     }
 }
 
-#[inline(never)]
+#[inline]
 fn close(open: u64) {
-    let ticket = open >> nvtx::Depth::BITS;
+    if open & IS_CALLER != 0 {
+        nesting::leave();
+    }
+    if open != IS_CALLER {
+        close_in_profile_and_nvtx(open);
+    }
+}
+
+#[inline(never)]
+fn close_in_profile_and_nvtx(open: u64) {
+    let ticket = open >> TICKET_SHIFT;
     let range = open as nvtx::Depth;
     if ticket != 0 {
         threads::with_own(
@@ -102,7 +116,11 @@ fn record(site: &'static Site, call: &Call, on: u32) -> Scope {
             (signature, open(Label::of_call(signature, numbers), on))
         },
     );
-    Scope::new(ticket, push_range(&signature.scope_name, on))
+    let mut scope = Scope::new(ticket, push_range(&signature.scope_name, on));
+    if switches::wants_calls(on) && nesting::enter(signature) {
+        scope.open |= IS_CALLER;
+    }
+    scope
 }
 
 #[inline(always)]

@@ -5,7 +5,9 @@ use std::{io, path::Path};
 use serde::{Deserialize, Serialize, Serializer, ser::SerializeSeq};
 
 use crate::{
-    DType, Result, Shape, Value, output,
+    DType, Result, Shape, Value,
+    call::Site,
+    output,
     recording::core::signature::{Field, Signature},
 };
 
@@ -20,6 +22,9 @@ pub struct CapturedShape {
     pub dtype: String,
     /// The op's family.
     pub family: String,
+    /// The op of the kernel that made this call, as `family.mode`. Only such calls have it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inside: Option<String>,
     /// The kernel that ran.
     pub kernel_name: String,
     /// The op's mode.
@@ -44,11 +49,13 @@ impl Template {
             .map_or([""; 3], |site| [site.family, site.mode, site.name])
             .map(String::from);
         let dtype = signature.dtype.map_or("unknown", DType::torch_name).into();
+        let op_of = |caller: &Site| format!("{}.{}", caller.family, caller.mode);
         Self {
             record: CapturedShape {
                 count: None,
                 dtype,
                 family,
+                inside: signature.caller.map(op_of),
                 kernel_name,
                 mode,
                 shape_params: Shape::new(),

@@ -2,12 +2,18 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::store::{Store, ThreadCapture};
+use rustc_hash::FxHashMap;
+
+use super::{
+    nesting,
+    store::{Store, ThreadCapture},
+};
 use crate::{
+    call::Site,
     fork::PerProcess,
     recording::core::{
         per_thread::{ThreadRecords, per_thread},
-        signature::{OwnedCall, Signature},
+        signature::{self, OwnedCall, Signature},
         switches,
     },
     sync::lock,
@@ -26,6 +32,8 @@ pub struct Thread {
     /// While there are any, calls go to `held`.
     pub(super) holders: usize,
     pub(super) held: Vec<OwnedCall>,
+    /// By a signature's id and a caller's address.
+    nested: FxHashMap<(u32, usize), &'static Signature>,
 }
 
 impl ThreadRecords for Thread {
@@ -35,6 +43,7 @@ impl ThreadRecords for Thread {
             capture: None,
             holders: 0,
             held: Vec::new(),
+            nested: FxHashMap::default(),
         }
     }
 
@@ -47,11 +56,21 @@ impl Thread {
     /// Holds or records a call.
     #[inline(always)]
     pub fn add(&mut self, signature: &'static Signature, numbers: &[u64]) {
+        let signature = match nesting::outermost() {
+            Some(caller) => self.called_by(signature, caller),
+            None => signature,
+        };
         if self.holders > 0 {
             self.held.push(OwnedCall::new(signature, numbers));
         } else {
             self.record(signature, numbers);
         }
+    }
+
+    #[inline(never)]
+    fn called_by(&mut self, call: &Signature, caller: &'static Site) -> &'static Signature {
+        let known = self.nested.entry((call.id, signature::address(caller)));
+        known.or_insert_with(|| call.called_by(caller))
     }
 
     /// Records nothing while no capture is on.

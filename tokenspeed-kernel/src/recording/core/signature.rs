@@ -68,11 +68,18 @@ pub struct Signature {
     pub scope_name: String,
     /// `None` for a user's own scope.
     pub site: Option<&'static Site>,
+    /// In a capture, the kernel that made the call.
+    pub caller: Option<&'static Site>,
     pub dtype: Option<DType>,
     pub fields: SmallVec<[(&'static str, Field); 8]>,
 }
 
 impl Signature {
+    /// The signature of the same calls when `caller` makes them.
+    pub fn called_by(&self, caller: &'static Site) -> &'static Self {
+        intern(self.site, Some(caller), self.dtype, self.fields.to_vec())
+    }
+
     pub fn shape(&self, numbers: &[u64]) -> Shape {
         let mut shape = Shape::new();
         for (&(key, field), &number) in self.fields.iter().zip(numbers) {
@@ -188,12 +195,15 @@ impl OwnedCall {
             is_op: false,
         };
         *self = split_call(site, &call, Self::new);
+        if let Some(caller) = signature.caller {
+            self.signature = self.signature.called_by(caller);
+        }
         true
     }
 }
 
-/// The site's address or 0, the dtype, and the fields.
-type Identity = (usize, Option<DType>, Vec<(&'static str, Field)>);
+/// The addresses of the site and the caller or 0, the dtype, and the fields.
+type Identity = ([usize; 2], Option<DType>, Vec<(&'static str, Field)>);
 
 #[derive(Default)]
 struct Table {
@@ -215,18 +225,21 @@ pub fn all(first_id: usize) -> Vec<&'static Signature> {
 
 fn intern(
     site: Option<&'static Site>,
+    caller: Option<&'static Site>,
     dtype: Option<DType>,
     fields: Vec<(&'static str, Field)>,
 ) -> &'static Signature {
     let Table {
         all, by_identity, ..
     } = &mut *lock(TABLE.get());
-    let identity = (site.map_or(0, address), dtype, fields.clone());
+    let addresses = [site, caller].map(|site| site.map_or(0, address));
+    let identity = (addresses, dtype, fields.clone());
     by_identity.entry(identity).or_insert_with(|| {
         let signature = &*Box::leak(Box::new(Signature {
             id: all.len() as u32,
             scope_name: site.map(Site::scope_name).unwrap_or_default(),
             site,
+            caller,
             dtype,
             fields: fields.into_iter().collect(),
         }));
@@ -247,7 +260,7 @@ fn intern_site(family: &str, mode: &str, name: &str) -> &'static Site {
     })
 }
 
-fn address(site: &Site) -> usize {
+pub fn address(site: &Site) -> usize {
     std::ptr::from_ref(site) as usize
 }
 
@@ -360,7 +373,7 @@ impl Cache {
             fields.push((key, field));
             self.numbers.push(number);
         }
-        let signature = intern(Some(site), call.dtype, fields);
+        let signature = intern(Some(site), None, call.dtype, fields);
         known.push(signature);
         signature
     }
@@ -375,7 +388,7 @@ impl Cache {
         if let Some(known) = self.scopes.iter().copied().find(has_fields) {
             return known;
         }
-        let signature = intern(None, None, fields().collect());
+        let signature = intern(None, None, None, fields().collect());
         self.scopes.push(signature);
         signature
     }

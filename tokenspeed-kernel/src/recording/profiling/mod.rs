@@ -8,6 +8,7 @@ mod entries;
 mod format;
 pub(super) mod recording;
 mod session;
+mod start_up;
 pub(super) mod thread;
 pub(super) mod threads;
 mod timeline;

@@ -24,7 +24,7 @@ use crate::{
     sync::lock,
 };
 
-/// Closes one open scope. It is never 0, and has at most 56 bits.
+/// Closes one open scope. It is never 0, and has at most 55 bits.
 pub type Ticket = u64;
 
 /// A node of one profile's tree, which any thread can record under.
@@ -132,7 +132,7 @@ pub struct ThreadProfile {
 impl ThreadProfile {
     pub fn new(recording: Arc<Recording>, thread: u32) -> Self {
         // Each takes its own range of tickets, so that a guard from an earlier profile closes nothing.
-        const RANGE_BITS: u32 = 40;
+        const RANGE_BITS: u32 = 39;
         static RANGES: AtomicU16 = AtomicU16::new(0);
         Self {
             clock: recording.clock,

@@ -44,7 +44,10 @@ impl Timeline {
                 self.gaps.insert(end_ns, Gap { start_ns, ..gap });
             }
         }
-        totals.entry(node).or_default().overlap_ns += work.end - work.start - filled_ns;
+        let own = totals.entry(node).or_default();
+        own.overlap_ns += work.end - work.start - filled_ns;
+        let first_start_ns = own.gaps.first_start_ns.get_or_insert(work.start);
+        *first_start_ns = work.start.min(*first_start_ns);
 
         while self.gaps.len() > OPEN_GAPS
             && let Some((end_ns, gap)) = self.gaps.pop_first()
@@ -70,8 +73,15 @@ impl Timeline {
 }
 
 fn charge(end_ns: u64, gap: Gap, totals: &mut TotalsByNode) {
-    if gap.start_ns != 0 {
-        totals.entry(gap.node).or_default().idle_before_ns += end_ns - gap.start_ns;
+    if gap.start_ns == 0 {
+        return;
+    }
+    let gaps = &mut totals.entry(gap.node).or_default().gaps;
+    let idle_ns = end_ns - gap.start_ns;
+    gaps.total_ns += idle_ns;
+    match gaps.first_start_ns == Some(end_ns) {
+        true => gaps.first_ns = idle_ns,
+        false => gaps.longest_later_ns = idle_ns.max(gaps.longest_later_ns),
     }
 }
 
@@ -95,7 +105,7 @@ mod tests {
     #[test]
     fn a_gap_belongs_to_the_work_that_ends_it() {
         let totals = totals_of(&[100..110, 105..120, 150..160, 130..135, 90..95]);
-        let idle = [0, 1, 2, 3, 4].map(|node| totals[&node].idle_before_ns);
+        let idle = [0, 1, 2, 3, 4].map(|node| totals[&node].gaps.total_ns);
         let overlap = [0, 1, 2, 3, 4].map(|node| totals[&node].overlap_ns);
         assert_eq!(idle, [5, 0, 15, 10, 0]);
         assert_eq!(overlap, [0, 5, 0, 0, 0]);
@@ -121,7 +131,7 @@ mod tests {
             let overlap = running.iter().map(|count| count.saturating_sub(1));
 
             let totals = totals_of(&work);
-            let found_idle: u64 = totals.values().map(|each| each.idle_before_ns).sum();
+            let found_idle: u64 = totals.values().map(|each| each.gaps.total_ns).sum();
             let found_overlap: u64 = totals.values().map(|each| each.overlap_ns).sum();
             assert_eq!(found_idle, idle.count() as u64);
             assert_eq!(found_overlap, overlap.sum::<u64>());

@@ -179,14 +179,23 @@ pub struct Totals {
     /// Times that a piece of device work ran, and the device's time in it.
     pub launches: u64,
     pub device_ns: u64,
-    /// How long the device had been idle when the work began.
-    pub idle_before_ns: u64,
+    pub gaps: Gaps,
     /// The part of `device_ns` in which other work ran too, and was counted first.
     pub overlap_ns: u64,
     /// FLOPs by width, and bytes.
     pub costs: BTreeMap<&'static str, f64>,
     /// A user's metrics, or samples.
     pub metrics: BTreeMap<Cow<'static, str>, f64>,
+}
+
+/// How long the device had been idle when a node's work began.
+#[derive(Clone, Default)]
+pub struct Gaps {
+    pub total_ns: u64,
+    /// When the earliest of that work began, and the gap before it.
+    pub first_start_ns: Option<u64>,
+    pub first_ns: u64,
+    pub longest_later_ns: u64,
 }
 
 impl Totals {

@@ -31,7 +31,6 @@ fn a_slow_kernel_a_slow_workload_and_an_idle_gpu_are_told_apart_and_add_up() {
             "98.500 ms = 30.000 + 20.000 + 15.000 + 3.000 (smaller losses) + 30.000 (hardware's floor) \
              + 0.500 (not replayed)",
         )
-        .concludes("A tree cannot tell start-up")
         .says(
             "gemm.mm[old] bf16: K=64, M=1, N=64 32.000 behind the best 1000 42.00 42.00 12.00 10.00 new \
              gemm.mm[crowded] bf16: K=64, M=2, N=64 21.000 slower in the workload 1000 31.00 11.00",

@@ -65,7 +65,6 @@ pub fn read(input: &Input, tree: &mut CallTree) -> Result<About> {
     Ok(About {
         tells_idle: true,
         tells_overlap: true,
-        tells_start_up: true,
         cards: super::cards::of_trace(&header),
         clock,
         dropped_records: ours["dropped_records"].as_u64().unwrap_or(0),

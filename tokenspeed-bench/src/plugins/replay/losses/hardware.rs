@@ -67,7 +67,7 @@ impl Hardware {
     }
 
     /// The rate of a card's memory bus in GB/s, if the measured ceiling cannot be that card's.
-    /// Trees name no card, and this tells an H100 from an H200.
+    /// Proton's trees and our first ones name no card, and this tells an H100 from an H200.
     pub fn unfitting_bus(&self, roofline: Roofline) -> Option<u64> {
         let mut buses = self.cards.iter().filter_map(|card| card.bus_gb_s);
         buses.find(|&bus| !BUS_EFFICIENCY.contains(&(roofline.peak_gb_s / bus as f64)))

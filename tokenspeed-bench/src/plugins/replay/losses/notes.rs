@@ -32,17 +32,6 @@ pub fn warnings(account: &Account, profiles: &[&Profile], bench: &Bench<'_>) -> 
             counted(dropped, "record")
         ));
     }
-    let is_idle_named = account
-        .largest_losses()
-        .iter()
-        .any(|it| it.part == Part::Idle);
-    if is_idle_named && profiles.iter().any(|profile| !profile.tells_start_up) {
-        warnings.push(
-            "A tree cannot tell start-up, such as the loading of kernels, from other idle time. A \
-             trace can: TOKENSPEED_KERNEL_PROFILE_DATA=trace."
-                .into(),
-        );
-    }
     let is_coarse = |alone: &Alone| noise::timer(&alone.result) != Timer::Cupti;
     if account.is_on_gpu && account.replayed().any(|(_, alone)| is_coarse(alone)) {
         warnings.push(

@@ -14,7 +14,7 @@ use super::{
     lanes::StreamLanes,
 };
 use crate::{
-    DType, Rank,
+    DType, DeviceInfo, Rank,
     cuda::cupti::ActivityKind,
     recording::{
         core::{
@@ -72,6 +72,8 @@ pub fn write<'a>(profile: &'a Finished, out: &'a mut dyn Write) -> io::Result<()
         openings: FxHashMap::default(),
         last_id: 0,
     };
+    let describe = |(id, info): (u32, DeviceInfo)| json!({"id": id, "name": info.name});
+    let gpus = Value::from_iter(profile.gpus().into_iter().map(describe));
     let about = json!({
         "version": VERSION,
         "backend": profile.backend.name(),
@@ -82,7 +84,7 @@ pub fn write<'a>(profile: &'a Finished, out: &'a mut dyn Write) -> io::Result<()
     });
     write!(
         writer.out,
-        r#"{{"baseTimeNanoseconds":{},"displayTimeUnit":"ns","tokenspeed":{about},"traceEvents":["#,
+        r#"{{"baseTimeNanoseconds":{},"deviceProperties":{gpus},"displayTimeUnit":"ns","tokenspeed":{about},"traceEvents":["#,
         profile.start_ns
     )?;
     write!(

@@ -1,9 +1,9 @@
 //! What every format is written from.
 
-use std::path::PathBuf;
+use std::{collections::BTreeSet, path::PathBuf};
 
 use crate::{
-    output,
+    DeviceId, DeviceInfo, output,
     recording::profiling::{
         config::{Backend, OutputFormat},
         recording::Part,
@@ -32,6 +32,19 @@ pub struct Finished {
 impl Finished {
     pub fn path(&self) -> PathBuf {
         output::with_suffix(&self.output, &self.suffix)
+    }
+
+    /// The NVIDIA GPUs that did work, with their ordinals.
+    pub fn gpus(&self) -> Vec<(u32, DeviceInfo)> {
+        if self.backend != Backend::Cupti {
+            return Vec::new();
+        }
+        let ordinals = BTreeSet::from_iter(self.nodes.iter().filter_map(|node| node.kind.device()));
+        let describe = |ordinal: u32| {
+            let info = DeviceInfo::query(DeviceId::Cuda(ordinal as usize));
+            Some((ordinal, info.ok()?))
+        };
+        ordinals.into_iter().filter_map(describe).collect()
     }
 }
 

@@ -7,30 +7,31 @@ use std::{
     collections::{BTreeMap, BTreeSet},
 };
 
+use rustc_hash::FxHashMap;
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
 use super::finished::{Finished, VERSION, number};
-use crate::{
-    DeviceId, DeviceInfo,
-    recording::profiling::{
-        config::Backend,
-        tree::{NodeId, ROOT, Totals},
-    },
+use crate::recording::profiling::{
+    config::Backend,
+    start_up::start_up_ns,
+    tree::{NodeId, ROOT, Totals},
 };
 
 const TIME: &str = "time (ns)";
 const HOST_TIME: &str = "cpu_time (ns)";
 const IDLE_BEFORE: &str = "idle_before (ns)";
+const START_UP: &str = "start_up (ns)";
 const OVERLAP: &str = "overlap (ns)";
 const DEVICE_ID: &str = "device_id";
 const DEVICE_TYPE: &str = "device_type";
-const RESERVED: [&str; 8] = [
+const RESERVED: [&str; 9] = [
     TIME,
     "count",
     "calls",
     HOST_TIME,
     IDLE_BEFORE,
+    START_UP,
     OVERLAP,
     DEVICE_ID,
     DEVICE_TYPE,
@@ -92,12 +93,14 @@ impl Serialize for Metrics<'_> {
 }
 
 pub fn document(profile: &Finished) -> (Frame<'_>, Value) {
-    let mut root = frame(profile, ROOT).unwrap_or_else(|| Frame::new("ROOT", Vec::new()));
+    let start_up = start_up_ns(&profile.nodes, &profile.part.totals);
+    let mut root =
+        frame(profile, &start_up, ROOT).unwrap_or_else(|| Frame::new("ROOT", Vec::new()));
 
     // The viewer takes its columns from the root.
     let mut columns = BTreeSet::from([TIME.into(), "count".into()]);
     if has_timeline(profile) {
-        columns.extend([IDLE_BEFORE.into(), OVERLAP.into()]);
+        columns.extend([IDLE_BEFORE, START_UP, OVERLAP].map(Cow::from));
     }
     root.add_numeric_metrics_to(&mut columns);
     for name in columns {
@@ -120,21 +123,31 @@ fn has_timeline(profile: &Finished) -> bool {
 }
 
 /// `None` if nothing ran in or below the node.
-fn frame(profile: &Finished, id: NodeId) -> Option<Frame<'_>> {
+fn frame<'a>(
+    profile: &'a Finished,
+    start_up: &FxHashMap<NodeId, u64>,
+    id: NodeId,
+) -> Option<Frame<'a>> {
     let node = &profile.nodes[id as usize];
     let children = node.children.iter();
-    let children = children.filter_map(|&child| frame(profile, child));
+    let children = children.filter_map(|&child| frame(profile, start_up, child));
     let mut frame = Frame::new(&node.name, children.collect());
     let Some(totals) = profile.part.totals.get(&id) else {
         return Some(frame).filter(|frame| !frame.children.is_empty());
     };
-    frame.metrics = own_metrics(profile, totals, node.kind.device());
+    let start_up_ns = start_up.get(&id).copied().unwrap_or(0);
+    frame.metrics = own_metrics(profile, totals, start_up_ns, node.kind.device());
     frame.add_costs(&totals.costs);
     Some(frame)
 }
 
 /// `device` is that of device work, and `None` for a scope.
-fn own_metrics<'a>(profile: &Finished, totals: &'a Totals, device: Option<u32>) -> Metrics<'a> {
+fn own_metrics<'a>(
+    profile: &Finished,
+    totals: &'a Totals,
+    start_up_ns: u64,
+    device: Option<u32>,
+) -> Metrics<'a> {
     let mut metrics = Metrics::default();
     match (device, profile.backend) {
         (Some(ordinal), backend) => {
@@ -154,7 +167,8 @@ fn own_metrics<'a>(profile: &Finished, totals: &'a Totals, device: Option<u32>) 
         }
     }
     for (name, time_ns) in [
-        (IDLE_BEFORE, totals.idle_before_ns),
+        (IDLE_BEFORE, totals.gaps.total_ns),
+        (START_UP, start_up_ns),
         (OVERLAP, totals.overlap_ns),
     ] {
         if time_ns > 0 && has_timeline(profile) {
@@ -230,20 +244,15 @@ impl<'a> Frame<'a> {
 /// The viewer knows the peaks of GPUs only, so no other device is listed.
 fn devices(profile: &Finished) -> Value {
     let mut devices = json!({});
-    let ordinals = profile.nodes.iter().filter_map(|node| node.kind.device());
-    for ordinal in ordinals
-        .filter(|_| profile.backend == Backend::Cupti)
-        .collect::<BTreeSet<_>>()
-    {
-        if let Ok(info) = DeviceInfo::query(DeviceId::Cuda(ordinal as usize)) {
-            devices["CUDA"][ordinal.to_string()] = json!({
-                "arch": info.arch.to_string(),
-                "bus_width": info.bus_bits,
-                "clock_rate": info.clock_khz,
-                "memory_clock_rate": info.memory_clock_khz,
-                "num_sms": info.processors,
-            });
-        }
+    for (ordinal, info) in profile.gpus() {
+        devices["CUDA"][ordinal.to_string()] = json!({
+            "arch": info.arch.to_string(),
+            "bus_width": info.bus_bits,
+            "clock_rate": info.clock_khz,
+            "memory_clock_rate": info.memory_clock_khz,
+            "name": info.name,
+            "num_sms": info.processors,
+        });
     }
     devices
 }
