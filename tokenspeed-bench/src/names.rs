@@ -60,9 +60,13 @@ pub fn shortened(name: &str, width: usize) -> String {
         let kept = width - ELLIPSIS.len() - kernel.chars().count() - "[]".len();
         return format!("{op:.kept$}{ELLIPSIS}[{kernel}]");
     }
-    let closing = if name.ends_with(']') { "]" } else { "" };
-    let kept = width.saturating_sub(ELLIPSIS.len() + closing.len());
-    format!("{name:.kept$}{ELLIPSIS}{closing}")
+    let kept = width.saturating_sub(ELLIPSIS.len() + "]".len());
+    let start = format!("{name:.kept$}");
+    if name.ends_with(']') && start.contains('[') {
+        return format!("{start}{ELLIPSIS}]");
+    }
+    let kept = width.saturating_sub(ELLIPSIS.len());
+    format!("{name:.kept$}{ELLIPSIS}")
 }
 
 /// This also works inside the brackets of `family.mode[kernel]`.
@@ -126,6 +130,7 @@ mod tests {
             ),
             (30, "a.b[fill<4, Add<float> >]"),
             (16, "a.b[fill<4, ...]"),
+            (6, "a.b..."),
         ] {
             assert_eq!(shortened(name, width), short);
         }

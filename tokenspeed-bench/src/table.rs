@@ -12,7 +12,7 @@ const WIDTH_IN_A_FILE: usize = 120;
 const LEAST_NAME_WIDTH_IN_A_FILE: usize = 56;
 const LEAST_NAME_WIDTH: usize = 16;
 /// A shorter word is never split, since `N=2048` would read as `N=20`.
-const LONGEST_WHOLE_WORD: usize = 16;
+const LONGEST_WHOLE_WORD: usize = 20;
 
 /// The formats of `--format`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]

@@ -32,7 +32,7 @@ pub enum Kind {
 
 impl Kind {
     /// Each kind has keys that no other starts with. The earliest decides.
-    const KEYS: [(&str, Kind); 15] = [
+    const KEYS: [(&str, Kind); 16] = [
         ("\"tokenspeed-bench\"", Self::Save),
         ("\"tokenspeed-tuning\"", Self::Tuning),
         ("\"median_latency_us\"", Self::Export),
@@ -44,6 +44,7 @@ impl Kind {
         ("\"frame\"", Self::Tree),
         ("\"traceEvents\"", Self::Trace),
         ("\"ph\"", Self::Trace),
+        ("\"schemaVersion\"", Self::Trace),
         ("\"deviceProperties\"", Self::Trace),
         ("\"baseTimeNanoseconds\"", Self::Trace),
         ("\"megaKernelCycleTrace\"", Self::Trace),

@@ -4,6 +4,9 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokenspeed_kernel::{DType, Shape};
 
+/// An assumption that captures and profiles share.
+pub const AMD_FP8: &str = "float8_e4m3fnuz is replayed as fp8, which is float8_e4m3fn";
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Call {
     /// `family.mode`, or a PyTorch operator that is none of our ops.

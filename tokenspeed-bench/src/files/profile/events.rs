@@ -141,10 +141,14 @@ pub struct Events {
     pub operators: Vec<(u64, Point)>,
     pub flow_starts: Vec<(u64, Point)>,
     pub flow_ends: Vec<(Point, u64)>,
-    /// Device work with a negative duration, which some versions of ROCm report.
+    /// Device work with a negative duration, which some versions of ROCm report, or with no end.
     pub untimed_work: u64,
     /// That of the first event that is neither work, a launch, a scope nor an operator.
     pub other_category: Option<String>,
+    /// Whether operators are numbered. A PyTorch that does so also marks its annotations.
+    pub has_event_indices: bool,
+    /// For each lane, the start and text of each `B` event whose `E` has not come yet.
+    begun: FxHashMap<u32, Vec<(i64, String)>>,
     site_ids: Ids,
     lane_ids: Ids,
     device_ids: Ids,
@@ -176,11 +180,40 @@ impl Events {
     pub fn add(&mut self, text: &str) -> serde_json::Result<()> {
         let event: Event<'_> = serde_json::from_str(text)?;
         match bare(event.ph) {
-            "X" => self.add_span(&event).map_err(serde_json::Error::custom)?,
+            "X" => self.add_span(&event, nanoseconds(bare(event.dur)))?,
+            "B" => self.begin(&event, text),
+            "E" => self.end(&event)?,
             phase @ ("s" | "f") => self.add_flow(&event, phase == "s"),
             _ => {}
         }
         Ok(())
+    }
+
+    /// Counts the device work that has begun and never ended.
+    pub fn finish(&mut self) {
+        for (_, text) in std::mem::take(&mut self.begun).into_values().flatten() {
+            let event = serde_json::from_str(&text).ok();
+            let category = event.as_ref().and_then(Category::of);
+            self.untimed_work += u64::from(category == Some(Category::Work));
+        }
+    }
+
+    fn begin(&mut self, event: &Event<'_>, text: &str) {
+        if let Some(Point { lane, time }) = self.point(event) {
+            let begun = self.begun.entry(lane).or_default();
+            begun.push((time, text.into()));
+        }
+    }
+
+    /// An `E` event ends the latest `B` event of its lane.
+    fn end(&mut self, event: &Event<'_>) -> serde_json::Result<()> {
+        let Some(end) = self.point(event) else {
+            return Ok(());
+        };
+        let Some((start, text)) = self.begun.get_mut(&end.lane).and_then(Vec::pop) else {
+            return Ok(());
+        };
+        self.add_span(&serde_json::from_str(&text)?, Some(end.time - start))
     }
 
     fn point(&mut self, event: &Event<'_>) -> Option<Point> {
@@ -209,14 +242,15 @@ impl Events {
         }
     }
 
-    fn add_span(&mut self, event: &Event<'_>) -> Result<(), &'static str> {
+    fn add_span(&mut self, event: &Event<'_>, duration: Option<i64>) -> serde_json::Result<()> {
+        let invalid = |cause| Err(serde_json::Error::custom(cause));
         let Some(category) = Category::of(event) else {
             self.other_category
                 .get_or_insert_with(|| bare(event.cat).into());
             return Ok(());
         };
         let is_work = matches!(category, Category::Work | Category::DeviceRange);
-        let (point, duration) = match (self.point(event), nanoseconds(bare(event.dur))) {
+        let (point, duration) = match (self.point(event), duration) {
             (Some(point), Some(duration @ 0..)) => (point, duration),
             // A host event that was still open when the profile stopped has no duration, or -1.
             _ if !is_work => return Ok(()),
@@ -224,8 +258,8 @@ impl Events {
                 self.untimed_work += 1;
                 return Ok(());
             }
-            (None, _) => return Err("an event's ts must be a number"),
-            (_, None) => return Err("an event's dur must be a number from 0 up"),
+            (None, _) => return invalid("an event's ts must be a number"),
+            (_, None) => return invalid("an event's dur must be a number from 0 up"),
         };
         let args = Args::of(event);
         let correlation = args.id(&["correlation"]);
@@ -251,6 +285,7 @@ impl Events {
             });
         } else {
             self.host.push(span);
+            self.has_event_indices |= !args.text(&["Ev Idx"]).is_empty();
             if external_id != 0 {
                 self.operators.push((external_id, point));
             }
@@ -281,7 +316,8 @@ impl Events {
         let site = &self.sites[site as usize];
         let lane = bare(event.tid);
         let block = lane.parse::<u64>().ok().filter(|_| site.stack.is_some());
-        let ordinal = match (block, args.text(&["device"])) {
+        // A copy between two GPUs names the one that does it `inDevice`.
+        let ordinal = match (block, args.text(&["device", "inDevice"])) {
             _ if site.category == Category::DeviceRange => Cow::from(lane),
             (Some(lane), "") => {
                 let ordinal = lane.saturating_sub(FIRST_STREAM_LANE) / LANES_PER_DEVICE;

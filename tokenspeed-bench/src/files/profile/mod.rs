@@ -14,7 +14,7 @@ mod timeline;
 
 use std::collections::BTreeMap;
 
-pub use call::Call;
+pub use call::{AMD_FP8, Call};
 use call_tree::CallTree;
 pub use cards::Card;
 pub use scopes::Scope;

@@ -55,7 +55,9 @@ pub fn find(own: &Source<'_>, sources: &[Source<'_>]) -> Result<HashMap<u64, Pla
 
     for launch in &cycles.launches {
         let [start, end] = <[f64; 2]>::from(launch.extent()).map(|us| (us * 1e3).round() as i128);
-        if let Some(found) = nearest(&candidates[&(&*launch.kernel, launch.on_gpu)], start, end) {
+        let of_kernel = &candidates[&(&*launch.kernel, launch.on_gpu)];
+        let (earlier, later) = around(of_kernel, start);
+        if let Some(found) = nearest(earlier, later, start, end) {
             // The least move that puts it inside.
             let shift_ns = (found.end - end).min(0).max(found.start - start);
             let place = Place {
@@ -123,18 +125,30 @@ fn collect(
     trace::read_texts(source.input, visit).map(drop)
 }
 
+/// The candidates that start before `start` and the others, each with the nearest first.
+fn around(
+    sorted: &[Candidate],
+    start: i128,
+) -> (
+    impl Iterator<Item = &Candidate>,
+    impl Iterator<Item = &Candidate>,
+) {
+    let (earlier, later) = sorted.split_at(sorted.partition_point(|found| found.start < start));
+    (earlier.iter().rev(), later.iter())
+}
+
 /// Of the candidates that nearly hold the launch, the one whose ends differ least from its own.
-/// They are sorted by start, so the search goes outwards until no other can be better.
-fn nearest(candidates: &[Candidate], start: i128, end: i128) -> Option<&Candidate> {
-    let (earlier, later) =
-        candidates.split_at(candidates.partition_point(|found| found.start < start));
+/// The search goes outwards until no other can be better.
+fn nearest<'a>(
+    earlier: impl Iterator<Item = &'a Candidate>,
+    later: impl Iterator<Item = &'a Candidate>,
+    start: i128,
+    end: i128,
+) -> Option<&'a Candidate> {
     let mut earlier = earlier
-        .iter()
-        .rev()
         .take_while(|found| end - found.latest_end < MAX_DISTANCE_NS)
         .fuse();
     let mut later = later
-        .iter()
         .take_while(|found| found.start - start < MAX_DISTANCE_NS)
         .fuse();
     let mut best = None::<(i128, &Candidate)>;
@@ -151,5 +165,45 @@ fn nearest(candidates: &[Candidate], start: i128, end: i128) -> Option<&Candidat
                 best = Some((distance, found));
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[test]
+    fn a_launch_is_compared_with_its_neighbours_alone() {
+        const PERIOD_NS: i128 = 20_000;
+        const LAUNCHES: u64 = 40_000;
+        let candidate = |launch: u64| {
+            let start = PERIOD_NS * i128::from(launch);
+            let end = start + PERIOD_NS / 2;
+            let place = Place {
+                file: 0,
+                pid: String::new(),
+                tid: launch,
+                shift_ns: 0,
+            };
+            Candidate {
+                start,
+                end,
+                latest_end: end,
+                place,
+            }
+        };
+        let candidates = Vec::from_iter((0..LAUNCHES).map(candidate));
+
+        let looks = Cell::new(0);
+        let look = |_: &&Candidate| looks.set(looks.get() + 1);
+        for own in &candidates {
+            let start = own.start - 3000;
+            let (earlier, later) = around(&candidates, start);
+            let found = nearest(earlier.inspect(look), later.inspect(look), start, own.end);
+            assert_eq!(found.unwrap().place.tid, own.place.tid);
+        }
+        assert!(looks.get() <= 4 * LAUNCHES, "{} looks", looks.get());
     }
 }

@@ -2,11 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use tokenspeed_kernel::{OpTable, Problem, Shape};
+use tokenspeed_kernel::{DType, OpTable, Problem, Shape};
 
 use super::python::Recorded;
 use crate::{
-    files::shapes::{Cell, find_key},
+    files::{
+        profile::AMD_FP8,
+        shapes::{Cell, find_key},
+    },
     terminal,
 };
 
@@ -67,13 +70,17 @@ pub fn problem_of(
     cells: Cells,
     notes: &mut Notes,
 ) -> Result<Found, String> {
-    let dtype = dtype
-        .parse()
-        .map_err(|_| format!("no kernel here takes the dtype {dtype:.40}"))?;
+    let is_amd_fp8 = dtype.ends_with("float8_e4m3fnuz");
+    let dtype = match is_amd_fp8 {
+        true => Ok(DType::F8E4M3),
+        false => dtype
+            .parse()
+            .map_err(|_| format!("no kernel here takes the dtype {dtype:.40}")),
+    };
     let mut call = Recorded {
-        dtype,
+        dtype: dtype?,
         cells,
-        assumptions: Vec::new(),
+        assumptions: Vec::from_iter(is_amd_fp8.then_some(AMD_FP8)),
     };
     call.translate(&op.name(), kernel)?;
     let given = call.cells.iter().filter(|(_, cell)| *cell != Cell::Empty);

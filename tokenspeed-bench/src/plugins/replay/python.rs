@@ -18,6 +18,40 @@ const FP32_SCALES: &str =
 const PLAIN_ATTENTION: &str = "Python's captures do not record a window, a logit cap or sinks, so attention is replayed without them";
 const EVEN_LENGTHS: &str = "Python's captures do not record the lengths of a prefill, so one sequence has max_seqlen and the others share the rest";
 
+/// What a product's kernel takes. Python names its kernels for that.
+#[derive(PartialEq)]
+enum Format {
+    /// The kernel is linked in, so its record is complete.
+    Recorded,
+    FourBit,
+    BlockScaled,
+    Unnamed,
+}
+
+impl Format {
+    fn of_kernel(kernel: &str) -> Self {
+        let is_ours = tokenspeed_kernel::registry().is_ok_and(|all| all.kernel(kernel).is_ok());
+        let name = kernel.to_lowercase();
+        let is_named = |words: &[&str]| words.iter().any(|word| name.contains(word));
+        if is_ours {
+            Self::Recorded
+        } else if is_named(&["nvfp4", "mxfp4"]) {
+            Self::FourBit
+        } else if is_named(&["blockscale", "block_scale", "mxfp8"]) {
+            Self::BlockScaled
+        } else {
+            Self::Unnamed
+        }
+    }
+}
+
+fn batched_product(kernel: &str) -> Result<(), String> {
+    match Format::of_kernel(kernel) {
+        Format::Recorded | Format::Unnamed => Ok(()),
+        _ => Err("its kernel takes quantized weights, which gemm.bmm does not".into()),
+    }
+}
+
 pub struct Recorded {
     pub dtype: DType,
     pub cells: Cells,
@@ -29,6 +63,7 @@ impl Recorded {
     pub fn translate(&mut self, op: &str, kernel: &str) -> Result<(), String> {
         match op {
             "gemm.mm" => self.product(kernel),
+            "gemm.bmm" => batched_product(kernel),
             "embedding.rope" => self.rope(),
             "quantization.fp8_with_scale" => self.quantization(),
             "attention.decode" | "attention.mha_prefill" => {
@@ -62,26 +97,23 @@ impl Recorded {
         self.cells.push((key.into(), Cell::Text(value.to_string())));
     }
 
-    /// Python records only M, N and K. Its kernels are named for the format that they take.
+    /// Python records only M, N and K.
     fn product(&mut self, kernel: &str) -> Result<(), String> {
-        let is_ours = tokenspeed_kernel::registry().is_ok_and(|all| all.kernel(kernel).is_ok());
-        let is_format_known = self.get("scales").or(self.get("block_scales")).is_some();
-        if is_ours || is_format_known {
+        if self.get("scales").or(self.get("block_scales")).is_some() {
             return Ok(());
         }
-        let kernel = kernel.to_lowercase();
-        let is_named = |words: &[&str]| words.iter().any(|word| kernel.contains(word));
-        if is_named(&["nvfp4", "mxfp4"]) {
+        let format = Format::of_kernel(kernel);
+        if format == Format::FourBit {
             return Err("its kernel takes 4-bit weights, which gemm.mm does not".into());
         }
-        if is_named(&["blockscale", "block_scale", "mxfp8"]) {
+        if format == Format::BlockScaled {
             if self.dtype != DType::F8E4M3 {
                 self.assumptions.push(QUANTIZED_FIRST);
             }
             self.dtype = DType::F8E4M3;
             self.set("block_scales", true);
             self.assumptions.push(BLOCK_SCALES);
-        } else if self.dtype == DType::F8E4M3 {
+        } else if format == Format::Unnamed && self.dtype == DType::F8E4M3 {
             self.assumptions.push(TENSOR_SCALES);
         }
         Ok(())

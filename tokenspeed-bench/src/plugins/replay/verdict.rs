@@ -1,6 +1,9 @@
 //! What the best kernels would save on a workload's calls, and for a profile where its time is lost.
 
-use std::{cmp::Reverse, collections::BTreeSet};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet},
+};
 
 use serde::Serialize;
 use serde_json::json;
@@ -18,7 +21,7 @@ use crate::{
     plugins::{Results, tables::FormatFlag},
     table::{Format, Table, figure},
     terminal,
-    words::{brief, share},
+    words::{brief, counted, share},
 };
 
 /// The calls of one recorded kernel on one problem.
@@ -277,12 +280,23 @@ impl Summary {
 
     fn caveats(&self) -> Vec<String> {
         let mut caveats = Vec::new();
-        let lines = self.shapes.iter();
-        let stand_ins = lines.filter_map(|line| Some((line.stand_in.as_ref()?, &line.recorded)));
-        for (stand_in, recorded) in BTreeSet::from_iter(stand_ins) {
-            let recorded = brief(recorded);
+        let mut stood_for = BTreeMap::<&str, BTreeSet<&str>>::new();
+        for line in &self.shapes {
+            if let Some(stand_in) = &line.stand_in {
+                stood_for
+                    .entry(stand_in)
+                    .or_default()
+                    .insert(&line.recorded);
+            }
+        }
+        for (stand_in, recorded) in stood_for {
+            let first = brief(recorded.first().unwrap_or(&""));
+            let others = match recorded.len() - 1 {
+                0 => String::new(),
+                others => format!(" and {}", counted(others as u64, "other kernel")),
+            };
             caveats.push(format!(
-                "The baseline {stand_in} stands in for {recorded:?} where that kernel is not ours, or could not be ranked."
+                "The baseline {stand_in} stands in for {first:?}{others} where the recorded kernel is not ours, or could not be ranked."
             ));
         }
         let bounded = Vec::from_iter(self.shapes.iter().filter(|line| line.is_bound));

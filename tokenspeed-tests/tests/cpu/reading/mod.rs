@@ -6,6 +6,7 @@ mod merging;
 mod operators;
 mod python;
 mod replaying;
+mod timelines;
 
 use serde_json::{Value, json};
 

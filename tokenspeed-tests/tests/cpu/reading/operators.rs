@@ -88,6 +88,89 @@ fn fp8_products_keep_their_scales() {
     }
 }
 
+#[test]
+fn the_operators_of_vllm_and_sglang_are_our_ops() {
+    let out = json!([[8, 384], [384, 1]]);
+    let a = json!([[8, 256], [256, 1], "c10::Float8_e4m3fn"]);
+    let b = json!([[256, 384], [1, 256], "c10::Float8_e4m3fn"]);
+    let scales = |dims: Value| json!([dims, [], "float"]);
+    let by_row = scales(json!([8, 1]));
+    let by_column = scales(json!([384, 1]));
+    let vector = json!([[384], [1]]);
+    let gate_and_up = json!([[8, 768], [768, 1]]);
+    let product = "gemm.mm fp8: K=256, M=8, N=384";
+    let norm = "norm.rmsnorm bf16: M=8, N=384";
+    let activation = "activation.silu_and_mul bf16: M=8, N=384";
+    for (name, inputs, op) in [
+        (
+            "_C::cutlass_scaled_mm",
+            json!([out, a, b, by_row, by_column, vector]),
+            format!("{product}, bias=true, scales=channel"),
+        ),
+        (
+            "sgl_kernel::fp8_scaled_mm",
+            json!([a, b, by_row, by_column, "15", vector]),
+            format!("{product}, bias=true, scales=channel"),
+        ),
+        (
+            "sgl_kernel::fp8_blockwise_scaled_mm",
+            json!([a, b, scales(json!([8, 2])), scales(json!([2, 3])), "15"]),
+            format!("{product}, block_scales=true"),
+        ),
+        (
+            "sgl_kernel::rmsnorm",
+            json!([out, out, vector]),
+            norm.into(),
+        ),
+        (
+            "sgl_kernel::fused_add_rmsnorm",
+            json!([out, out, vector]),
+            format!("{norm}, residual=true"),
+        ),
+        (
+            "_C::silu_and_mul",
+            json!([out, gate_and_up]),
+            activation.into(),
+        ),
+        (
+            "sgl_kernel::silu_and_mul",
+            json!([out, gate_and_up]),
+            activation.into(),
+        ),
+    ] {
+        assert_eq!(op_of(name, inputs), op, "{name}");
+    }
+}
+
+#[test]
+fn a_broadcast_operand_is_not_taken_for_a_strided_one() {
+    let a = json!([[3, 8, 32], [256, 32, 1]]);
+    let mut trace = Kineto::default();
+    let given = json!([a, [[1, 32, 16], [512, 1, 32]]]);
+    trace.operator("aten::matmul", "c10::BFloat16", given, |trace| {
+        trace.simple("aten::bmm", json!([a, [[3, 32, 16], [0, 1, 32]]]));
+    });
+    let run = replay(trace.text()).expect(0).says("a broadcast operand");
+    assert_eq!(replayed(&run), ["gemm.bmm bf16 {B:3,K:32,M:8,N:16} x1"]);
+}
+
+#[test]
+fn a_product_in_another_format_is_listed_and_not_replayed() {
+    let a = json!([[8, 32], [32, 1]]);
+    let mut trace = Kineto::default();
+    let claimed = json!([a, [[16, 32], [32, 1]]]);
+    trace.operator("aten::linear", "c10::BFloat16", claimed, |trace| {
+        let packed = json!([[2, 1, 32, 1], [32, 32, 1, 1], "int"]);
+        trace.simple("aten::_weight_int4pack_mm", json!([a, packed]));
+    });
+    let doubles = json!([a, [[32, 16], [1, 32]]]);
+    trace.operator("aten::mm", "double", doubles, |trace| trace.launch("k", 5));
+    let run = replay(trace.text()).expect(0);
+    let run = run.says("a format that gemm.mm lacks");
+    let run = run.says("its dtype is none of ours");
+    assert_eq!(replayed(&run), [""; 0]);
+}
+
 fn attention(queries: u64, keys: u64, is_causal: &str) -> Value {
     let heads = |heads: u64, tokens: u64| {
         json!([

@@ -48,6 +48,29 @@ fn a_products_format_follows_from_its_kernel() {
 }
 
 #[test]
+fn amds_fp8_is_replayed_as_ours_and_a_quantized_batch_is_not() {
+    let sizes = json!({"M": 2, "N": 128, "K": 256});
+    let run = replay_one(
+        "gemm.mm",
+        "triton_mm_fp8_blockscale",
+        "torch.float8_e4m3fnuz",
+        sizes,
+    );
+    assert_eq!(
+        replayed(&run.says("float8_e4m3fnuz is replayed as fp8")),
+        ["gemm.mm fp8 {K:256,M:2,N:128,block_scales:true} x1"]
+    );
+    let sizes = json!({"B": 2, "M": 2, "N": 128, "K": 256});
+    let run = replay_one(
+        "gemm.bmm",
+        "triton_bmm_fp8_blockscale",
+        "torch.bfloat16",
+        sizes,
+    );
+    assert_eq!(replayed(&run.says("takes quantized weights")), [""; 0]);
+}
+
+#[test]
 fn a_rope_with_fused_kv_writes_the_cache() {
     let rope = |has_fused_kv: bool, has_fused_mla_kv: bool| {
         let shape = json!({

@@ -121,3 +121,18 @@ fn a_profile_without_shapes_is_refused_with_the_remedy() {
     });
     replay(trace.text()).expect(2).says("record_shapes=True");
 }
+
+#[test]
+fn one_line_names_the_stand_in_for_all_of_an_ops_kernels() {
+    let mut trace = Kineto::default();
+    for kernel in ["a", "b", "c"] {
+        let rows = trace.events.len() + 1;
+        let inputs = json!([[[rows, 32], [32, 1]], [[32, 16], [1, 32]]]);
+        trace.operator("aten::mm", "float", inputs, |trace| trace.launch(kernel, 5));
+    }
+    let sandbox = Sandbox::new();
+    sandbox.write("p", trace.text());
+    let run = sandbox.run(&format!("plain-bench replay p {QUICK}"));
+    run.expect(0)
+        .says("stands in for \"a\" and 2 other kernels");
+}

@@ -32,6 +32,15 @@ impl Inputs {
         self.strides.is_array()
     }
 
+    pub fn have_types(&self) -> bool {
+        self.types[0].is_string()
+    }
+
+    pub fn have_amd_fp8(&self) -> bool {
+        let mut types = self.types.as_array().into_iter().flatten();
+        types.any(|name| name == "c10::Float8_e4m3fnuz")
+    }
+
     /// The argument, if it is a tensor with dimensions and elements.
     pub fn tensor(&self, index: usize) -> Option<Tensor> {
         let dims = sizes(&self.dims[index])?;
@@ -130,8 +139,14 @@ impl Tensor {
         true
     }
 
+    /// Whether a dimension repeats the same elements.
+    pub fn is_broadcast(&self) -> bool {
+        let mut dims = self.dims.iter().zip(&self.strides);
+        dims.any(|(&size, &stride)| size > 1 && stride == 0)
+    }
+
     /// Whether it is what our option `strided` stands for.
     pub fn is_strided(&self) -> bool {
-        self.has_contiguous_rows() && !self.is_contiguous()
+        self.has_contiguous_rows() && !self.is_contiguous() && !self.is_broadcast()
     }
 }

@@ -10,7 +10,7 @@ use inputs::Tensor;
 pub use rows::UNFUSED_RMS_NORM;
 use tokenspeed_kernel::Shape;
 
-use super::Call;
+use super::{Call, call::AMD_FP8};
 
 /// The op, or why an operator of its kind is another problem. `None` where the inputs make no sense.
 type Translation = Option<Result<Call, &'static str>>;
@@ -21,6 +21,10 @@ pub fn translate(name: &str, inputs: &Inputs, is_in_linear: bool) -> Option<Call
     let translation = products::translate(name, inputs, is_in_linear)
         .or_else(|| attention::translate(name, inputs))
         .or_else(|| rows::translate(name, inputs))?;
+    let translation = translation.and_then(|call| match call.dtype {
+        None if inputs.have_types() => Err("its dtype is none of ours"),
+        _ => Ok(call.assuming(inputs.have_amd_fp8(), AMD_FP8)),
+    });
     let call = translation.unwrap_or_else(|refusal| Call {
         op: name.into(),
         refusal: Some(refusal),

@@ -10,6 +10,8 @@ const SCALE_BLOCK: u64 = 128;
 const NO_STRIDES: &str = "the trace has no strides, so a product outside aten::linear is replayed with contiguous operands";
 const OTHER_LAYOUT: &str = "a product whose operand has a layout that our op lacks, such as a transposed A or a batch of [K,N] matrices, is replayed with K contiguous";
 const ADDS_MATRIX: &str = "a product that adds a whole matrix is replayed without that matrix";
+const BROADCAST: &str =
+    "a product with a broadcast operand is replayed with a copy for each use, so it reads more";
 const BF16_OUTPUT: &str = "a product of fp8 matrices is replayed with a bf16 output";
 
 pub fn translate(name: &str, inputs: &Inputs, is_in_linear: bool) -> Translation {
@@ -42,6 +44,13 @@ pub fn translate(name: &str, inputs: &Inputs, is_in_linear: bool) -> Translation
             return scaled_mm(tensor(0)?, right(1)?, inputs, [4, 5, 2]);
         }
         "_C::cutlass_scaled_mm" => return scaled_mm(tensor(1)?, right(2)?, inputs, [3, 4, 5]),
+        "sgl_kernel::fp8_scaled_mm" | "sgl_kernel::fp8_blockwise_scaled_mm" => {
+            return scaled_mm(tensor(0)?, right(1)?, inputs, [2, 3, 5]);
+        }
+        // Such as `_weight_int4pack_mm`. The linear layer around it claims weights of 16 bits.
+        _ if name.starts_with("aten::") && name.ends_with("_mm") && inputs.are_recorded() => {
+            return Some(Err("its operands have a format that gemm.mm lacks"));
+        }
         _ => return None,
     };
     let is_layout_known = inputs.have_strides() || is_in_linear || name == "aten::linear";
@@ -65,6 +74,7 @@ fn mm(a: Tensor, b: Tensor) -> Option<Call> {
     let product = call("gemm.mm", &a, shape)
         .with_option("b_transposed", is_transposed)
         .with_option("strided", a.is_strided() || stored.is_strided())
+        .assuming(a.is_broadcast() || stored.is_broadcast(), BROADCAST)
         .assuming(has_other_layout, OTHER_LAYOUT);
     Some(product)
 }
@@ -89,6 +99,7 @@ fn bmm(a: Tensor, b: Tensor) -> Option<Call> {
     let has_other_layout = !a.has_contiguous_rows() || !b.has_contiguous_rows();
     let product = call("gemm.bmm", &a, shape!(B = batch, M = m, N = n, K = k))
         .with_option("strided", a.is_strided() || b.is_strided())
+        .assuming(a.is_broadcast() || b.is_broadcast(), BROADCAST)
         .assuming(has_other_layout, OTHER_LAYOUT);
     Some(product)
 }
@@ -98,7 +109,8 @@ fn scaled_mm(a: Tensor, b: Tensor, inputs: &Inputs, indices: [usize; 3]) -> Tran
     let [a_scales, b_scales, bias] = indices.map(|index| inputs.tensor(index));
     let count = |scales: Option<Tensor>| scales.map_or(1, |scales| scales.elements());
     let counts = (count(a_scales), count(b_scales));
-    let (m, n) = (a.rows(), b.rows());
+    let m = a.rows();
+    let n = b.rows();
     let blocks = |size: u64| size.div_ceil(SCALE_BLOCK);
     let k_blocks = blocks(a.columns());
 

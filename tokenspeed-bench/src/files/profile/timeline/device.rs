@@ -70,24 +70,32 @@ pub fn add_work(mut events: Events, host: &Host, labels: &mut Labels<'_>, tree: 
     replays.correct_calls(host, labels, tree);
 }
 
-/// The value of `key`, unless there are several, as after ranks were merged.
-fn only<K: Ord, V: Copy>(sorted: &[(K, V)], key: K) -> Option<V> {
+fn values_of<K: Ord, V: Copy>(sorted: &[(K, V)], key: K) -> impl Iterator<Item = V> {
     let first = sorted.partition_point(|(known, _)| *known < key);
-    let mut values = sorted[first..]
-        .iter()
-        .take_while(|(known, _)| *known == key);
-    let (_, value) = values.next()?;
-    values.next().is_none().then_some(*value)
+    let entries = sorted[first..].iter();
+    let entries = entries.take_while(move |(known, _)| *known == key);
+    entries.map(|(_, value)| *value)
+}
+
+/// Where the event with this id starts. A runtime call shares its id with the driver call in it.
+/// An id on several threads tells nothing: another tool has joined ranks that each count from 1.
+fn point_of(sorted: &[(u64, Point)], id: u64) -> Option<Point> {
+    let mut points = values_of(sorted, id);
+    let first = points.next()?;
+    match (points.next(), points.next()) {
+        (None, _) => Some(first),
+        (Some(second), None) if second.lane == first.lane => Some(first),
+        _ => None,
+    }
 }
 
 /// Where the host launched the work.
 fn launch_of(work: &Work, events: &Events, host: &Host) -> Option<Point> {
-    let by_id = |points, id| only(points, id).filter(|_| id != 0);
+    let by_id = |points, id| (id != 0).then(|| point_of(points, id))?;
     let by_flow = || {
-        only(
-            &events.flow_starts,
-            only(&events.flow_ends, work.span.point())?,
-        )
+        let mut flows = values_of(&events.flow_ends, work.span.point());
+        let flow = flows.next().filter(|_| flows.next().is_none())?;
+        point_of(&events.flow_starts, flow)
     };
     let launch = by_id(&events.launches, work.correlation).or_else(by_flow);
     // Early versions of Kineto number the runtime's threads differently from the operators'.

@@ -27,7 +27,12 @@ pub struct Labels<'a> {
 }
 
 impl<'a> Labels<'a> {
-    pub fn new(sites: &'a [Site], is_ours: bool, clock: Option<Clock>) -> Self {
+    pub fn new(
+        sites: &'a [Site],
+        is_ours: bool,
+        marks_annotations: bool,
+        clock: Option<Clock>,
+    ) -> Self {
         let mut kernels = FxHashSet::default();
         let mut plain_scopes = FxHashSet::default();
         for site in sites.iter().filter(|site| site.category == Category::Scope) {
@@ -46,7 +51,7 @@ impl<'a> Labels<'a> {
             clock,
             kernels,
             plain_scopes,
-            hides_annotations: has_namespaces && !has_annotations,
+            hides_annotations: has_namespaces && !has_annotations && !marks_annotations,
             of_hosts: FxHashMap::default(),
             of_ops: FxHashMap::default(),
             of_work: FxHashMap::default(),

@@ -23,25 +23,8 @@ use crate::{
 pub fn read(input: &Input, tree: &mut CallTree) -> Result<About> {
     let mut events = Events::default();
     let header = Value::Object(trace::read_texts(input, |text| events.add(text))?);
-    if events.untimed_work > 0 {
-        terminal::remark(
-            "warning",
-            format_args!(
-                "{}: {} device event(s) end before they start, and are left out",
-                input.name().display(),
-                events.untimed_work
-            ),
-        );
-    }
-    if let (Some(category), []) = (&events.other_category, &events.sites[..]) {
-        let name = input.name().display();
-        terminal::remark(
-            "warning",
-            format_args!(
-                "{name} has no kernels, scopes or operators, only events of other categories such as \"{category:.40}\""
-            ),
-        );
-    }
+    events.finish();
+    warn_of_left_out(input, &events);
     let ours = &header["tokenspeed"];
     let clock = if !events.work.is_empty() {
         Some(Clock::Gpu)
@@ -59,7 +42,7 @@ pub fn read(input: &Input, tree: &mut CallTree) -> Result<About> {
         norms.append(&mut nesting.spans);
         nesting = Nesting::of(norms, &sites);
     }
-    let mut labels = Labels::new(&sites, ours.is_object(), clock);
+    let mut labels = Labels::new(&sites, ours.is_object(), events.has_event_indices, clock);
     let host = Host::place(nesting, &mut labels, tree);
     device::add_work(events, &host, &mut labels, tree);
     Ok(About {
@@ -69,4 +52,23 @@ pub fn read(input: &Input, tree: &mut CallTree) -> Result<About> {
         clock,
         dropped_records: ours["dropped_records"].as_u64().unwrap_or(0),
     })
+}
+
+fn warn_of_left_out(input: &Input, events: &Events) {
+    let name = input.name().display();
+    if events.untimed_work > 0 {
+        let count = events.untimed_work;
+        let cause = "end before they start or never end, and are left out";
+        terminal::remark(
+            "warning",
+            format!("{name}: {count} device event(s) {cause}"),
+        );
+    }
+    if let (Some(category), []) = (&events.other_category, &events.sites[..]) {
+        let cause = "has no kernels, scopes or operators, only events of other categories";
+        terminal::remark(
+            "warning",
+            format!("{name} {cause} such as \"{category:.40}\""),
+        );
+    }
 }

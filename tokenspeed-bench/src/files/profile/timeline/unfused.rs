@@ -50,6 +50,11 @@ pub fn rms_norms(nesting: &Nesting, sites: &mut Vec<Site>) -> Vec<Span> {
 /// If a norm starts at the span `first`: its last span, and the site and argument of its weight.
 fn steps_from(first: usize, nesting: &Nesting, sites: &[Site]) -> Option<(usize, (u32, usize))> {
     let site = |index: usize| &sites[nesting.spans[index].site as usize];
+    // Finding a sibling takes a walk over all that lies in the span.
+    let name = &*site(first).name;
+    if !CASTS.contains(&name) && !STEPS[0].contains(&name) {
+        return None;
+    }
     let mut siblings = std::iter::successors(Some(first), |&index| nesting.next_sibling(index));
     let mut last = first;
     for names in STEPS {
