@@ -160,6 +160,20 @@ fn stay_busy() {
     work()
 }
 
+/// As many C programs do, though `exit` is not safe in a handler.
+fn exit_in_handler() {
+    extern "C" fn on_signal(_: c_int) {
+        // SAFETY: the loop below takes no lock of its own.
+        unsafe { libc::exit(SHUT_DOWN) }
+    }
+    // SAFETY: as above.
+    unsafe { libc::signal(libc::SIGTERM, on_signal as *const () as _) };
+    println!("ready");
+    loop {
+        step(0);
+    }
+}
+
 /// Keeps the GPU's queue full of slow kernels, and prints how many have run.
 fn keep_multiplying() -> Result<()> {
     const WIDTH: usize = 16384;
@@ -223,6 +237,7 @@ fn main() -> Result<()> {
             wait_for_own_handler();
         }
         "signalfd" => read_signalfd(),
+        "exit-in-handler" => exit_in_handler(),
         "busy" => stay_busy(),
         "sleep" => {
             println!("ready");

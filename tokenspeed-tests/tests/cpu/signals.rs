@@ -77,6 +77,17 @@ fn a_host_that_takes_the_signal_itself_shuts_down_as_if_we_were_absent() {
 }
 
 #[test]
+fn a_handler_that_exits_in_the_middle_of_a_call_keeps_its_status() {
+    for _ in 0..12 {
+        let sandbox = Sandbox::new();
+        let server = start(&sandbox, "@CAPTURE_SHAPES=0 server exit-in-handler");
+        let run = server.stop(SIGTERM).expect(SHUT_DOWN);
+        let calls = total(&sandbox.json("profile.hatchet")[0], "count");
+        assert!(calls >= 3 || run.err.contains("a signal handler called exit"));
+    }
+}
+
+#[test]
 fn tokios_handler_may_call_the_one_that_it_replaced() {
     let sandbox = Sandbox::new();
     let server = start(&sandbox, "server tokio-with-handler");

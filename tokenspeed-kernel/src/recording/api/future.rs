@@ -87,7 +87,7 @@ pin_project! {
         fn drop(this: Pin<&mut Self>) {
             let mut this = this.project();
             // What a cancelled future does on its way out is still its own.
-            if this.task.is_waiting() {
+            if this.future.is_some() && this.task.is_waiting() {
                 let _turn = Turn::begin(this.subject, this.task);
                 this.future.set(None);
             }
@@ -109,16 +109,17 @@ impl<F: Future> Future for InScope<'_, F> {
     type Output = F::Output;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<F::Output> {
-        let this = self.project();
-        let Some(future) = this.future.as_pin_mut() else {
+        let mut this = self.project();
+        let Some(future) = this.future.as_mut().as_pin_mut() else {
             return Poll::Pending;
         };
-        if !is_recording() {
-            return future.poll(context);
-        }
-        let mut turn = Turn::begin(this.subject, this.task);
+        let mut turn = is_recording().then(|| Turn::begin(this.subject, this.task));
         let outcome = future.poll(context);
-        turn.is_pending = outcome.is_pending();
+        if outcome.is_ready() {
+            this.future.set(None);
+        } else if let Some(turn) = &mut turn {
+            turn.is_pending = true;
+        }
         outcome
     }
 }

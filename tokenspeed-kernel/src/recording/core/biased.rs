@@ -18,6 +18,8 @@ use crate::{fork::PerProcess, sync::lock};
 const OUTSIDE: u8 = 0;
 const INSIDE: u8 = 1;
 const AT_THE_MUTEX: u8 = 2;
+/// It was inside, and will never come out.
+const GONE: u8 = 3;
 
 /// Its own cache lines keep one owner from slowing another.
 #[repr(align(128))]
@@ -97,6 +99,16 @@ impl<T> BiasedLock<T> {
         lock(&self.mutex)
     }
 
+    /// The owner calls this as it ends. If it is still inside, the value may be half changed, and
+    /// visitors pass it over from now on. Returns whether that is so.
+    pub fn abandon_if_inside(&self) -> bool {
+        let is_inside = self.owner.load(Relaxed) != OUTSIDE;
+        if is_inside {
+            self.owner.store(GONE, Release);
+        }
+        is_inside
+    }
+
     /// Visits each value in turn, for one system call in all.
     pub fn visit_all(locks: &[Arc<Self>], mut visit: impl FnMut(&mut T)) {
         locks
@@ -115,8 +127,10 @@ impl<T> BiasedLock<T> {
             while each.owner.load(Acquire) == INSIDE {
                 std::thread::sleep(Duration::from_micros(20));
             }
-            // SAFETY: the owner is not inside, and needs the mutex for as long as we count as a visitor.
-            visit(unsafe { &mut *each.value.get() });
+            if each.owner.load(Acquire) != GONE {
+                // SAFETY: the owner is not inside, and needs the mutex for as long as we count as a visitor.
+                visit(unsafe { &mut *each.value.get() });
+            }
             drop(turn);
             each.visitors.fetch_sub(1, Release);
         }

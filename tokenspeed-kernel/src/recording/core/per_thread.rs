@@ -4,13 +4,21 @@ use std::{
     cell::Cell,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicU32, Ordering},
+        atomic::{AtomicBool, AtomicU32, Ordering},
     },
     thread::LocalKey,
 };
 
 use super::biased::BiasedLock;
 use crate::{fork::PerProcess, sync::lock};
+
+static WAS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// Whether a thread ended in the middle of recording, as when a signal handler calls `exit`.
+/// Its records are lost, and it may hold locks.
+pub fn was_interrupted() -> bool {
+    WAS_INTERRUPTED.load(Ordering::Relaxed)
+}
 
 /// What one thread has recorded and not yet handed in.
 pub trait ThreadRecords: Send + 'static {
@@ -122,6 +130,11 @@ impl<T: ThreadRecords> PerThread<T> {
         let address = self.own.get();
         if address.is_null() {
             return;
+        }
+        // SAFETY: the list keeps the slot alive.
+        if unsafe { (*address).abandon_if_inside() } {
+            WAS_INTERRUPTED.store(true, Ordering::Relaxed);
+            return self.own.set(std::ptr::null());
         }
         // It hands in before it leaves the list, so that a collector waits for it or finds it done.
         self.with_own(T::retire);

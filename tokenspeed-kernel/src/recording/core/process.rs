@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use super::{settings::switch_setting, signals, warning::warn};
+use super::{per_thread, settings::switch_setting, signals, warning::warn};
 use crate::{Error, Result, fork::PerProcess, loader, output, sync::lock};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -112,7 +112,18 @@ fn finish_files() {
 }
 
 extern "C" fn at_exit() {
-    finish_files();
+    static AFTER_INTERRUPTION: Once = Once::new();
+    if per_thread::was_interrupted() {
+        AFTER_INTERRUPTION.call_once(|| {
+            warn(
+                "a signal handler called exit while a call was being recorded, \
+                 so that thread's last 2 s are lost; let the handler set a flag instead",
+            );
+            finish_files_unless_stalled();
+        });
+    } else {
+        finish_files();
+    }
     // The program ran on while the files were written, but the signal would have ended it.
     if let Some(signal) = signals::received() {
         signals::pass_on(signal);
