@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use serde_json::{Value, json};
 
 use super::{
-    core::signature::ShapeValue,
+    core::owned_call::ShapeValue,
     profiling::{
         control::control,
         device_work::{GraphOrigin, Launch, Work},

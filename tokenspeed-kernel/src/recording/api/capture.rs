@@ -15,7 +15,7 @@ use crate::{
             store::{CaptureMode, Store},
             threads,
         },
-        core::{signature, switches, warning::warn},
+        core::{signature_cache, switches, warning::warn},
     },
 };
 
@@ -122,8 +122,8 @@ impl ShapeCapture {
                 shape: shape.clone(),
                 is_op: false,
             };
-            let site = signature::site(family, mode, kernel_name);
-            signature::split_call(site, &call, |signature, numbers| {
+            let site = signature_cache::site(family, mode, kernel_name);
+            signature_cache::split_call(site, &call, |signature, numbers| {
                 threads::with_own(|thread| thread.record(signature, numbers));
             });
         }

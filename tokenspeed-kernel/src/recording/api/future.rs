@@ -18,7 +18,8 @@ use crate::{
     recording::{
         capture::nesting,
         core::{
-            signature::{self, OwnedCall},
+            owned_call::OwnedCall,
+            signature_cache,
             switches::{PROFILE, is_recording},
         },
         profiling::{
@@ -233,7 +234,7 @@ impl AsyncCall {
         }
         let mut call = Call::default();
         describe(&mut call);
-        signature::split_call(site, &call, |signature, numbers| {
+        signature_cache::split_call(site, &call, |signature, numbers| {
             capture_call(signature, numbers, on);
             Self(Some(OwnedCall::new(signature, numbers)))
         })

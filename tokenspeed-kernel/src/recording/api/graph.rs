@@ -9,7 +9,7 @@ use crate::{
     Device, Result, Value,
     cuda::check,
     device::stream::{GraphUses, Stream},
-    recording::{capture::held::GraphCalls, core::signature::ShapeValue, profiling::threads},
+    recording::{capture::held::GraphCalls, core::owned_call::ShapeValue, profiling::threads},
 };
 
 /// Work that was captured once, and is launched as a whole.

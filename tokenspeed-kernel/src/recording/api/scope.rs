@@ -9,7 +9,8 @@ use crate::{
     recording::{
         capture::{self, held::Holding, nesting},
         core::{
-            signature::{self, Signature},
+            signature::Signature,
+            signature_cache,
             switches::{self, NVTX, PROFILE},
             warning::warn,
         },
@@ -107,7 +108,7 @@ pub fn enter(site: &'static Site, describe: impl FnOnce(&mut Call)) -> Scope {
 }
 
 fn record(site: &'static Site, call: &Call, on: u32) -> Scope {
-    let (signature, ticket) = signature::split_call(
+    let (signature, ticket) = signature_cache::split_call(
         site,
         call,
         #[inline(always)]
@@ -183,7 +184,7 @@ pub fn kernel_scope(
         shape: shape.clone(),
         is_op: false,
     };
-    record(signature::site(family, mode, kernel_name), &call, on)
+    record(signature_cache::site(family, mode, kernel_name), &call, on)
 }
 
 /// Opens a scope of your own, such as a layer or a step. Calls inside it nest under it.
@@ -228,7 +229,7 @@ pub(super) fn with_label<R>(
             ))
         });
     }
-    signature::split_metrics(metrics, |signature, numbers| {
+    signature_cache::split_metrics(metrics, |signature, numbers| {
         use_it(Label {
             signature,
             numbers,

@@ -4,7 +4,7 @@ use super::threads;
 use crate::{
     Error, Result,
     recording::core::{
-        signature::{OwnedCall, ShapeValue},
+        owned_call::{OwnedCall, ShapeValue},
         switches,
     },
 };

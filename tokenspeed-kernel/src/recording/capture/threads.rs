@@ -12,8 +12,9 @@ use crate::{
     call::Site,
     fork::PerProcess,
     recording::core::{
+        owned_call::OwnedCall,
         per_thread::{ThreadRecords, per_thread},
-        signature::{self, OwnedCall, Signature},
+        signature::{self, Signature},
         switches,
     },
     sync::lock,

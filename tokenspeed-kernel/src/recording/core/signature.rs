@@ -2,17 +2,16 @@
 //!
 //! An argument that differs on every call therefore costs no memory.
 
-use std::{cell::Cell, sync::Mutex};
+use std::sync::Mutex;
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::per_thread::AtThreadExit;
 use crate::{
     Cost, DType, Problem, Shape, Value,
     call::{Call, CostFn, Site},
-    fork::{self, PerProcess},
+    fork::PerProcess,
     sync::lock,
 };
 
@@ -38,7 +37,7 @@ pub enum Field {
 
 impl Field {
     #[inline]
-    fn split(value: Value) -> (Self, u64) {
+    pub(super) fn split(value: Value) -> (Self, u64) {
         match value {
             Value::Size(size) => (Self::Size, size),
             Value::Negative(negative) => (Self::Negative, !negative as u64),
@@ -117,8 +116,9 @@ impl Signature {
         Some((name, cost(&Problem::new(dtype, self.shape(numbers))).ok()?))
     }
 
+    /// Whether `call` has this signature. If so, its numbers are now in `numbers`.
     #[inline(always)]
-    fn fits(&self, call: &Call, numbers: &mut [u64]) -> bool {
+    pub(super) fn fits(&self, call: &Call, numbers: &mut [u64]) -> bool {
         if self.dtype != call.dtype || self.fields.len() != numbers.len() {
             return false;
         }
@@ -148,60 +148,6 @@ fn number_in((known_key, known): &(&str, Field), (key, value): &(&str, Value)) -
     (is_same_key && field == *known).then_some(number)
 }
 
-/// One call, kept for later.
-#[derive(Clone)]
-pub struct OwnedCall {
-    pub signature: &'static Signature,
-    pub numbers: Numbers,
-}
-
-/// A value for `key` in the calls of one op.
-#[derive(Clone)]
-pub struct ShapeValue {
-    /// `family.mode`.
-    pub op: String,
-    pub key: &'static str,
-    pub value: Value,
-}
-
-impl OwnedCall {
-    pub fn new(signature: &'static Signature, numbers: &[u64]) -> Self {
-        let numbers = Numbers::from_slice(numbers);
-        Self { signature, numbers }
-    }
-
-    /// Returns whether any of them is for this call.
-    pub fn set_all(&mut self, values: &[ShapeValue]) -> bool {
-        let mut has_any = false;
-        for value in values {
-            has_any |= self.set(value);
-        }
-        has_any
-    }
-
-    /// Returns whether this is a call of that op, with that key.
-    pub fn set(&mut self, ShapeValue { op, key, value }: &ShapeValue) -> bool {
-        let signature = self.signature;
-        let Some(site) = signature.site else {
-            return false;
-        };
-        let is_of_op = op.split_once('.') == Some((site.family, site.mode));
-        if !is_of_op || signature.fields.iter().all(|(own, _)| own != key) {
-            return false;
-        }
-        let call = Call {
-            dtype: signature.dtype,
-            shape: signature.shape(&self.numbers).with(key, *value),
-            is_op: false,
-        };
-        *self = split_call(site, &call, Self::new);
-        if let Some(caller) = signature.caller {
-            self.signature = self.signature.called_by(caller);
-        }
-        true
-    }
-}
-
 /// The addresses of the site and the caller or 0, the dtype, and the fields.
 type Identity = ([usize; 2], Option<DType>, Vec<(&'static str, Field)>);
 
@@ -223,7 +169,7 @@ pub fn all(first_id: usize) -> Vec<&'static Signature> {
         .to_vec()
 }
 
-fn intern(
+pub(super) fn intern(
     site: Option<&'static Site>,
     caller: Option<&'static Site>,
     dtype: Option<DType>,
@@ -248,7 +194,7 @@ fn intern(
     })
 }
 
-fn intern_site(family: &str, mode: &str, name: &str) -> &'static Site {
+pub(super) fn intern_site(family: &str, mode: &str, name: &str) -> &'static Site {
     let sites = &mut lock(TABLE.get()).sites;
     let mut key = [family, mode, name].map(String::from);
     if sites.len() >= MAX_RUN_TIME_SITES && !sites.contains_key(&key) {
@@ -266,143 +212,4 @@ pub fn address(site: &Site) -> usize {
 
 fn leak(text: &str) -> &'static str {
     Box::leak(text.into())
-}
-
-/// Gives `use_it` the signature and the numbers of a kernel's call.
-#[inline(always)]
-pub fn split_call<R>(
-    site: &'static Site,
-    call: &Call,
-    use_it: impl FnOnce(&'static Signature, &[u64]) -> R,
-) -> R {
-    with_cache(
-        #[inline(always)]
-        |cache| use_it(cache.of_call(site, call), &cache.numbers),
-    )
-}
-
-/// Gives `use_it` the signature and the numbers of a user's own scope with these metrics.
-pub fn split_metrics<R>(
-    metrics: &[(&'static str, f64)],
-    use_it: impl FnOnce(&'static Signature, &[u64]) -> R,
-) -> R {
-    with_cache(|cache| use_it(cache.of_metrics(metrics), &cache.numbers))
-}
-
-/// The site of a kernel that is named at run time.
-pub fn site(family: &str, mode: &str, name: &str) -> &'static Site {
-    with_cache(|cache| cache.site(family, mode, name))
-}
-
-thread_local! {
-    /// A leaked box. It has no destructor, so it works during the thread's exit too.
-    static CACHE: Cell<Option<&'static mut Cache>> = const { Cell::new(None) };
-    static FREE_CACHE: AtThreadExit = const { AtThreadExit(free_cache) };
-}
-
-// Its signatures are of the parent's table.
-fork::in_each_child!({
-    CACHE.set(None);
-});
-
-fn free_cache() {
-    if let Some(cache) = CACHE.take() {
-        // SAFETY: it came from a box, and this was the only reference.
-        drop(unsafe { Box::from_raw(cache) });
-    }
-}
-
-#[inline(always)]
-fn with_cache<R>(use_it: impl FnOnce(&mut Cache) -> R) -> R {
-    let cache = CACHE.take().unwrap_or_else(Cache::leaked);
-    let outcome = use_it(cache);
-    CACHE.set(Some(cache));
-    outcome
-}
-
-/// One thread's view of the table, which spares it the table's lock.
-#[derive(Default)]
-struct Cache {
-    /// The numbers of the call that is being recorded.
-    numbers: Vec<u64>,
-    /// The signature last used, by a few bits of the site's address.
-    recent: [Option<&'static Signature>; 32],
-    kernels: FxHashMap<usize, Vec<&'static Signature>>,
-    scopes: Vec<&'static Signature>,
-    sites: FxHashMap<&'static str, SmallVec<[&'static Site; 2]>>,
-}
-
-impl Cache {
-    #[cold]
-    fn leaked() -> &'static mut Self {
-        let _ = FREE_CACHE.try_with(|_| ());
-        Box::leak(Box::default())
-    }
-
-    #[inline(always)]
-    fn of_call(&mut self, site: &'static Site, call: &Call) -> &'static Signature {
-        let count = call.shape.entries().len();
-        if self.numbers.len() != count {
-            self.numbers.resize(count, 0);
-        }
-        // Sites lie inside kernel records, which are some 256 bytes apart.
-        let slot = address(site) / 256 % self.recent.len();
-        if let Some(recent) = self.recent[slot]
-            && recent.site.is_some_and(|own| std::ptr::eq(own, site))
-            && recent.fits(call, &mut self.numbers)
-        {
-            return recent;
-        }
-        let signature = self.look_up(site, call);
-        self.recent[slot] = Some(signature);
-        signature
-    }
-
-    #[inline(never)]
-    fn look_up(&mut self, site: &'static Site, call: &Call) -> &'static Signature {
-        let known = self.kernels.entry(address(site)).or_default();
-        for &signature in known.iter() {
-            if signature.fits(call, &mut self.numbers) {
-                return signature;
-            }
-        }
-        let mut fields = Vec::new();
-        self.numbers.clear();
-        for (key, value) in call.shape.iter() {
-            let (field, number) = Field::split(value);
-            fields.push((key, field));
-            self.numbers.push(number);
-        }
-        let signature = intern(Some(site), None, call.dtype, fields);
-        known.push(signature);
-        signature
-    }
-
-    fn of_metrics(&mut self, metrics: &[(&'static str, f64)]) -> &'static Signature {
-        self.numbers.clear();
-        self.numbers
-            .extend(metrics.iter().map(|(_, value)| value.to_bits()));
-
-        let fields = || metrics.iter().map(|&(key, _)| (key, Field::Metric));
-        let has_fields = |known: &&Signature| known.fields.iter().copied().eq(fields());
-        if let Some(known) = self.scopes.iter().copied().find(has_fields) {
-            return known;
-        }
-        let signature = intern(None, None, None, fields().collect());
-        self.scopes.push(signature);
-        signature
-    }
-
-    fn site(&mut self, family: &str, mode: &str, name: &str) -> &'static Site {
-        let is_of_op = |site: &&Site| site.family == family && site.mode == mode;
-        let namesakes = self.sites.get(name).into_iter().flatten();
-        if let Some(known) = namesakes.copied().find(is_of_op) {
-            return known;
-        }
-        let site = intern_site(family, mode, name);
-        if site.name == name {
-            self.sites.entry(site.name).or_default().push(site);
-        }
-        site
-    }
 }

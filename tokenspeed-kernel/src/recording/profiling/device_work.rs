@@ -10,7 +10,7 @@ use crate::{
     Cost,
     cuda::cupti::{Activity, ActivityKind},
     recording::core::{
-        signature::{OwnedCall, ShapeValue},
+        owned_call::{OwnedCall, ShapeValue},
         spool::Encoder,
     },
     sync::lock,

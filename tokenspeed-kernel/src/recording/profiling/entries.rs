@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Cost,
-    recording::core::signature::{OwnedCall, Signature},
+    recording::core::{owned_call::OwnedCall, signature::Signature},
     sync::lock,
 };
 

@@ -16,9 +16,7 @@ use super::{
 };
 use crate::{
     recording::core::{
-        clock::Clock,
-        signature::{Numbers, OwnedCall},
-        spool::Encoder,
+        clock::Clock, owned_call::OwnedCall, signature::Numbers, spool::Encoder,
         warning::warn_of_guard_order,
     },
     sync::lock,

@@ -10,8 +10,8 @@ use super::{
 use crate::{
     fork::PerProcess,
     recording::core::{
+        owned_call::ShapeValue,
         per_thread::{ThreadRecords, per_thread},
-        signature::ShapeValue,
         switches,
     },
     sync::lock,

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use crate::{
     Cost,
     cuda::cupti::ActivityKind,
-    recording::core::signature::{OwnedCall, ShapeValue},
+    recording::core::owned_call::{OwnedCall, ShapeValue},
 };
 
 pub type NodeId = u32;

@@ -18,7 +18,8 @@ use crate::{
     cuda::cupti::ActivityKind,
     recording::{
         core::{
-            signature::{self, OwnedCall, Signature},
+            owned_call::OwnedCall,
+            signature::{self, Signature},
             spool::{Decoder, damaged},
         },
         profiling::{
