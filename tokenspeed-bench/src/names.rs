@@ -2,8 +2,12 @@
 
 use std::borrow::Cow;
 
+use cpp_demangle::{DemangleOptions, ParseOptions, Symbol};
+
 /// A damaged symbol can refer to itself so that it expands without end.
 const MAX_DEMANGLED_BYTES: usize = 1 << 16;
+/// Each level of templates takes about ten, so the default of 96 is too low for CUTLASS's kernels.
+const MAX_RECURSION: u32 = 512;
 const ELLIPSIS: &str = "...";
 
 /// A C++ or Rust symbol as its source spells it. Any other name stays as it is.
@@ -31,10 +35,10 @@ fn demangled_cpp(symbol: &str) -> Option<String> {
         }
     }
     let mut text = Bounded(String::new());
-    let symbol = cpp_demangle::Symbol::new(symbol).ok()?;
-    symbol
-        .structured_demangle(&mut text, &Default::default())
-        .ok()?;
+    let parsing = ParseOptions::default().recursion_limit(MAX_RECURSION);
+    let printing = DemangleOptions::new().recursion_limit(MAX_RECURSION);
+    let symbol = Symbol::new_with_options(symbol, &parsing).ok()?;
+    symbol.structured_demangle(&mut text, &printing).ok()?;
     Some(text.0)
 }
 

@@ -1,6 +1,6 @@
 //! Proton's tree format, as we and every version of Proton write it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::RangeInclusive};
 
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
@@ -10,6 +10,9 @@ use crate::Result;
 
 /// Far above the 260 levels that our deepest tree has, and far below what the stack can take.
 const MAX_NESTING: usize = 400;
+
+/// What a count or a time may be, so that sums stay finite.
+const FIGURES: RangeInclusive<f64> = 0.0..=u64::MAX as f64;
 
 pub const TIME: &str = "time (ns)";
 pub const HOST_TIME: &str = "cpu_time (ns)";
@@ -89,9 +92,11 @@ impl Frame {
     fn check(&self) -> Result<(), String> {
         for metric in ["count", "calls", TIME, HOST_TIME, IDLE, START_UP, OVERLAP] {
             let value = self.metrics.get(metric).map(Value::as_f64);
-            if value.is_some_and(|value| value.is_none_or(|value| value < 0.0)) {
+            if value.is_some_and(|value| value.is_none_or(|value| !FIGURES.contains(&value))) {
                 let name = &self.frame.name;
-                return Err(format!("the {metric} of {name} is not a number from 0 up"));
+                return Err(format!(
+                    "the {metric} of {name} is not a number from 0 up to 2^64"
+                ));
             }
         }
         self.children.iter().try_for_each(Self::check)

@@ -11,6 +11,7 @@ use crate::{
         Input,
         tree::{Frame, HOST_TIME, IDLE, OVERLAP, START_UP, TIME, Tree},
     },
+    terminal,
 };
 
 pub fn read(input: &Input, tree: &mut CallTree) -> Result<About> {
@@ -25,6 +26,14 @@ pub fn read(input: &Input, tree: &mut CallTree) -> Result<About> {
         (false, true) => Some(Clock::Host),
         (false, false) => None,
     };
+    if clock.is_none() && root.any(|frame| frame.number("cycles") > 0.0) {
+        let name = input.name().display();
+        let cause = "has no times, only cycles from Proton's backend `instrumentation`";
+        terminal::remark(
+            "warning",
+            format!("{name} {cause}; proton-viewer shows those"),
+        );
+    }
     Ok(About {
         tells_idle: root.tells_gaps(),
         tells_overlap: root.tells_gaps(),

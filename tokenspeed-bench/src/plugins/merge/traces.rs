@@ -38,15 +38,11 @@ pub fn merge(inputs: &[Input], output: &Path) -> Result<()> {
 
     let mut bad_input = None;
     let mut write = |out: &mut dyn Write| {
-        let dropped = sources.iter().map(Source::dropped_records);
-        let about = json!({"version": 1, "dropped_records": dropped.fold(0, u64::saturating_add)});
-        let base = base_ns.map_or(String::new(), |base_ns| {
-            format!(r#""baseTimeNanoseconds":{base_ns},"#)
-        });
-        write!(
-            out,
-            r#"{{{base}"displayTimeUnit":"ns","tokenspeed":{about},"traceEvents":["#
-        )?;
+        out.write_all(b"{")?;
+        for (key, value) in header(&sources, base_ns) {
+            write!(out, r#""{key}":{value},"#)?;
+        }
+        out.write_all(br#""traceEvents":["#)?;
         let mut merger = Merger {
             out,
             is_first: true,
@@ -76,6 +72,26 @@ pub fn merge(inputs: &[Input], output: &Path) -> Result<()> {
             .try_finish()
     });
     bad_input.map_or(written.map_err(Error::from), Err)
+}
+
+/// The top-level keys other than the events.
+fn header(sources: &[Source<'_>], base_ns: Option<i128>) -> Vec<(&'static str, String)> {
+    let mut header = Vec::new();
+    if let Some(base_ns) = base_ns {
+        header.push(("baseTimeNanoseconds", base_ns.to_string()));
+    }
+    // The GPUs of only some of the files would pass for those of all.
+    let profiles = sources.iter().filter(|source| source.cycles.is_none());
+    let gpus = profiles.map(|source| source.header["deviceProperties"].as_array());
+    if let Some(gpus) = gpus.collect::<Option<Vec<_>>>() {
+        let all = Vec::from_iter(gpus.into_iter().flatten());
+        header.push(("deviceProperties", json!(all).to_string()));
+    }
+    header.push(("displayTimeUnit", json!("ns").to_string()));
+    let dropped = sources.iter().map(Source::dropped_records);
+    let about = json!({"version": 1, "dropped_records": dropped.fold(0, u64::saturating_add)});
+    header.push(("tokenspeed", about.to_string()));
+    header
 }
 
 struct Process {

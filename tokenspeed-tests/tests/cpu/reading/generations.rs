@@ -313,3 +313,30 @@ fn a_trace_of_other_events_is_not_passed_off_as_empty() {
         .expect(0)
         .says(r#"other categories such as "fee""#);
 }
+
+#[test]
+fn templates_as_deep_as_cutlasss_are_demangled() {
+    let symbol = |depth: usize| {
+        let opening = "N4cute5tupleIJ".repeat(depth);
+        format!("_Z6kernelI{opening}i{}Evv", "EEE".repeat(depth))
+    };
+    let name_of = |symbol: &str| summary(tree(json!([work(symbol, 1, 1000)]))).remove(0).0;
+    let nested = format!("{}int>{}", "cute::tuple<".repeat(30), " >".repeat(30));
+    assert_eq!(name_of(&symbol(30)), format!("void kernel<{nested}()"));
+    for unreadable in [&symbol(30)[..400], &symbol(5000)] {
+        assert_eq!(name_of(unreadable), unreadable);
+    }
+}
+
+#[test]
+fn a_tree_of_cycles_or_of_impossible_times_says_so() {
+    let run = |metrics| {
+        let sandbox = Sandbox::new();
+        sandbox.write("p", tree(json!([frame("load", metrics, json!([]))])));
+        sandbox.run("plain-bench summary p")
+    };
+    let cycles = json!({"cycles": 900, "device_type": "CUDA"});
+    run(cycles).expect(0).says("has no times, only cycles");
+    let endless = json!({"count": 1, "time (ns)": 1e308});
+    run(endless).expect(2).says("time (ns) of load is not");
+}

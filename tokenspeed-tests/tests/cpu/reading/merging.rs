@@ -55,6 +55,20 @@ fn a_trace_of_unknown_date_starts_with_the_others_and_says_so() {
     assert_eq!(kernels, [(900.0, json!("a")), (900.0, json!("b"))]);
 }
 
+#[test]
+fn the_gpus_are_named_if_every_trace_names_its_own() {
+    const BASE: &str = r#""baseTimeNanoseconds": 1740000000000000000,"#;
+    let named = kernel_at(
+        "1",
+        &format!(r#"{BASE} "deviceProperties": [{{"name": "H200"}}],"#),
+    );
+    let (_, trace, _) = merged(named.clone(), named.clone());
+    let gpu = json!({"name": "H200"});
+    assert_eq!(trace["deviceProperties"], json!([gpu, gpu]));
+    let (_, trace, _) = merged(named, kernel_at("1", BASE));
+    assert_eq!(trace["deviceProperties"], Value::Null);
+}
+
 /// Launches follow each other far more closely than the clocks of two traces need agree.
 #[test]
 fn each_of_many_traced_launches_goes_under_its_own_call() {

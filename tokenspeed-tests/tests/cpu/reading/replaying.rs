@@ -114,6 +114,21 @@ fn the_rest_of_a_trace_is_listed_by_operator() {
 }
 
 #[test]
+fn tune_takes_the_products_of_a_pytorch_trace() {
+    let mut trace = Kineto::default();
+    trace.simple("aten::mm", json!([[[8, 32], [32, 1]], [[32, 16], [16, 1]]]));
+    let sandbox = Sandbox::new();
+    sandbox.write("p", trace.text());
+    sandbox
+        .run(&format!("plain-bench tune p {QUICK}"))
+        .expect(0);
+    assert_eq!(
+        sandbox.json("tuning.json")["entries"][0]["shape"],
+        json!({"K": 32, "M": 8, "N": 16, "b_transposed": true})
+    );
+}
+
+#[test]
 fn a_profile_without_shapes_is_refused_with_the_remedy() {
     let mut trace = Kineto::default();
     trace.host("cpu_op", "aten::mm", json!({}), |trace| {
