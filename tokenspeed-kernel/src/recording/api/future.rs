@@ -20,7 +20,7 @@ use crate::{
         core::{
             owned_call::OwnedCall,
             signature_cache,
-            switches::{PROFILE, is_recording},
+            switches::{PROFILE, is_recording, wants_calls},
         },
         profiling::{
             thread::{Label, Place, Task, Ticket},
@@ -235,7 +235,9 @@ impl AsyncCall {
         let mut call = Call::default();
         describe(&mut call);
         signature_cache::split_call(site, &call, |signature, numbers| {
-            capture_call(signature, numbers, on);
+            if wants_calls(on) {
+                capture_call(signature, numbers);
+            }
             Self(Some(OwnedCall::new(signature, numbers)))
         })
     }

@@ -108,30 +108,32 @@ pub fn enter(site: &'static Site, describe: impl FnOnce(&mut Call)) -> Scope {
 }
 
 fn record(site: &'static Site, call: &Call, on: u32) -> Scope {
-    let (signature, ticket) = signature_cache::split_call(
+    signature_cache::split_call(
         site,
         call,
         #[inline(always)]
         |signature, numbers| {
-            capture_call(signature, numbers, on);
-            (signature, open(Label::of_call(signature, numbers), on))
+            let mut is_caller = false;
+            if switches::wants_calls(on) {
+                capture_call(signature, numbers);
+                is_caller = nesting::enter(signature);
+            }
+            let ticket = open(Label::of_call(signature, numbers), on);
+            let mut scope = Scope::new(ticket, push_range(&signature.scope_name, on));
+            if is_caller {
+                scope.open |= IS_CALLER;
+            }
+            scope
         },
-    );
-    let mut scope = Scope::new(ticket, push_range(&signature.scope_name, on));
-    if switches::wants_calls(on) && nesting::enter(signature) {
-        scope.open |= IS_CALLER;
-    }
-    scope
+    )
 }
 
 #[inline(always)]
-pub(super) fn capture_call(signature: &'static Signature, numbers: &[u64], on: u32) {
-    if switches::wants_calls(on) {
-        capture::threads::with_own(
-            #[inline(always)]
-            |thread| thread.add(signature, numbers),
-        );
-    }
+pub(super) fn capture_call(signature: &'static Signature, numbers: &[u64]) {
+    capture::threads::with_own(
+        #[inline(always)]
+        |thread| thread.add(signature, numbers),
+    );
 }
 
 #[inline(always)]

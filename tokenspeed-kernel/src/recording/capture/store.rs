@@ -203,11 +203,9 @@ impl ThreadCapture {
             return;
         }
         let now = self.clock.now_ns().max(self.previous_ns);
-        self.encoder.put(&[
-            signature.id.into(),
-            now - std::mem::replace(&mut self.previous_ns, now),
-        ]);
-        self.encoder.put(numbers);
+        let later = now - std::mem::replace(&mut self.previous_ns, now);
+        self.encoder
+            .put_both(&[signature.id.into(), later], numbers);
         if self.encoder.is_full() {
             self.hand_in();
         }

@@ -70,7 +70,7 @@ pub struct Signature {
     /// In a capture, the kernel that made the call.
     pub caller: Option<&'static Site>,
     pub dtype: Option<DType>,
-    pub fields: SmallVec<[(&'static str, Field); 8]>,
+    pub fields: Box<[(&'static str, Field)]>,
 }
 
 impl Signature {
@@ -187,7 +187,7 @@ pub(super) fn intern(
             site,
             caller,
             dtype,
-            fields: fields.into_iter().collect(),
+            fields: fields.into(),
         }));
         all.push(signature);
         signature

@@ -24,15 +24,27 @@ impl Default for Encoder {
 impl Encoder {
     #[inline(always)]
     pub fn put(&mut self, numbers: &[u64]) {
-        self.0.reserve(10 * numbers.len());
-        let (spare, mut written) = (self.0.spare_capacity_mut(), 0);
-        for &(mut number) in numbers {
-            while number >= 0x80 {
-                spare[written].write(number as u8 | 0x80);
-                (number, written) = (number >> 7, written + 1);
+        self.put_both(numbers, &[]);
+    }
+
+    /// As two calls of `put`, with one check for room.
+    #[inline(always)]
+    pub fn put_both(&mut self, first: &[u64], second: &[u64]) {
+        const MAX_NUMBER_BYTES: usize = u64::BITS.div_ceil(7) as usize;
+        self.0
+            .reserve(MAX_NUMBER_BYTES * (first.len() + second.len()));
+        let spare = self.0.spare_capacity_mut();
+        let mut written = 0;
+        for numbers in [first, second] {
+            for &(mut number) in numbers {
+                while number >= 0x80 {
+                    spare[written].write(number as u8 | 0x80);
+                    number >>= 7;
+                    written += 1;
+                }
+                spare[written].write(number as u8);
+                written += 1;
             }
-            spare[written].write(number as u8);
-            written += 1;
         }
         // SAFETY: that many bytes of the spare capacity were just written.
         unsafe { self.0.set_len(self.0.len() + written) };

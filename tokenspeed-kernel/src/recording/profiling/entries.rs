@@ -59,6 +59,15 @@ pub struct Entry {
 }
 
 impl Entry {
+    #[inline(always)]
+    fn is_for(&self, outer: NodeId, signature: &Signature, numbers: &[u64]) -> bool {
+        // One signature has one count of numbers. A call of `memcmp` would cost more than this loop.
+        let has_numbers = |own: &[u64]| own.iter().zip(numbers).all(|(own, given)| own == given);
+        self.outer == outer
+            && std::ptr::eq(self.signature, signature)
+            && self.numbers.as_deref().is_some_and(has_numbers)
+    }
+
     /// Adds the cost and metrics of a call whose numbers are its own.
     #[inline(never)]
     pub fn add_numbers(&mut self, numbers: &[u64], wants_costs: bool) {
@@ -101,15 +110,15 @@ impl Entries {
     #[inline(always)]
     pub fn find(&mut self, outer: NodeId, label: Label<'_>, recording: &Recording) -> EntryId {
         let Label {
-            signature, numbers, ..
+            signature,
+            numbers,
+            name,
         } = label;
         if signature.site.is_none() {
-            return self.find_user_scope(outer, label, recording);
+            return self.find_user_scope(outer, signature, name, recording);
         }
         if let Some(&id) = self.shapes_by_hash.get(&hash(outer, signature, numbers))
-            && self[id].outer == outer
-            && self[id].signature.id == signature.id
-            && (self[id].numbers.as_ref()).is_some_and(|known| known.iter().eq(numbers))
+            && self[id].is_for(outer, signature, numbers)
         {
             return id;
         }
@@ -119,18 +128,24 @@ impl Entries {
         }
     }
 
-    fn find_user_scope(&mut self, outer: NodeId, label: Label, recording: &Recording) -> EntryId {
-        let slot = (outer, label.signature.id);
-        if let Some(&id) = self.names.get(&slot).and_then(|ids| ids.get(label.name)) {
+    fn find_user_scope(
+        &mut self,
+        outer: NodeId,
+        signature: &'static Signature,
+        name: &str,
+        recording: &Recording,
+    ) -> EntryId {
+        let slot = (outer, signature.id);
+        if let Some(&id) = self.names.get(&slot).and_then(|ids| ids.get(name)) {
             return id;
         }
         let mut tree = lock(&recording.tree);
-        let node = tree.user_scope(outer, label.name);
+        let node = tree.user_scope(outer, name);
         if let Kind::PooledScopes = tree.node(node).kind {
-            return self.pool(outer, label.signature, node);
+            return self.pool(outer, signature, node);
         }
-        let id = self.add(outer, label.signature, node);
-        if label.numbers.is_empty() {
+        let id = self.add(outer, signature, node);
+        if signature.fields.is_empty() {
             self[id].numbers = Some(Box::default());
         }
         let name = tree.node(node).name.clone();
