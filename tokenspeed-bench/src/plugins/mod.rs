@@ -4,6 +4,7 @@ mod compare;
 mod cycle_trace;
 mod device;
 mod doctor;
+mod draw;
 mod exit_status;
 mod explain;
 mod files;
@@ -28,6 +29,7 @@ pub use self::{
     cycle_trace::cycle_trace,
     device::device,
     doctor::doctor,
+    draw::draw,
     exit_status::exit_status,
     explain::explain,
     files::result_files,
@@ -116,6 +118,7 @@ fn default_group() -> PluginGroup {
         .then(exit_status)
         .then(list)
         .then(explain)
+        .then(draw)
         .then(compare)
         .then(summary)
         .then(report)

@@ -2,6 +2,7 @@
 
 use tokenspeed_kernel::{DeviceInfo, Rank, cuda};
 
+use super::tune::Probe;
 use crate::{
     App, Error, Result, Stage, Task, World,
     ecs::{Commands, Entity, IntoSystems, Query, Res, ResMut, resource_exists},
@@ -39,10 +40,15 @@ pub fn shard(app: &mut App) {
 fn keep_share(mut shard: ResMut<Shard>, tasks: Query<(Entity, &Task)>, mut commands: Commands) {
     let mut run_has_work = false;
     let mut shard_has_work = false;
-    for (number, (entity, task)) in tasks.iter().enumerate() {
+    let mut problems = 0;
+    for (entity, task) in tasks.iter() {
+        // A probe stays with the task before it.
+        if !task.components.contains::<Probe>() {
+            problems += 1;
+        }
         let has_work = !task.active_cases().is_empty();
         run_has_work |= has_work;
-        if number % shard.count == shard.index {
+        if (problems - 1) % shard.count == shard.index {
             shard_has_work |= has_work;
         } else {
             commands.entity(entity).despawn();

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    ops::RangeInclusive,
     path::Path,
     sync::{Mutex, Once},
 };
@@ -34,6 +35,9 @@ pub struct Tuned {
     pub kernel: String,
     /// Its configuration; `None` for its own choice.
     pub config: Option<String>,
+    /// The lowest and highest M to which it also applies, in an otherwise equal shape.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub m_range: Option<[usize; 2]>,
 }
 
 impl Tuned {
@@ -52,6 +56,7 @@ impl Tuned {
             shape: described(op, problem),
             kernel: kernel.name().into(),
             config: config.map(Into::into),
+            m_range: None,
         }
     }
 
@@ -93,6 +98,14 @@ impl Tuned {
                 .ok_or_else(lacking)
         };
         let config = self.config.as_ref().map(known).transpose()?;
+        if let Some([low, high]) = self.m_range
+            && !m_of(&problem).is_some_and(|m| (low..=high).contains(&m))
+        {
+            return Err(Error::invalid(format!(
+                "the m_range from {low} to {high} does not hold the M of {}",
+                self.shape
+            )));
+        }
         let shape = described(op, &problem);
         Ok((
             (
@@ -117,6 +130,30 @@ fn described(op: &OpTable, problem: &Problem) -> Shape {
 
 type Key = (String, String, Problem);
 type Choice = (&'static Kernel, Option<&'static str>);
+
+fn m_of(problem: &Problem) -> Option<usize> {
+    problem.shape.size("M").ok()
+}
+
+/// What the keys of problems that differ only in M have in common.
+fn without_m(mut key: Key) -> Key {
+    key.2.shape.set("M", 0_usize);
+    key
+}
+
+/// An entry that applies to a range of M.
+struct Ranged {
+    measured_m: usize,
+    range: RangeInclusive<usize>,
+    choice: Choice,
+}
+
+impl Ranged {
+    /// As a factor.
+    fn distance_to(&self, m: usize) -> f64 {
+        self.measured_m.max(m) as f64 / self.measured_m.min(m) as f64
+    }
+}
 
 /// What `tokenspeed-bench tune` writes.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -198,7 +235,8 @@ struct Active {
     /// Those for this machine's devices.
     entries: Vec<Tuned>,
     choices: HashMap<Key, Choice>,
-    /// The state of the registry that `choices` reflect.
+    ranges: HashMap<Key, Vec<Ranged>>,
+    /// The state of the registry that those two reflect.
     generation: u64,
 }
 
@@ -207,13 +245,40 @@ impl Active {
     fn resolve(&mut self) -> Vec<Error> {
         self.generation = registry::generation();
         let mut causes = Vec::new();
+        self.ranges.clear();
         for entry in &self.entries {
-            match entry.resolve() {
-                Ok((key, choice)) => drop(self.choices.insert(key, choice)),
-                Err(cause) => causes.push(cause),
+            let (key, choice) = match entry.resolve() {
+                Ok(resolved) => resolved,
+                Err(cause) => {
+                    causes.push(cause);
+                    continue;
+                }
+            };
+            if let Some(([low, high], measured_m)) = entry.m_range.zip(m_of(&key.2)) {
+                let ranges = self.ranges.entry(without_m(key.clone())).or_default();
+                ranges.push(Ranged {
+                    measured_m,
+                    range: low..=high,
+                    choice,
+                });
             }
+            self.choices.insert(key, choice);
         }
         causes
+    }
+
+    /// The problem's own entry, or else the nearest whose range holds its M.
+    fn find(&self, key: Key) -> Option<Choice> {
+        if let Some(choice) = self.choices.get(&key) {
+            return Some(*choice);
+        }
+        let m = m_of(&key.2)?;
+        let ranges = self.ranges.get(&without_m(key))?;
+        let nearest = ranges
+            .iter()
+            .filter(|ranged| ranged.range.contains(&m))
+            .min_by(|a, b| a.distance_to(m).total_cmp(&b.distance_to(m)))?;
+        Some(nearest.choice)
     }
 }
 
@@ -258,6 +323,7 @@ fn usable(TuningTable(entries): &TuningTable, name: &str) -> Active {
     let mut active = Active {
         entries: own,
         choices: HashMap::new(),
+        ranges: HashMap::new(),
         generation: 0,
     };
     let causes = active.resolve();
@@ -287,6 +353,5 @@ pub(super) fn lookup(op: &OpTable, device: &DeviceInfo, problem: &Problem) -> Op
         // What is still unresolved has been warned of.
         active.resolve();
     }
-    let key = (device.name.clone(), op.name(), problem.clone());
-    active.choices.get(&key).copied()
+    active.find((device.name.clone(), op.name(), problem.clone()))
 }

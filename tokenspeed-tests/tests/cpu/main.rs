@@ -4,6 +4,7 @@ mod bench;
 mod capture;
 mod compare;
 mod doctor;
+mod draw;
 mod full_disk;
 mod hosts;
 mod kernels;

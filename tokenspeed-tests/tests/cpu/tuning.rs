@@ -168,3 +168,66 @@ fn shards_write_files_of_their_own_even_if_idle_and_their_tables_merge() {
         .expect(2)
         .says("s1.json: this is a save");
 }
+
+#[test]
+fn an_entry_applies_to_its_range_of_m_and_the_nearest_wins() {
+    let sandbox = Sandbox::new();
+    let entry = |m: usize, config: Option<&str>, m_range: Value| {
+        json!({
+            "device": tokenspeed_kernel::Device::cpu().info().name,
+            "op": "gemm.mm",
+            "dtype": "bf16",
+            "shape": {"M": m, "N": 64, "K": 64},
+            "kernel": "cpu_packed_mm",
+            "config": config,
+            "m_range": m_range,
+        })
+    };
+    let entries = [
+        entry(2, None, Value::Null),
+        entry(8, Some("portable"), json!([5, 15])),
+        entry(16, None, json!([9, 31])),
+        entry(64, None, json!([32, 40])),
+    ];
+    let table = json!({"format": "tokenspeed-tuning", "version": 1, "entries": entries});
+    sandbox.write("t.json", table.to_string());
+
+    for (shape, expected) in [
+        ("M=2,N=64", Some("cpu_packed_mm (tuned)")),
+        ("M=3,N=64", None),
+        ("M=9,N=64", Some("cpu_packed_mm@portable (tuned)")),
+        ("M=9,N=72", None),
+        ("M=12,N=64", Some("cpu_packed_mm (tuned)")),
+        ("M=32,N=64", None),
+    ] {
+        let line = "@TUNING=t.json plain-bench explain --device cpu --op gemm.mm --shapes K=64,";
+        let run = sandbox
+            .run(&format!("{line}{shape}"))
+            .expect(0)
+            .says("the m_range from 32 to 40 does not hold");
+        match expected {
+            Some(choice) => drop(run.says(choice)),
+            None => assert!(!run.out.contains("(tuned)"), "{shape}"),
+        }
+    }
+}
+
+#[test]
+fn tune_finds_how_far_a_winner_holds() {
+    let ranges = |arguments: &str| {
+        let sandbox = Sandbox::new();
+        let shapes = "M=8;M=100;M=200";
+        let line =
+            format!("fixture-bench tune --op test.copy --shapes {shapes} {QUICKLY} {arguments}");
+        sandbox.run(&line).expect(0);
+        let table = sandbox.json("tuning.json");
+        Value::from_iter(
+            list(&table["entries"])
+                .iter()
+                .map(|entry| entry["m_range"].clone()),
+        )
+    };
+    assert_eq!(ranges(""), json!([[5, 15], [51, 200], [51, 200]]));
+    assert_eq!(ranges("--shard 0/3"), json!([[5, 15]]));
+    assert_eq!(ranges("--exact"), json!([null, null, null]));
+}

@@ -2,6 +2,7 @@
 
 mod flawed;
 mod known_time;
+mod ranged;
 mod unruly;
 
 use tokenspeed_kernel::cuda::{Module, embed_ptx};

@@ -1,18 +1,21 @@
 //! `tune`: keeping the fastest right kernel and configuration of each problem.
 
+mod probes;
+mod winners;
+
 use std::path::PathBuf;
 
 use tokenspeed_kernel::{
     DeviceInfo,
-    selection::{self, Tuned, TuningTable},
+    selection::{self, TuningTable},
 };
 
+pub(super) use self::probes::Probe;
 use super::{TUNE, plan, replay, shard};
 use crate::{
-    App, CaseResult, Error, Outcome, Result, Stage, Task, World,
+    App, Error, Result, Stage, Task, World,
     ecs::{IntoSystems, Query, Res, ResMut, in_command},
     flag_values::positive,
-    noise::may_be_luck,
     terminal,
 };
 
@@ -27,6 +30,9 @@ struct Flags {
     /// Tune only the N heaviest shapes of the captures
     #[arg(long, value_name = "N", value_parser = positive, requires = "captures")]
     top: Option<usize>,
+    /// Time only these shapes, and write entries that apply to no other M
+    #[arg(long)]
+    exact: bool,
     /// The table. Entries that it has for other problems or devices are kept
     #[arg(short, long, value_name = "FILE", default_value = "tuning.json")]
     output: PathBuf,
@@ -55,6 +61,7 @@ fn plan_sweep(world: &mut World) -> Result<()> {
         captures,
         problems,
         top,
+        exact,
         output,
     } = world.flags()?;
     if captures.is_empty() {
@@ -73,6 +80,11 @@ fn plan_sweep(world: &mut World) -> Result<()> {
             .transpose()?;
         replay::add_tasks(world, captures, only, top, |_| true)?;
     }
+    if !exact {
+        let tasks = std::mem::take(&mut world.tasks);
+        world.tasks = probes::with_probes(tasks, world.get()?)?;
+    }
+
     let path = super::files::own_path(world, &output);
     super::files::claim_output(world, path.clone())?;
     let earlier = path
@@ -86,39 +98,6 @@ fn plan_sweep(world: &mut World) -> Result<()> {
     Ok(())
 }
 
-/// The entry of a task, and its speed over selection's own choice.
-fn winner(task: &Task, device: &DeviceInfo) -> Option<(Tuned, f64)> {
-    let results = CaseResult::of_task(task, device);
-    let timed = task.cases.iter().filter_map(|case| {
-        let result = results
-            .iter()
-            .find(|result| result.kernel == case.label())?;
-        let median = result
-            .median_us()
-            .filter(|_| result.outcome == Outcome::Passed)?;
-        Some((case, median, result.noise()?))
-    });
-    let (best, best_us, best_noise) = timed.clone().min_by(|a, b| a.1.total_cmp(&b.1))?;
-    let ranking = selection::explain(task.op, device, &task.problem)
-        .map(|ranking| ranking.candidates)
-        .unwrap_or_default();
-    let own = ranking.iter().find_map(|candidate| {
-        timed
-            .clone()
-            .find(|(case, ..)| case.label() == candidate.kernel.name())
-    });
-    let (case, gain) = match own {
-        Some((own, own_us, noise)) if may_be_luck(own_us / best_us, [noise, best_noise]) => {
-            (own, 1.0)
-        }
-        own => (best, own.map_or(1.0, |(_, own_us, _)| own_us / best_us)),
-    };
-    Some((
-        Tuned::new(device, task.op, &task.problem, case.kernel, case.config),
-        gain,
-    ))
-}
-
 fn write(
     world: &mut World,
     device: Res<DeviceInfo>,
@@ -129,19 +108,17 @@ fn write(
     if shard::is_idle(world) {
         return Ok(table.write(path)?);
     }
-    let winners: Vec<_> = tasks
-        .iter()
-        .filter_map(|task| winner(task, &device))
-        .collect();
+    let tasks: Vec<_> = tasks.iter().collect();
+    let has_ranges = !world.flags::<Flags>()?.exact;
+    let winners = winners::winners(&tasks, &device, has_ranges);
     if winners.is_empty() {
         return Err(Error::failure("no kernel passed, so no table is written"));
     }
-    let (count, gains) = (
-        winners.len(),
-        winners.iter().filter(|(_, gain)| *gain > 1.0).count(),
-    );
-    let mean_gain = (winners.iter().map(|(_, gain)| gain.ln()).sum::<f64>() / count as f64).exp();
-    table.extend(winners.into_iter().map(|(entry, _)| entry));
+    let count = winners.len();
+    let gains = winners.iter().filter(|winner| winner.gain > 1.0).count();
+    let log_gains: f64 = winners.iter().map(|winner| winner.gain.ln()).sum();
+    let mean_gain = (log_gains / count as f64).exp();
+    table.extend(winners.into_iter().map(|winner| winner.entry));
     table.write(&*path)?;
     terminal::remark(
         "tuned",
@@ -151,19 +128,4 @@ fn write(
         ),
     );
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::may_be_luck;
-
-    #[test]
-    fn a_winner_must_beat_the_least_gain_and_the_noise() {
-        assert!(may_be_luck(1.015, [0.0, 0.0]) && !may_be_luck(1.03, [0.005, 0.005]));
-        assert!(
-            may_be_luck(1.08, [0.01, 0.1])
-                && may_be_luck(1.08, [0.1, 0.01])
-                && !may_be_luck(1.2, [0.1, 0.1])
-        );
-    }
 }
