@@ -1,8 +1,9 @@
 //! Choosing the kernel for a call.
 //!
 //! A [`TuningTable`]'s entry comes first. Of the other kernels that take the call, any comes before a
-//! vendor's baseline. Then the family's [`Oracle`] decides, then the thread's [`Objective`], then
-//! priority. An override replaces all of that.
+//! vendor's baseline, unless it is tagged `measured_on_hopper` and the card is another. Then the
+//! family's [`Oracle`] decides, then the thread's [`Objective`], then priority. An override replaces
+//! all of that.
 //!
 //! ```
 //! use tokenspeed_kernel::{DType, Device, registry, selection, shape};

@@ -35,6 +35,12 @@ pub(super) fn generation() -> u64 {
     GENERATION.load(Ordering::Acquire) + registry::generation()
 }
 
+const NEUTRAL_SCORE: u8 = 10;
+const MAX_SCORE: u8 = 19;
+/// The tag of a kernel that runs on many cards, but was only measured on those of `HOPPER_ARCH`.
+const MEASURED_ON_HOPPER: &str = "measured_on_hopper";
+const HOPPER_ARCH: u32 = 90;
+
 /// A kernel that takes the problem, and what ranks it.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -49,12 +55,30 @@ pub struct Candidate {
     pub oracle: u8,
     /// Whether it has the objective's tag.
     pub meets_objective: bool,
+    /// Whether it comes after the baselines, as nothing says that it beats them on this card.
+    pub is_unmeasured: bool,
 }
 
 impl Candidate {
-    fn rank(&self) -> [u8; 5] {
+    fn new(kernel: &'static Kernel, device: &DeviceInfo, oracle: u8, tag: Option<&str>) -> Self {
+        let meets_objective = tag.is_some_and(|tag| kernel.tags().contains(&tag));
+        let is_asked_for = meets_objective || oracle > NEUTRAL_SCORE;
+        let is_measured_elsewhere =
+            kernel.tags().contains(&MEASURED_ON_HOPPER) && device.arch != HOPPER_ARCH;
+        Self {
+            kernel,
+            is_tuned: false,
+            config: None,
+            oracle,
+            meets_objective,
+            is_unmeasured: is_measured_elsewhere && !is_asked_for,
+        }
+    }
+
+    fn rank(&self) -> [u8; 6] {
         [
             self.is_tuned.into(),
+            (!self.is_unmeasured).into(),
             (!self.kernel.tags().contains(&"baseline")).into(),
             self.oracle,
             self.meets_objective.into(),
@@ -66,6 +90,7 @@ impl Candidate {
     pub fn loses_by(&self, winner: &Self) -> &'static str {
         let reasons = [
             "not the tuning table's choice",
+            "never measured on this card",
             "a vendor's baseline",
             "lower oracle score",
             "lacks the objective's tag",
@@ -131,13 +156,10 @@ pub(super) fn rank(
         match kernel.check(device, problem) {
             Err(reason) => rejected.push((kernel, reason.to_string())),
             Ok(()) if !is_allowed(kernel) => rejected.push((kernel, "overridden".into())),
-            Ok(()) => candidates.push(Candidate {
-                kernel,
-                is_tuned: false,
-                config: None,
-                oracle: oracle.map_or(10, |oracle| oracle(kernel, problem, device).min(19)),
-                meets_objective: tag.is_some_and(|tag| kernel.tags().contains(&tag)),
-            }),
+            Ok(()) => {
+                let score = oracle.map_or(NEUTRAL_SCORE, |oracle| oracle(kernel, problem, device));
+                candidates.push(Candidate::new(kernel, device, score.min(MAX_SCORE), tag));
+            }
         }
     }
     // It is added and not moved, so that the kernel's own choice remains if it refuses the configuration.

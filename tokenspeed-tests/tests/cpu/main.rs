@@ -13,6 +13,7 @@ mod megakernel;
 mod model;
 mod nvrtc;
 mod nvtx;
+mod other_cards;
 mod outside;
 mod plugins;
 mod profiles;

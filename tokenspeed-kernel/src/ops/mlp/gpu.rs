@@ -84,6 +84,8 @@ impl FromStr for Config {
     priority = 12,
     tags = ["latency", "determinism"],
     min_arch = 90,
+    // On sm_120, its bulk copy compiles to a slow call.
+    max_arch = 119,
     constraints(hidden % 32 == 0, intermediate % 32 == 0),
     configs = ["s6b1", "s8b1", "s10b1", "s12b1", "s12b3"],
 )]

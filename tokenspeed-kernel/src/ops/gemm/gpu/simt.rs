@@ -53,7 +53,7 @@ impl FromStr for Method {
     mode = "mm",
     solution = "cuda",
     priority = 8,
-    tags = ["portability", "determinism"],
+    tags = ["portability", "determinism", "measured_on_hopper"],
     min_arch = 80,
     dtypes(fp32),
     supports = ["bias", "alpha", "strided", "b_transposed"],
