@@ -66,38 +66,79 @@ TS_DEVICE void fence_registers(uint4 (&fragments)[COUNT]) {
 // An instruction names each register of its accumulator, so macros spell out one overload per
 // width.
 // clang-format off
-#define TS_ACC_NAMES_8 "%0,%1,%2,%3,%4,%5,%6,%7"
-#define TS_ACC_NAMES_32 TS_ACC_NAMES_8 ",%8,%9,%10,%11,%12,%13,%14,%15" \
-    ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
-#define TS_ACC_NAMES_64 TS_ACC_NAMES_32 \
-    ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
-    ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define TS_ACC_NAMES_80 TS_ACC_NAMES_64 \
-    ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
-#define TS_ACC_NAMES_88 TS_ACC_NAMES_80 ",%80,%81,%82,%83,%84,%85,%86,%87"
-#define TS_ACC_NAMES_96 TS_ACC_NAMES_88 ",%88,%89,%90,%91,%92,%93,%94,%95"
-#define TS_ACC_NAMES_112 TS_ACC_NAMES_96 \
-    ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
-#define TS_ACC_NAMES_128 TS_ACC_NAMES_112 \
-    ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+#define TS_ACC_NAMES_4 "%0,%1,%2,%3"
+#define TS_ACC_NAMES_8 TS_ACC_NAMES_4 ",%4,%5,%6,%7"
+#define TS_ACC_NAMES_12 TS_ACC_NAMES_8 ",%8,%9,%10,%11"
+#define TS_ACC_NAMES_16 TS_ACC_NAMES_12 ",%12,%13,%14,%15"
+#define TS_ACC_NAMES_20 TS_ACC_NAMES_16 ",%16,%17,%18,%19"
+#define TS_ACC_NAMES_24 TS_ACC_NAMES_20 ",%20,%21,%22,%23"
+#define TS_ACC_NAMES_28 TS_ACC_NAMES_24 ",%24,%25,%26,%27"
+#define TS_ACC_NAMES_32 TS_ACC_NAMES_28 ",%28,%29,%30,%31"
+#define TS_ACC_NAMES_36 TS_ACC_NAMES_32 ",%32,%33,%34,%35"
+#define TS_ACC_NAMES_40 TS_ACC_NAMES_36 ",%36,%37,%38,%39"
+#define TS_ACC_NAMES_44 TS_ACC_NAMES_40 ",%40,%41,%42,%43"
+#define TS_ACC_NAMES_48 TS_ACC_NAMES_44 ",%44,%45,%46,%47"
+#define TS_ACC_NAMES_52 TS_ACC_NAMES_48 ",%48,%49,%50,%51"
+#define TS_ACC_NAMES_56 TS_ACC_NAMES_52 ",%52,%53,%54,%55"
+#define TS_ACC_NAMES_60 TS_ACC_NAMES_56 ",%56,%57,%58,%59"
+#define TS_ACC_NAMES_64 TS_ACC_NAMES_60 ",%60,%61,%62,%63"
+#define TS_ACC_NAMES_68 TS_ACC_NAMES_64 ",%64,%65,%66,%67"
+#define TS_ACC_NAMES_72 TS_ACC_NAMES_68 ",%68,%69,%70,%71"
+#define TS_ACC_NAMES_76 TS_ACC_NAMES_72 ",%72,%73,%74,%75"
+#define TS_ACC_NAMES_80 TS_ACC_NAMES_76 ",%76,%77,%78,%79"
+#define TS_ACC_NAMES_84 TS_ACC_NAMES_80 ",%80,%81,%82,%83"
+#define TS_ACC_NAMES_88 TS_ACC_NAMES_84 ",%84,%85,%86,%87"
+#define TS_ACC_NAMES_92 TS_ACC_NAMES_88 ",%88,%89,%90,%91"
+#define TS_ACC_NAMES_96 TS_ACC_NAMES_92 ",%92,%93,%94,%95"
+#define TS_ACC_NAMES_100 TS_ACC_NAMES_96 ",%96,%97,%98,%99"
+#define TS_ACC_NAMES_104 TS_ACC_NAMES_100 ",%100,%101,%102,%103"
+#define TS_ACC_NAMES_108 TS_ACC_NAMES_104 ",%104,%105,%106,%107"
+#define TS_ACC_NAMES_112 TS_ACC_NAMES_108 ",%108,%109,%110,%111"
+#define TS_ACC_NAMES_116 TS_ACC_NAMES_112 ",%112,%113,%114,%115"
+#define TS_ACC_NAMES_120 TS_ACC_NAMES_116 ",%116,%117,%118,%119"
+#define TS_ACC_NAMES_124 TS_ACC_NAMES_120 ",%120,%121,%122,%123"
+#define TS_ACC_NAMES_128 TS_ACC_NAMES_124 ",%124,%125,%126,%127"
 
-#define TS_ACC_4(i) "+f"(acc[i]), "+f"(acc[i + 1]), "+f"(acc[i + 2]), "+f"(acc[i + 3])
-#define TS_ACC_8(i) TS_ACC_4(i), TS_ACC_4(i + 4)
-#define TS_ACC_16(i) TS_ACC_8(i), TS_ACC_8(i + 8)
-#define TS_ACC_32(i) TS_ACC_16(i), TS_ACC_16(i + 16)
-#define TS_ACC_64(i) TS_ACC_32(i), TS_ACC_32(i + 32)
-#define TS_ACC_80(i) TS_ACC_64(i), TS_ACC_16(i + 64)
-#define TS_ACC_88(i) TS_ACC_80(i), TS_ACC_8(i + 80)
-#define TS_ACC_96(i) TS_ACC_64(i), TS_ACC_32(i + 64)
-#define TS_ACC_112(i) TS_ACC_96(i), TS_ACC_16(i + 96)
-#define TS_ACC_128(i) TS_ACC_64(i), TS_ACC_64(i + 64)
+#define TS_ACC_FROM(i) "+f"(acc[i]), "+f"(acc[i + 1]), "+f"(acc[i + 2]), "+f"(acc[i + 3])
+#define TS_ACC_4 TS_ACC_FROM(0)
+#define TS_ACC_8 TS_ACC_4, TS_ACC_FROM(4)
+#define TS_ACC_12 TS_ACC_8, TS_ACC_FROM(8)
+#define TS_ACC_16 TS_ACC_12, TS_ACC_FROM(12)
+#define TS_ACC_20 TS_ACC_16, TS_ACC_FROM(16)
+#define TS_ACC_24 TS_ACC_20, TS_ACC_FROM(20)
+#define TS_ACC_28 TS_ACC_24, TS_ACC_FROM(24)
+#define TS_ACC_32 TS_ACC_28, TS_ACC_FROM(28)
+#define TS_ACC_36 TS_ACC_32, TS_ACC_FROM(32)
+#define TS_ACC_40 TS_ACC_36, TS_ACC_FROM(36)
+#define TS_ACC_44 TS_ACC_40, TS_ACC_FROM(40)
+#define TS_ACC_48 TS_ACC_44, TS_ACC_FROM(44)
+#define TS_ACC_52 TS_ACC_48, TS_ACC_FROM(48)
+#define TS_ACC_56 TS_ACC_52, TS_ACC_FROM(52)
+#define TS_ACC_60 TS_ACC_56, TS_ACC_FROM(56)
+#define TS_ACC_64 TS_ACC_60, TS_ACC_FROM(60)
+#define TS_ACC_68 TS_ACC_64, TS_ACC_FROM(64)
+#define TS_ACC_72 TS_ACC_68, TS_ACC_FROM(68)
+#define TS_ACC_76 TS_ACC_72, TS_ACC_FROM(72)
+#define TS_ACC_80 TS_ACC_76, TS_ACC_FROM(76)
+#define TS_ACC_84 TS_ACC_80, TS_ACC_FROM(80)
+#define TS_ACC_88 TS_ACC_84, TS_ACC_FROM(84)
+#define TS_ACC_92 TS_ACC_88, TS_ACC_FROM(88)
+#define TS_ACC_96 TS_ACC_92, TS_ACC_FROM(92)
+#define TS_ACC_100 TS_ACC_96, TS_ACC_FROM(96)
+#define TS_ACC_104 TS_ACC_100, TS_ACC_FROM(100)
+#define TS_ACC_108 TS_ACC_104, TS_ACC_FROM(104)
+#define TS_ACC_112 TS_ACC_108, TS_ACC_FROM(108)
+#define TS_ACC_116 TS_ACC_112, TS_ACC_FROM(112)
+#define TS_ACC_120 TS_ACC_116, TS_ACC_FROM(116)
+#define TS_ACC_124 TS_ACC_120, TS_ACC_FROM(120)
+#define TS_ACC_128 TS_ACC_124, TS_ACC_FROM(124)
 
 // `rest` is what follows the accumulator: A, B, whether to accumulate, the scales of A and B, and for
 // 16-bit types whether A and B are MN-major.
 #define TS_WGMMA_ASM(N, COUNT, types, rest, ...)                                                   \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N types                                      \
                  " {" TS_ACC_NAMES_##COUNT "}, " rest ";"                                          \
-                 : TS_ACC_##COUNT(0) : __VA_ARGS__)
+                 : TS_ACC_##COUNT : __VA_ARGS__)
 
 #define TS_WGMMA_FROM_SHARED(name, T, N, COUNT, types, inputs, majors)                             \
     TS_DEVICE void name(T, float (&acc)[COUNT], u64 a, u64 b, bool accumulate) {                   \
@@ -115,13 +156,37 @@ TS_DEVICE void fence_registers(uint4 (&fragments)[COUNT]) {
     TS_WGMMA_FROM_SHARED(wgmma_mn_major_b, Fp16, N, COUNT, "k16.f32.f16.f16", inputs, ", 0, 1")    \
     TS_WGMMA_FROM_SHARED(wgmma_mn_major_b, Bf16, N, COUNT, "k16.f32.bf16.bf16", inputs, ", 0, 1")
 
+TS_WGMMA(8, 4, "%4, %5")
 TS_WGMMA(16, 8, "%8, %9")
+TS_WGMMA(24, 12, "%12, %13")
+TS_WGMMA(32, 16, "%16, %17")
+TS_WGMMA(40, 20, "%20, %21")
+TS_WGMMA(48, 24, "%24, %25")
+TS_WGMMA(56, 28, "%28, %29")
 TS_WGMMA(64, 32, "%32, %33")
+TS_WGMMA(72, 36, "%36, %37")
+TS_WGMMA(80, 40, "%40, %41")
+TS_WGMMA(88, 44, "%44, %45")
+TS_WGMMA(96, 48, "%48, %49")
+TS_WGMMA(104, 52, "%52, %53")
+TS_WGMMA(112, 56, "%56, %57")
+TS_WGMMA(120, 60, "%60, %61")
 TS_WGMMA(128, 64, "%64, %65")
+TS_WGMMA(136, 68, "%68, %69")
+TS_WGMMA(144, 72, "%72, %73")
+TS_WGMMA(152, 76, "%76, %77")
 TS_WGMMA(160, 80, "%80, %81")
+TS_WGMMA(168, 84, "%84, %85")
 TS_WGMMA(176, 88, "%88, %89")
+TS_WGMMA(184, 92, "%92, %93")
 TS_WGMMA(192, 96, "%96, %97")
+TS_WGMMA(200, 100, "%100, %101")
+TS_WGMMA(208, 104, "%104, %105")
+TS_WGMMA(216, 108, "%108, %109")
 TS_WGMMA(224, 112, "%112, %113")
+TS_WGMMA(232, 116, "%116, %117")
+TS_WGMMA(240, 120, "%120, %121")
+TS_WGMMA(248, 124, "%124, %125")
 TS_WGMMA(256, 128, "%128, %129")
 
 // wgmma_mn_major_b(T{}, acc, a, b): acc[64×N] += a[64×16] · b[16×N], with `a` in registers as for `mma`.

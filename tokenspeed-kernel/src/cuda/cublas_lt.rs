@@ -212,6 +212,8 @@ pub mod product {
     pub const B_SCALES: i32 = 18;
     pub const SCALE_MODES: [i32; 2] = [31, 32];
     pub const SCALE_PER_CHANNEL: i32 = 3;
+    pub const SCALE_PER_128: i32 = 4;
+    pub const SCALE_PER_128_BY_128: i32 = 5;
 }
 
 /// `cublasLtMatrixLayoutAttribute_t`.

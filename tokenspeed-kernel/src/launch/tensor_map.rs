@@ -41,6 +41,22 @@ impl TensorMapSpec {
 
     /// The map to pass to a kernel. It fails as [`check`](Self::check) does, and before sm_90.
     pub fn encode(&self, device: &Device) -> Result<TensorMap> {
+        let promotion = sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+        self.encode_with(device, promotion)
+    }
+
+    /// The same, but a miss in L2 fetches only its own line, and not the next as well.
+    #[cfg(feature = "builtin")]
+    pub(crate) fn encode_without_read_ahead(&self, device: &Device) -> Result<TensorMap> {
+        let promotion = sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+        self.encode_with(device, promotion)
+    }
+
+    fn encode_with(
+        &self,
+        device: &Device,
+        promotion: sys::CUtensorMapL2promotion,
+    ) -> Result<TensorMap> {
         use sys::CUtensorMapDataType::*;
         let stride_bytes = self.stride_bytes()?;
         let dtype = match self.element_bytes {
@@ -84,7 +100,7 @@ impl TensorMapSpec {
                 [1; 3].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
-                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                promotion,
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         };

@@ -6,6 +6,8 @@ use crate::{Device, Error, Result};
 pub const HALF_BYTES: usize = size_of::<u16>();
 /// `SWIZZLE_BYTES` of swizzle.cuh: a row of a tile that TMA loads.
 pub const SWIZZLE_BYTES: usize = 128;
+/// `SWIZZLE_ROWS` of swizzle.cuh: the rows after which its pattern repeats.
+pub const SWIZZLE_ROWS: usize = 8;
 /// `SWIZZLE_ALIGNMENT` of swizzle.cuh: the most shared memory that aligning a tile skips.
 pub const SWIZZLE_ALIGNMENT: usize = 1024;
 /// The full and the empty mbarrier of one stage.

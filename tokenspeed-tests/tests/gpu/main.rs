@@ -7,6 +7,7 @@ mod servers;
 mod streams;
 #[path = "../support/mod.rs"]
 mod support;
+mod tilings;
 mod user_cuda;
 mod verdicts;
 

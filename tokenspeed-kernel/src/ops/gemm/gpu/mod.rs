@@ -6,5 +6,4 @@ mod simt;
 mod skinny;
 mod staging;
 mod swapped;
-mod tiling;
 mod wgmma;

@@ -89,6 +89,7 @@ impl Operand {
 }
 
 /// One call of `gemm.mm` or `gemm.bmm`, as the launchers see both.
+#[derive(Clone, Copy)]
 pub struct Gemm {
     pub params: Params,
     /// Of `A` and `B`.

@@ -11,7 +11,8 @@ use crate::{
     ops::{
         gemm::Mm,
         launch::{
-            STAGE_BARRIER_BYTES, SWIZZLE_ALIGNMENT, SWIZZLE_BYTES, WARPGROUP_SIZE, numbers_after,
+            STAGE_BARRIER_BYTES, SWIZZLE_ALIGNMENT, SWIZZLE_BYTES, SWIZZLE_ROWS, WARPGROUP_SIZE,
+            numbers_after,
         },
     },
 };
@@ -25,7 +26,6 @@ const MAX_STAGES: usize = 6;
 const MAX_M: usize = 16;
 const THREADS: usize = WARPGROUP_SIZE + 2 * WARP_SIZE;
 const WGMMA_M: usize = 64;
-const SWIZZLE_ROWS: usize = 8;
 
 /// The ring must be aligned, and a wgmma reads all its rows even from the last K block.
 const SPARE_BYTES: usize = SWIZZLE_ALIGNMENT + WGMMA_M * BLOCK_K;

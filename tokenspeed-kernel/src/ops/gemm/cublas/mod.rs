@@ -2,10 +2,13 @@
 //!
 //! It is column-major, so it computes outᵀ = B · Aᵀ: our `B` is its first matrix, and our rows are its columns.
 
+mod block_scales;
+
 use std::{collections::hash_map::Entry, num::NonZeroUsize, sync::Mutex};
 
 use rustc_hash::FxHashMap;
 
+use self::block_scales::BlockScales;
 use super::{
     Bmm, Mm,
     gpu::params::{Gemm, Operand, Params},
@@ -44,6 +47,7 @@ struct PlanKey {
     is_b_transposed: bool,
     has_bias: bool,
     has_scales: bool,
+    has_block_scales: bool,
     scale_steps: [i32; 2],
     alignment: u32,
 }
@@ -59,6 +63,7 @@ impl PlanKey {
             is_b_transposed: gemm.is_b_transposed,
             has_bias: params.bias != 0,
             has_scales: params.a_scales.data != 0,
+            has_block_scales: gemm.has_block_scales(),
             scale_steps: [params.a_scale_step, params.b_scale_step],
             alignment: alignment(gemm),
         }
@@ -109,7 +114,7 @@ fn is_installed() -> Result<()> {
     tags = ["baseline"],
     device = "cuda",
     available = is_installed,
-    supports = ["bias", "alpha", "scales", "strided", "b_transposed"],
+    supports = ["bias", "alpha", "scales", "block_scales", "strided", "b_transposed"],
     configs = ["2", "3", "4", "5", "6", "7", "8"],
 )]
 fn cublas_mm(device: &Device, op: Mm<'_>) -> Result<()> {
@@ -132,8 +137,10 @@ fn cublas_bmm(device: &Device, op: Bmm<'_>) -> Result<()> {
 }
 
 fn run(device: &Device, gemm: &Gemm) -> Result<()> {
-    let params = &gemm.params;
     let rank = device.config_as()?.unwrap_or(NonZeroUsize::MIN);
+    let block_scales = BlockScales::reserve(device, gemm)?;
+    let gemm = &block_scales.as_ref().map_or(*gemm, BlockScales::product);
+    let params = &gemm.params;
     if !(params.a_scales.data | params.b_scales.data).is_multiple_of(VECTOR_BYTES as u64) {
         return Err(Error::unsupported(
             "cuBLASLt needs scales aligned to 16 bytes",
@@ -165,6 +172,9 @@ fn run(device: &Device, gemm: &Gemm) -> Result<()> {
         ));
     };
 
+    if let Some(scales) = &block_scales {
+        scales.fill(device)?;
+    }
     let workspace = device.cuda_scratch(WORKSPACE_BYTES)?;
     let (beta, added) = if plan.adds_bias_as_matrix {
         (1.0, params.bias)
@@ -234,8 +244,10 @@ impl Plan {
             Err(Error::Vendor {
                 code: INVALID_VALUE,
                 ..
-            }) if !gemm.is_contiguous => {
-                return Err(Error::unsupported("cuBLASLt does not take these strides"));
+            }) if !gemm.is_contiguous || gemm.has_block_scales() => {
+                return Err(Error::unsupported(
+                    "cuBLASLt does not take these strides or scales",
+                ));
             }
             outcome => outcome?,
         };
@@ -297,6 +309,13 @@ fn describe_product(api: &Api, gemm: &Gemm, adds_bias_as_matrix: bool) -> Result
             descriptor
                 .set(mode, product::SCALE_PER_CHANNEL)
                 .map_err(too_old)?;
+        }
+    }
+    if gemm.has_block_scales() {
+        let values = [product::SCALE_PER_128_BY_128, product::SCALE_PER_128];
+        for (mode, value) in product::SCALE_MODES.into_iter().zip(values) {
+            let too_old = |_| Error::unsupported("block scales need cuBLASLt 12.9 or later");
+            descriptor.set(mode, value).map_err(too_old)?;
         }
     }
     set_pointers(&mut descriptor, params, adds_bias_as_matrix)?;

@@ -1,0 +1,66 @@
+"""Times fp8 GEMM with block scales beside DeepGEMM: by CUPTI, with L2 cleared by a read, median of 15.
+
+DeepGEMM gets the scales of A in its own layout, which is made before the timing.
+
+Usage: block_scales_against_deepgemm.py PATH/TO/tokenspeed-bench SHAPES.json
+"""
+
+import json
+import multiprocessing
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import deep_gemm
+
+from ops_against_pytorch import SAMPLES, normal, time_us
+
+Sizes = tuple[int, int, int]
+
+
+def deepgemm_call(sizes: Sizes) -> Callable[[], object]:
+    m, n, k = sizes
+    a, a_scales = deep_gemm.per_token_cast_to_fp8(normal(m, k), False)
+    b_with_scales = deep_gemm.per_block_cast_to_fp8(normal(n, k), False)
+    a_with_scales = a, deep_gemm.get_mn_major_tma_aligned_tensor(a_scales)
+    return partial(deep_gemm.fp8_gemm_nt, a_with_scales, b_with_scales, normal(m, n))
+
+
+def compile_deepgemm(sizes: Sizes) -> None:
+    """It takes about 10 s for a shape, and keeps the result on disk."""
+    deepgemm_call(sizes)()
+
+
+def our_times(bench: str, all_sizes: list[Sizes]) -> dict[Sizes, float]:
+    shapes = [{"M": m, "N": n, "K": k, "block_scales": True} for m, n, k in all_sizes]
+    command = [bench, "wgmma_mm", "--dtype", "fp8", "--shapes", json.dumps(shapes), "--format", "json"]
+    command += ["--bench-iters", str(SAMPLES), "--warmup-iters", "2"]
+    save = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    times = {}
+    for result in save["results"]:
+        if result["kernel"] == "wgmma_mm":
+            shape = result["shape"]
+            times[shape["M"], shape["N"], shape["K"]] = result["latency"]["p50"]
+    return times
+
+
+def main(bench: str, shapes_file: str) -> None:
+    shapes = json.loads(Path(shapes_file).read_text())
+    all_sizes = sorted((shape["M"], shape["N"], shape["K"]) for shape in shapes)
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        pool.map(compile_deepgemm, all_sizes, chunksize=1)
+
+    ratios = []
+    for sizes, ours in our_times(bench, all_sizes).items():
+        theirs = time_us(deepgemm_call(sizes))
+        ratios.append(theirs / ours)
+        label = "×".join(map(str, sizes))
+        print(f"{label:>18} ours {ours:8.1f} us, DeepGEMM {theirs:8.1f} us {ratios[-1]:5.3f}x")
+    print(f"geometric mean {statistics.geometric_mean(ratios):.3f}x, worst {min(ratios):.3f}x")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
