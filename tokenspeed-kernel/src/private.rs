@@ -1,4 +1,4 @@
-//! What the attributes expand to, and what the bench needs. Not for users: it changes with those crates.
+//! What the attributes expand to, and what the bench and the Python module need. Not for users: it changes with those crates.
 
 use std::{marker::PhantomData, sync::Arc};
 
@@ -20,8 +20,8 @@ pub use crate::{
         repetition::{Repeated, RepeatedOperand},
     },
     recording::{
-        AsyncCall, capture_file_from_env, enter, is_recording, profile_file, profile_file_from_env,
-        unlikely,
+        AsyncCall, Coroutine, call_scope, capture_file_from_env, enter, finish_files, is_recording,
+        profile_file, profile_file_from_env, record_call, unlikely,
     },
     registry::{
         Registrar, Registration,
@@ -30,6 +30,13 @@ pub use crate::{
         needs::{Constraint, Needs},
     },
 };
+
+/// The names of an op's operands and scalars, the optional ones included.
+pub fn argument_names(op: &OpTable) -> Vec<&'static str> {
+    let scalars = op.schema.into_iter().flat_map(|schema| schema.scalars);
+    let scalars = scalars.map(|scalar| scalar.name);
+    op.roles.iter().copied().chain(scalars).collect()
+}
 
 /// The dims that a formula of a declaration gives.
 pub type Dims = crate::tensor::strides::Dims;

@@ -20,6 +20,18 @@ pub enum Value {
     Flag(bool),
     /// One of a few named choices.
     Text(&'static str),
+    /// JSON text of anything else that a Python program captures, such as a list. It is written as
+    /// that JSON, and no op reads it.
+    #[doc(hidden)]
+    Json(#[serde(serialize_with = "serialize_json")] &'static str),
+}
+
+fn serialize_json<S: Serializer>(text: &str, serializer: S) -> Result<S::Ok, S::Error> {
+    match serde_json::from_str::<serde_json::Value>(text) {
+        Ok(value) => value.serialize(serializer),
+        // Python's NaN and Infinity are no JSON, and must not cost the file.
+        Err(_) => serializer.serialize_str(text),
+    }
 }
 
 macro_rules! value_from_integers {
@@ -55,7 +67,7 @@ impl fmt::Display for Value {
             Self::Negative(value) => value.fmt(f),
             Self::Size(value) => value.fmt(f),
             Self::Flag(value) => value.fmt(f),
-            Self::Text(value) => value.fmt(f),
+            Self::Text(value) | Self::Json(value) => value.fmt(f),
         }
     }
 }

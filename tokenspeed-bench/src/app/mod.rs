@@ -11,7 +11,7 @@ mod task;
 mod worker;
 mod world;
 
-use std::{any::TypeId, collections::HashSet, ffi::OsString, process::ExitCode};
+use std::{any::TypeId, collections::HashSet, ffi::OsString, process::ExitCode, sync::OnceLock};
 
 use clap::{ArgMatches, Command};
 pub use components::Components;
@@ -22,6 +22,15 @@ pub(crate) use world::ReservedStdout;
 pub use world::{InProcess, World};
 
 use crate::{Result, terminal};
+
+/// The command's name, where the process's own is that of an interpreter.
+static SCRIPT: OnceLock<OsString> = OnceLock::new();
+
+/// What the user typed to start the bench.
+pub(crate) fn program_name() -> OsString {
+    let name = SCRIPT.get().cloned().or_else(|| std::env::args_os().next());
+    name.unwrap_or_default()
+}
 
 /// When a system runs. Within a stage, systems run in the order they were added.
 ///
@@ -187,7 +196,21 @@ impl App {
 
     /// Runs the process's command line. Call it early in `main`: a worker starts there too.
     pub fn run(&mut self) -> ExitCode {
-        self.dispatch(std::env::args_os().collect(), true).into()
+        let args: Vec<_> = std::env::args_os().collect();
+        self.dispatch(&args, Some(&args)).into()
+    }
+
+    /// As [`run`](Self::run), in an interpreter that has loaded the bench as a library. `script` is how
+    /// to start it again in a shell, and a worker is started with the interpreter's own `process_args`.
+    #[doc(hidden)]
+    pub fn run_in_interpreter(
+        &mut self,
+        script: OsString,
+        args: &[OsString],
+        process_args: &[OsString],
+    ) -> u8 {
+        SCRIPT.get_or_init(|| script);
+        self.dispatch(args, Some(process_args))
     }
 
     /// Runs these arguments, the first of which is the program's name, all in this process.
@@ -199,7 +222,8 @@ impl App {
     /// assert_eq!([verify("M=2,N=3,K=8"), verify("M=0,N=3,K=8")], [0, 2]);
     /// ```
     pub fn run_from(&mut self, args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
-        self.dispatch(args.into_iter().map(Into::into).collect(), false)
+        let args: Vec<_> = args.into_iter().map(Into::into).collect();
+        self.dispatch(&args, None)
     }
 
     /// Each set once, however often it was added.
@@ -250,7 +274,7 @@ impl App {
             .args_override_self(true)
     }
 
-    fn dispatch(&mut self, args: Vec<OsString>, may_use_workers: bool) -> u8 {
+    fn dispatch(&mut self, args: &[OsString], worker_args: Option<&[OsString]>) -> u8 {
         if !self.mistakes.is_empty() {
             let error = crate::Error::usage(self.mistakes.join("; "));
             terminal::remark("error", &error);
@@ -272,7 +296,7 @@ impl App {
             .args_conflicts_with_subcommands(true);
         let matches = match root
             .after_help(self.after_help())
-            .try_get_matches_from(&args)
+            .try_get_matches_from(args)
         {
             Ok(matches) => matches,
             Err(error) => {
@@ -289,7 +313,7 @@ impl App {
             .find(|(command, _)| command.get_name() == name)
         {
             Some((_, Some(handler))) => handler(matches).map(|()| 0),
-            _ => self.run_stages(name, matches, may_use_workers.then_some(&args)),
+            _ => self.run_stages(name, matches, worker_args),
         };
         outcome.unwrap_or_else(|error| {
             terminal::remark("error", &error);

@@ -16,19 +16,23 @@ pub use self::{
     api::{
         bootstrap::{bootstrap_profiling_from_env, capture_file_from_env, profile_file_from_env},
         capture::{
-            ShapeCapture, ShapeCaptureGuard, shape_capture, start_shape_capture, stop_shape_capture,
+            ShapeCapture, ShapeCaptureGuard, record_call, shape_capture, start_shape_capture,
+            stop_shape_capture,
         },
-        future::{AsyncCall, FutureScope, InScope, ScopeHandle, current_scope},
+        future::{AsyncCall, Coroutine, FutureScope, InScope, ScopeHandle, current_scope},
         graph::Graph,
         nvtx::{NvtxGuard, NvtxRange, nvtx_enabled, nvtx_range, set_nvtx_enabled},
         profile::{
             ProfilingGuard, ProfilingState, flush_profile, profiling, start_profiling,
             stop_profiling, write_unsaved_profiles,
         },
-        scope::{Scope, enter, kernel_scope, scope, scope_with_metrics, unless_declined, unlikely},
+        scope::{
+            Scope, call_scope, enter, kernel_scope, scope, scope_with_metrics, unless_declined,
+            unlikely,
+        },
     },
     capture::{calls::read_partial_capture, record::CapturedShape, store::CaptureMode},
-    core::{switches::is_recording, warning::warn},
+    core::{process::finish_files, switches::is_recording, warning::warn},
     profiling::config::{Backend, Data, Hook, Mode, OutputFormat, ProfilingConfig, profile_file},
 };
 

@@ -56,7 +56,9 @@ const RUN_TIME: &str = "runtime";
 pub struct KernelBuilder {
     op: OpTable,
     name: &'static str,
-    location: &'static Location<'static>,
+    module_path: &'static str,
+    /// `file:line`.
+    location: &'static str,
     solution: Option<&'static str>,
     priority: u8,
     tags: Vec<&'static str>,
@@ -76,10 +78,12 @@ impl Kernel {
     /// Starts a kernel of `op` that is registered at run time.
     #[track_caller]
     pub fn builder(op: OpTable, name: &str) -> KernelBuilder {
+        let caller = Location::caller();
         KernelBuilder {
             op,
             name: intern(name),
-            location: Location::caller(),
+            module_path: RUN_TIME,
+            location: intern(&format!("{}:{}", caller.file(), caller.line())),
             solution: None,
             priority: DEFAULT_PRIORITY,
             tags: Vec::new(),
@@ -98,6 +102,14 @@ impl Kernel {
 }
 
 impl KernelBuilder {
+    /// The module and the `file:line` of a kernel that is written in another language.
+    #[doc(hidden)]
+    pub fn defined_in(mut self, module: &str, location: &str) -> Self {
+        self.module_path = intern(module);
+        self.location = intern(location);
+        self
+    }
+
     /// The implementation that it belongs to. Default: `runtime`.
     pub fn solution(mut self, solution: &str) -> Self {
         self.solution = Some(intern(solution));
@@ -243,12 +255,8 @@ impl KernelBuilder {
                 constraints: self.constraints.leak(),
                 supports: self.supports.leak(),
             },
-            module_path: RUN_TIME,
-            location: intern(&format!(
-                "{}:{}",
-                self.location.file(),
-                self.location.line()
-            )),
+            module_path: self.module_path,
+            location: self.location,
             op: Some(self.op),
             body: Some(Body::Closures(Box::leak(Box::new(closures)))),
         });

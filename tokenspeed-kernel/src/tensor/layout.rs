@@ -141,14 +141,22 @@ impl Layout {
         Ok(self.address)
     }
 
-    /// The first element, if it is on the host and of type `T`.
-    pub(super) fn host_pointer<T: Element>(&self) -> Result<*mut T> {
+    /// The address of the first element, for host code that follows the [`strides`](Self::strides).
+    /// [`Error::Unsupported`] for a GPU's memory.
+    #[inline]
+    pub fn strided_host_address(&self) -> Result<u64> {
         if self.device != DeviceId::Cpu {
             return Err(Error::unsupported(format!(
                 "needs host tensors, but they are on {}",
                 self.device
             )));
         }
+        Ok(self.address)
+    }
+
+    /// The first element, if it is on the host and of type `T`.
+    pub(super) fn host_pointer<T: Element>(&self) -> Result<*mut T> {
+        let address = self.strided_host_address()?;
         if self.dtype != T::DTYPE {
             return Err(Error::unsupported(format!(
                 "needs {}, but the tensor is {}",
@@ -156,7 +164,7 @@ impl Layout {
                 self.dtype
             )));
         }
-        Ok(self.address as *mut T)
+        Ok(address as *mut T)
     }
 
     #[inline]

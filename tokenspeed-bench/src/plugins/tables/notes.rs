@@ -2,7 +2,7 @@
 
 use tokenspeed_kernel::{DeviceInfo, Tolerance};
 
-use crate::{CaseResult, Clocks, Verdict, plugins::verify::large};
+use crate::{CaseResult, Clocks, Verdict, app::program_name, plugins::verify::large};
 
 pub fn notes<'a>(
     results: impl IntoIterator<Item = &'a CaseResult>,
@@ -82,8 +82,7 @@ pub fn failure_details(result: &CaseResult, device: &DeviceInfo) -> Vec<String> 
 }
 
 fn rerun_command(result: &CaseResult, verdict: &Verdict, device: &DeviceInfo) -> String {
-    let program = std::env::args_os().next().unwrap_or_default();
-    let mut words = vec![program.display().to_string()];
+    let mut words = vec![program_name().display().to_string()];
     // A kernel that goes wrong only after many calls needs the timed run to show it.
     let came_late = verdict.check.contains("later") || verdict.check.contains("timed");
     if result.timing.is_none() || !came_late {

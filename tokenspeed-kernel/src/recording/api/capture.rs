@@ -5,7 +5,7 @@ use std::{
     sync::Arc,
 };
 
-use super::bootstrap::current_switches;
+use super::{bootstrap::current_switches, scope::Scope};
 use crate::{
     DType, Result, Shape,
     call::Call,
@@ -53,6 +53,16 @@ pub fn stop_shape_capture(path: impl AsRef<Path>) -> Result<()> {
 /// ```
 pub fn shape_capture(path: impl AsRef<Path>) -> ShapeCaptureGuard {
     ShapeCapture::get().guard(path.as_ref(), None)
+}
+
+/// As [`ShapeCapture::record`], for a call whose dtype may be unknown. Until the result is dropped,
+/// the thread's further calls are marked as made by this one.
+pub fn record_call(family: &str, mode: &str, kernel_name: &str, call: &Call) -> Scope {
+    let site = signature_cache::site(family, mode, kernel_name);
+    signature_cache::split_call(site, call, |signature, numbers| {
+        threads::with_own(|thread| thread.record(signature, numbers));
+        Scope::of_caller(signature)
+    })
 }
 
 /// Ends the capture that it started. Dropping it warns of a failed write.
@@ -122,10 +132,7 @@ impl ShapeCapture {
                 shape: shape.clone(),
                 is_op: false,
             };
-            let site = signature_cache::site(family, mode, kernel_name);
-            signature_cache::split_call(site, &call, |signature, numbers| {
-                threads::with_own(|thread| thread.record(signature, numbers));
-            });
+            drop(record_call(family, mode, kernel_name, &call));
         }
     }
 

@@ -218,6 +218,38 @@ impl ScopeHandle {
     }
 }
 
+/// A task that another language's scheduler runs on this thread. The scopes that it has open wait with it.
+#[derive(Debug)]
+pub struct Coroutine {
+    task: Task,
+    /// While it runs under a profile.
+    ticket: Option<Ticket>,
+}
+
+impl Coroutine {
+    /// Its scopes nest in `outer`, or else in the scope that is open when it first runs.
+    pub fn new(outer: Option<ScopeHandle>) -> Self {
+        Self {
+            task: Task::inside(outer.and_then(|outer| outer.0)),
+            ticket: None,
+        }
+    }
+
+    /// Reopens its scopes. No other coroutine of the thread may be running.
+    pub fn resume(&mut self) {
+        if current_switches() & PROFILE != 0 {
+            self.ticket = threads::with_own(|profile| profile.begin_poll(&mut self.task, None));
+        }
+    }
+
+    /// Sets its open scopes aside.
+    pub fn suspend(&mut self) {
+        if let Some(ticket) = self.ticket.take() {
+            threads::with_own(|profile| profile.end_poll(ticket, &mut self.task, true));
+        }
+    }
+}
+
 /// One call of an annotated `async fn`.
 pub struct AsyncCall(Option<OwnedCall>);
 

@@ -48,6 +48,15 @@ impl Scope {
         }
     }
 
+    /// A scope that only a capture sees, as the caller of the calls inside.
+    pub(super) fn of_caller(call: &Signature) -> Self {
+        let mut scope = Self::INERT;
+        if nesting::enter(call) {
+            scope.open = IS_CALLER;
+        }
+        scope
+    }
+
     /// Whether a profile or NVTX sees this scope.
     #[inline(always)]
     pub fn is_recorded(&self) -> bool {
@@ -177,8 +186,7 @@ pub fn kernel_scope(
     kernel_name: &str,
     shape: &Shape,
 ) -> Scope {
-    let on = current_switches() & (PROFILE | NVTX);
-    if on == 0 {
+    if current_switches() & (PROFILE | NVTX) == 0 {
         return Scope::INERT;
     }
     let call = Call {
@@ -186,7 +194,13 @@ pub fn kernel_scope(
         shape: shape.clone(),
         is_op: false,
     };
-    record(signature_cache::site(family, mode, kernel_name), &call, on)
+    call_scope(family, mode, kernel_name, &call)
+}
+
+/// As [`kernel_scope`], for a call whose dtype may be unknown.
+pub fn call_scope(family: &str, mode: &str, kernel_name: &str, call: &Call) -> Scope {
+    let on = current_switches() & (PROFILE | NVTX);
+    record(signature_cache::site(family, mode, kernel_name), call, on)
 }
 
 /// Opens a scope of your own, such as a layer or a step. Calls inside it nest under it.

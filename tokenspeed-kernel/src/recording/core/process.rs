@@ -105,7 +105,8 @@ fn keep_ticking() {
     }
 }
 
-fn finish_files() {
+/// Ends every recording and writes its files, as at exit.
+pub fn finish_files() {
     for recorder in recorders() {
         let _ = catch_unwind(recorder.finish);
     }

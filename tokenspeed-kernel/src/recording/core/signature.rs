@@ -33,6 +33,8 @@ pub enum Field {
     Fixed(Value),
     /// The bits of an `f64`.
     Metric,
+    /// A fixed [`Value::Json`]. It is held as text, so that a partial file can be read back.
+    Json(Value),
 }
 
 impl Field {
@@ -43,6 +45,7 @@ impl Field {
             Value::Negative(negative) => (Self::Negative, !negative as u64),
             Value::Flag(flag) => (Self::Flag, flag.into()),
             Value::Text(_) => (Self::Fixed(value), 0),
+            Value::Json(text) => (Self::Json(Value::Text(text)), 0),
         }
     }
 
@@ -52,7 +55,8 @@ impl Field {
             Self::Negative => Some((!number as i64).into()),
             Self::Flag => Some((number != 0).into()),
             Self::Fixed(value) => Some(value),
-            Self::Metric => None,
+            Self::Json(Value::Text(text)) => Some(Value::Json(text)),
+            Self::Metric | Self::Json(_) => None,
         }
     }
 }

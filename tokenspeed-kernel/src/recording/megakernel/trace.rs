@@ -142,11 +142,12 @@ impl Trace {
     /// Writes it for Perfetto, whole or not at all. In a launched job the name gets the rank, as a profile's does.
     pub fn export_chrome_trace(&self, path: impl AsRef<Path>) -> Result<()> {
         output::write_whole(&output::path_for_process(path.as_ref(), false), |out| {
-            self.write(out)
+            self.write_chrome_trace(out)
         })
     }
 
-    fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+    /// Writes the same JSON to `out`.
+    pub fn write_chrome_trace(&self, out: &mut dyn Write) -> io::Result<()> {
         let mut about = json!({
             "schemaVersion": 1,
             "windowIndex": self.window_index,

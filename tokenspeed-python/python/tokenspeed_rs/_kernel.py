@@ -1,0 +1,213 @@
+"""The decorator `kernel`."""
+
+import functools
+import inspect
+import itertools
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from types import MappingProxyType, SimpleNamespace
+from typing import Any, Literal, ParamSpec, TypeVar, cast
+
+from . import _bench, _native
+from .profiling import ShapeCapture
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+_Configs = Sequence[str] | Mapping[str, Sequence[object]]
+_PRIORITIES = range(20)
+
+
+class Op(SimpleNamespace):
+    """One call of a kernel: an attribute for each operand and scalar of its op, or `None` if the call lacks it."""
+
+    shape: dict[str, Any]
+    """The call's sizes, and its options that are not at their defaults."""
+
+    config: Any
+    """The configuration that is asked for: a name or `None`, or for a grid a mapping that may be empty."""
+
+
+def kernel(
+    *,
+    family: str,
+    mode: str,
+    name: str | None = None,
+    solution: str | None = None,
+    priority: int = 10,
+    tags: Sequence[str] = (),
+    dtypes: Sequence[object] | Mapping[str, Sequence[object]] | None = None,
+    device: Literal["cpu"] | None = None,
+    supports: Sequence[str] = (),
+    configs: _Configs = (),
+    prepare: Callable[[Op], object] | None = None,
+    tolerance: Literal["strict", "common"] = "strict",
+    dtype: object = None,
+    shape: Callable[..., Mapping[str, object]] | None = None,
+    profile_only: bool = False,
+) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """Marks a function as a kernel of the op `family.mode`.
+
+    A function whose only parameter is called `op`, or that takes `op` and the result of `prepare`, is verified
+    and timed by `tokenspeed-bench --with FILE.py`. Any other has its calls profiled and captured.
+
+    Args:
+        name: By default the function's.
+        solution: The implementation that it belongs to. By default its module's name.
+        priority: From 0 to 19.
+        tags: Labels. `baseline` makes it the kernel that others are compared with.
+        dtypes: The problem's dtypes that it takes, or each operand's. By default all.
+        device: The bench runs Python kernels only on the CPU.
+        supports: The op's options that it implements.
+        configs: Its variants, as names or as a grid such as `{"BLOCK": [64, 128]}`.
+        prepare: A function of the op's weights, which runs outside the timing.
+        tolerance: `common` if it rounds an intermediate to the input's dtype.
+        dtype: What any other function records, or a function of its arguments that gives it. By default the
+            dtype of its first argument that has one.
+        shape: The same for its shape. By default its integer arguments.
+        profile_only: Never treat the function as a kernel of an op.
+    """
+    if priority not in _PRIORITIES:
+        raise ValueError(f"a priority goes from 0 to {_PRIORITIES[-1]}, not to {priority!r}")
+    if shape is not None and not callable(shape):
+        raise TypeError(f"shape must be a function of the kernel's arguments, got {shape!r}")
+    dtypes_by_role = {} if dtypes is None else dtypes if isinstance(dtypes, Mapping) else {"": dtypes}
+    options = {
+        "op": f"{family}.{mode}",
+        "priority": priority,
+        "tags": _listed("tags", tags),
+        "dtypes": {role: _listed("dtypes", allowed) for role, allowed in dtypes_by_role.items()},
+        "supports": _listed("supports", supports),
+        "tolerance": tolerance,
+    }
+    configs_by_label = _configs_by_label(configs)
+
+    def decorate(func: Callable[_P, _R]) -> Callable[_P, _R]:
+        kernel_name = name or func.__name__
+        parameters = list(inspect.signature(func).parameters)
+        takes_op = parameters[:1] == ["op"] and len(parameters) == (1 if prepare is None else 2)
+        if profile_only or not takes_op or inspect.iscoroutinefunction(func):
+            if prepare is not None and not profile_only:
+                raise TypeError(f"{kernel_name} has a prepare step, so it must take (op, prepared)")
+            return _recorded(func, _Recorder(func, family, mode, kernel_name, dtype, shape))
+
+        if _bench.is_running:
+            if device not in (None, "cpu"):
+                raise ValueError(f"{kernel_name} has device={device!r}, but Python kernels run only on the CPU")
+            code = inspect.unwrap(func).__code__
+            own = {
+                "name": kernel_name,
+                "module": func.__module__,
+                "location": f"{code.co_filename}:{code.co_firstlineno}",
+                "solution": solution or func.__module__,
+                "configs": [label for label in configs_by_label if label is not None],
+            }
+            _native.register_kernel(func, prepare, Op, configs_by_label, options | own)
+            _bench.kernels.append(kernel_name)
+        return func
+
+    return decorate
+
+
+def _listed(option: str, values: Sequence[_R]) -> list[_R]:
+    if isinstance(values, str) or not isinstance(values, Sequence):
+        raise TypeError(f"{option} takes a list, got {values!r}")
+    return list(values)
+
+
+def _configs_by_label(configs: _Configs) -> dict[str | None, object]:
+    """The values of `Op.config`. That of `None` is for a call that asks for no configuration."""
+    if not isinstance(configs, Mapping):
+        return {label: label for label in [None, *_listed("configs", configs)]}
+
+    axes = [_listed(f"the axis {axis} of configs", values) for axis, values in configs.items()]
+    if not axes or not all(axes):
+        raise ValueError(f"a grid of configs needs axes that have values, got {configs!r}")
+    by_label: dict[str | None, object] = {None: MappingProxyType({})}
+    for values in itertools.product(*axes):
+        config = dict(zip(configs, values, strict=True))
+        label = ",".join(f"{axis}={value}" for axis, value in config.items())
+        by_label[label] = MappingProxyType(config)
+    return by_label
+
+
+class _Recorder:
+    """Describes the calls of a function that is only profiled and captured."""
+
+    def __init__(
+        self,
+        func: Callable[..., object],
+        family: str,
+        mode: str,
+        name: str,
+        dtype: object,
+        shape: Callable[..., Mapping[str, object]] | None,
+    ) -> None:
+        parameters = inspect.signature(func).parameters.values()
+        positional_kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        self._positional = [each.name for each in parameters if each.kind in positional_kinds]
+        self._defaults = {each.name: each.default for each in parameters}
+        self._names = (family, mode, name)
+        self._is_async = inspect.iscoroutinefunction(func)
+        self._dtype = dtype
+        # `numpy.float16` is callable too.
+        self._dtype_of = cast(Callable[..., object], dtype) if inspect.isroutine(dtype) else None
+        self._shape = shape
+
+    def begin(self, args: tuple[object, ...], kwargs: dict[str, object]) -> AbstractContextManager[object]:
+        """The block to make the call in."""
+        # This is several times faster than `Signature.bind`, and leaves a wrong call to the function.
+        arguments = self._defaults | dict(zip(self._positional, args, strict=False)) | kwargs
+
+        if self._shape is None:
+            shape = {name: value for name, value in arguments.items() if _is_integer(value)}
+        else:
+            shape = dict(self._shape(*args, **kwargs))
+
+        if self._dtype is None:
+            dtype = _first_dtype(*args, *kwargs.values())
+        elif self._dtype_of is not None:
+            dtype = self._dtype_of(*args, **kwargs)
+        else:
+            dtype = self._dtype
+
+        capture = ShapeCapture.get()
+        if self._is_async:
+            # A capture knows callers by thread, so it would take other tasks' calls for this one's.
+            capture.record(*self._names, dtype, shape)
+        return _native.call_scope(*self._names, dtype, shape, capture.enabled and not self._is_async)
+
+
+def _is_integer(value: object) -> bool:
+    # The test of an abstract class is slow, and only NumPy's integers need it.
+    if isinstance(value, int):
+        return not isinstance(value, bool)
+    return isinstance(value, numbers.Integral)
+
+
+def _first_dtype(*arguments: object) -> object:
+    for argument in arguments:
+        dtype = getattr(argument, "dtype", None)
+        # NumPy's scalars have a dtype too.
+        if dtype is not None and not isinstance(argument, numbers.Number | type):
+            return dtype
+    return None
+
+
+def _recorded(func: Callable[..., Any], recorder: _Recorder) -> Callable[..., Any]:
+    is_recording = _native.is_recording
+
+    def call(*args: object, **kwargs: object) -> object:
+        if not is_recording():
+            return func(*args, **kwargs)
+        with recorder.begin(args, kwargs):
+            return func(*args, **kwargs)
+
+    async def await_call(*args: object, **kwargs: object) -> object:
+        if not is_recording():
+            return await func(*args, **kwargs)
+        with recorder.begin(args, kwargs):
+            return await func(*args, **kwargs)
+
+    return functools.wraps(func)(await_call if inspect.iscoroutinefunction(func) else call)
