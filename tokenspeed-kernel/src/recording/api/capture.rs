@@ -55,12 +55,12 @@ pub fn shape_capture(path: impl AsRef<Path>) -> ShapeCaptureGuard {
     ShapeCapture::get().guard(path.as_ref(), None)
 }
 
-/// As [`ShapeCapture::record`], for a call whose dtype may be unknown. Until the result is dropped,
-/// the thread's further calls are marked as made by this one.
+/// Captures a call as `#[kernel]` does. Until the result is dropped, the thread's further calls are
+/// marked as made by this one.
 pub fn record_call(family: &str, mode: &str, kernel_name: &str, call: &Call) -> Scope {
     let site = signature_cache::site(family, mode, kernel_name);
     signature_cache::split_call(site, call, |signature, numbers| {
-        threads::with_own(|thread| thread.record(signature, numbers));
+        threads::with_own(|thread| thread.add(signature, numbers));
         Scope::of_caller(signature)
     })
 }
@@ -132,7 +132,10 @@ impl ShapeCapture {
                 shape: shape.clone(),
                 is_op: false,
             };
-            drop(record_call(family, mode, kernel_name, &call));
+            let site = signature_cache::site(family, mode, kernel_name);
+            signature_cache::split_call(site, &call, |signature, numbers| {
+                threads::with_own(|thread| thread.record(signature, numbers));
+            });
         }
     }
 
