@@ -28,6 +28,16 @@ def gemm(t: Tensors, shape: Shape) -> Tensors:
     return {"out": (0.37 if shape.get("alpha") else 1) * torch.matmul(a, b.mT) + t.get("bias", 0)}
 
 
+def gemm_w4(t: Tensors, shape: Shape) -> Tensors:
+    group_size = shape.get("group_size", 32 if shape.get("mxfp4") else 128)
+
+    def of_each_weight(groups: torch.Tensor) -> torch.Tensor:
+        return groups.repeat_interleave(group_size, 1)[:, : shape["K"]]
+
+    levels = t["b"] - of_each_weight(t["zero_points"]) if "zero_points" in t else t["b"]
+    return {"out": functional.linear(t["a"], levels * of_each_weight(t["scales"]), t.get("bias"))}
+
+
 def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, shape: Shape) -> torch.Tensor:
     """The queries are the last tokens of one sequence."""
     if len(k) == 0:
@@ -106,6 +116,7 @@ def mlp(t: Tensors, shape: Shape) -> Tensors:
 
 OPS: dict[str, Callable[[Tensors, Shape], Tensors]] = {
     "gemm.mm": gemm,
+    "gemm.mm_w4": gemm_w4,
     "gemm.bmm": gemm,
     "attention.decode": decode,
     "attention.mha_prefill": prefill,
@@ -118,7 +129,19 @@ OPS: dict[str, Callable[[Tensors, Shape], Tensors]] = {
 }
 
 
+FP4_MAGNITUDES = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+# PyTorch converts neither dtype.
+NIBBLE_VALUES: dict[str, list[float]] = {
+    "torch.int4": [*range(8), *range(-8, 0)],
+    "torch.float4_e2m1fn_x2": FP4_MAGNITUDES + [-magnitude for magnitude in FP4_MAGNITUDES],
+}
+
+
 def load(path: Path, operand: dict[str, Any]) -> torch.Tensor:
+    if values := NIBBLE_VALUES.get(operand["dtype"]):
+        pairs = torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.uint8).long()
+        nibbles = torch.stack([pairs % 16, pairs // 16], 1).view(operand["dims"])
+        return torch.tensor(values, dtype=torch.float64)[nibbles].to(DEVICE)
     dtype = getattr(torch, operand["dtype"].removeprefix("torch."))
     stored = torch.frombuffer(bytearray(path.read_bytes()), dtype=dtype).view(operand["dims"])
     return stored.to(torch.float64 if dtype.is_floating_point else torch.int64).to(DEVICE)

@@ -189,17 +189,29 @@ TS_WGMMA(240, 120, "%120, %121")
 TS_WGMMA(248, 124, "%124, %125")
 TS_WGMMA(256, 128, "%128, %129")
 
-// wgmma_mn_major_b(T{}, acc, a, b): acc[64×N] += a[64×16] · b[16×N], with `a` in registers as for `mma`.
-#define TS_WGMMA_FROM_REGISTERS(T, N, COUNT, types, inputs)                                        \
-    TS_DEVICE void wgmma_mn_major_b(T, float (&acc)[COUNT], uint4 a, u64 b) {                      \
-        TS_WGMMA_ASM(N, COUNT, types, inputs ", 1, 1, 1, 1",                                       \
+#define TS_WGMMA_FROM_REGISTERS(name, T, N, COUNT, types, inputs, major)                           \
+    TS_DEVICE void name(T, float (&acc)[COUNT], uint4 a, u64 b) {                                  \
+        TS_WGMMA_ASM(N, COUNT, types, inputs ", 1, 1, 1" major,                                    \
                      "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));                              \
     }
 
-TS_WGMMA_FROM_REGISTERS(Fp16, 64, 32, "k16.f32.f16.f16", "{%32,%33,%34,%35}, %36")
-TS_WGMMA_FROM_REGISTERS(Bf16, 64, 32, "k16.f32.bf16.bf16", "{%32,%33,%34,%35}, %36")
-TS_WGMMA_FROM_REGISTERS(Fp16, 128, 64, "k16.f32.f16.f16", "{%64,%65,%66,%67}, %68")
-TS_WGMMA_FROM_REGISTERS(Bf16, 128, 64, "k16.f32.bf16.bf16", "{%64,%65,%66,%67}, %68")
+// wgmma(T{}, acc, a, b): acc[64×N] += a[64×16] · b[N×16]ᵀ, with `a` in registers as for `mma`.
+// wgmma_mn_major_b(T{}, acc, a, b): the same with an MN-major b[16×N].
+#define TS_WGMMA_16_BIT(N, COUNT, inputs)                                                          \
+    TS_WGMMA_FROM_REGISTERS(wgmma, Fp16, N, COUNT, "k16.f32.f16.f16", inputs, ", 0")               \
+    TS_WGMMA_FROM_REGISTERS(wgmma, Bf16, N, COUNT, "k16.f32.bf16.bf16", inputs, ", 0")             \
+    TS_WGMMA_FROM_REGISTERS(wgmma_mn_major_b, Fp16, N, COUNT, "k16.f32.f16.f16", inputs, ", 1")    \
+    TS_WGMMA_FROM_REGISTERS(wgmma_mn_major_b, Bf16, N, COUNT, "k16.f32.bf16.bf16", inputs, ", 1")
+
+TS_WGMMA_16_BIT(8, 4, "{%4,%5,%6,%7}, %8")
+TS_WGMMA_16_BIT(16, 8, "{%8,%9,%10,%11}, %12")
+TS_WGMMA_16_BIT(32, 16, "{%16,%17,%18,%19}, %20")
+TS_WGMMA_16_BIT(48, 24, "{%24,%25,%26,%27}, %28")
+TS_WGMMA_16_BIT(64, 32, "{%32,%33,%34,%35}, %36")
+TS_WGMMA_16_BIT(96, 48, "{%48,%49,%50,%51}, %52")
+TS_WGMMA_16_BIT(128, 64, "{%64,%65,%66,%67}, %68")
+TS_WGMMA_16_BIT(192, 96, "{%96,%97,%98,%99}, %100")
+TS_WGMMA_16_BIT(256, 128, "{%128,%129,%130,%131}, %132")
 // clang-format on
 
 }  // namespace tokenspeed

@@ -74,6 +74,11 @@ fn views_of_fused_and_repeated_tensors_are_right() {
 }
 
 #[test]
+fn four_bit_weights_mean_what_their_formats_say() {
+    support::four_bits::check_all(&Device::cpu());
+}
+
+#[test]
 fn foreign_values_stay_out_of_attention() {
     ops::check_foreign_values_stay_out(&Device::cpu());
 }
@@ -150,6 +155,12 @@ fn costs_are_those_worked_by_hand() {
             )),
             4 * 6 * 32,
             4 * 96 * 2 + 12,
+        ),
+        (
+            "gemm.mm_w4",
+            shape!(M = 2, N = 3, K = 130, zero_points = true),
+            2 * 2 * 3 * 130,
+            2 * 130 * 2 + 3 * 65 + 3 * 2 * (2 + 1) + 2 * 3 * 2,
         ),
         (
             "norm.rmsnorm",

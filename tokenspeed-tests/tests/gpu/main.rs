@@ -36,6 +36,7 @@ fn gpu() -> Device {
 fn the_gpus_references_match_the_hosts_f64() {
     for op in [
         "gemm.mm",
+        "gemm.mm_w4",
         "gemm.bmm",
         "attention.decode",
         "attention.mha_prefill",
@@ -120,16 +121,32 @@ macro_rules! test_op {
             #[test]
             #[ignore = "needs a GPU"]
             fn no_right_kernel_fails_in_a_regime() {
-                let mut checks = Checks::default();
-                checks.run_seeds_in_regimes(&gpu(), op($name), 0..$seeds);
-                checks.finish();
+                check_regimes($name, $seeds);
             }
         }
     )*};
 }
 
+/// The time goes into waiting for the GPU, so threads share the seeds.
+fn check_regimes(name: &str, seeds: u64) {
+    /// So many reach every regime.
+    const SEEDS_PER_THREAD: u64 = 80;
+    let threads = (seeds / SEEDS_PER_THREAD).max(1);
+    std::thread::scope(|scope| {
+        for thread in 0..threads {
+            let share = seeds * thread / threads..seeds * (thread + 1) / threads;
+            scope.spawn(|| {
+                let mut checks = Checks::default();
+                checks.run_seeds_in_regimes(&gpu(), op(name), share);
+                checks.finish();
+            });
+        }
+    });
+}
+
 test_op! {
     mm: "gemm.mm", 320;
+    mm_w4: "gemm.mm_w4", 60;
     bmm: "gemm.bmm", 100;
     decode: "attention.decode", 100;
     prefill: "attention.mha_prefill", 100;
@@ -152,6 +169,12 @@ fn exact_indices_out_of_range_touch_nothing_else() {
 #[ignore = "needs a GPU"]
 fn exact_views_of_fused_and_repeated_tensors_are_right() {
     support::layouts::check_all(&gpu());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn exact_four_bit_weights_mean_what_their_formats_say() {
+    support::four_bits::check_all(&gpu());
 }
 
 #[test]

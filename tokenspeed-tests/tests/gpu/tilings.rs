@@ -1,30 +1,37 @@
-//! `wgmma_mm` on products that are large enough for its widths, waves and splits.
+//! Hopper's GEMMs on products that are large enough for their widths, waves and splits.
 
 use tokenspeed_bench::Workbench;
 use tokenspeed_kernel::{DType, Device, Error, Kernel, Shape, registry, shape};
 
 use crate::{gpu, support::ops::op};
 
-fn wgmma_mm() -> &'static Kernel {
-    registry().unwrap().kernel("wgmma_mm").unwrap()
-}
-
-/// The operands of one family of the kernel's builds.
+/// The operands of one family of a kernel's builds.
 struct Operands {
     device: Device,
+    kernel: &'static Kernel,
     dtype: DType,
     options: Shape,
 }
 
 impl Operands {
+    fn new(kernel: &str, dtype: DType, options: Shape) -> Self {
+        Self {
+            device: gpu(),
+            kernel: registry().unwrap().kernel(kernel).unwrap(),
+            dtype,
+            options,
+        }
+    }
+
     /// Checks the kernel's own choice, and each of `configs` that takes the product.
     fn check(&self, [m, n, k]: [usize; 3], configs: &[&'static str]) {
         let shape = self.options.clone().with("M", m).with("N", n).with("K", k);
-        let problem = op("gemm.mm").problem(self.dtype, &shape).unwrap();
-        let mut workbench = Workbench::new(&self.device, op("gemm.mm"), problem, 1).unwrap();
+        let op = op(&format!("gemm.{}", self.kernel.mode()));
+        let problem = op.problem(self.dtype, &shape).unwrap();
+        let mut workbench = Workbench::new(&self.device, op, problem, 1).unwrap();
         for config in configs.iter().copied().map(Some).chain([None]) {
             let device = self.device.with_config(config);
-            let verdict = workbench.check(|operands| wgmma_mm().run_on(&device, operands));
+            let verdict = workbench.check(|operands| self.kernel.run_on(&device, operands));
             let is_refused = matches!(
                 verdict,
                 Err(tokenspeed_bench::Error::Kernel(Error::Unsupported(_)))
@@ -52,12 +59,12 @@ impl Operands {
 
     fn check_configurations(&self) {
         // Each block takes several tiles, and no size is a multiple of one.
-        self.check([2203, 2408, 656], wgmma_mm().configs());
+        self.check([2203, 2408, 656], self.kernel.configs());
         // The splits are uneven, and the last tile of each side overlaps the one before.
-        self.check([277, 328, 4240], wgmma_mm().configs());
+        self.check([277, 328, 4240], self.kernel.configs());
         if !self.options.flag("b_transposed") {
             // An odd N is stored by elements.
-            self.check([277, 331, 4240], wgmma_mm().configs());
+            self.check([277, 331, 4240], self.kernel.configs());
         }
     }
 }
@@ -68,7 +75,7 @@ macro_rules! test_operands {
             use super::*;
 
             fn operands() -> Operands {
-                Operands { device: gpu(), dtype: DType::$dtype, options: $options }
+                Operands::new("wgmma_mm", DType::$dtype, $options)
             }
 
             #[test]
@@ -93,4 +100,26 @@ test_operands! {
     fp16_transposed: F16, shape!(b_transposed = true);
     fp8: F8E4M3, shape!(scales = "channel", bias = true);
     fp8_block_scales: F8E4M3, shape!(block_scales = true);
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn each_configuration_is_right_on_int4_weights() {
+    let options = shape!(group_size = 32usize, zero_points = true, bias = true);
+    Operands::new("wgmma_mm_w4", DType::BF16, options).check_configurations();
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn each_configuration_is_right_on_mxfp4_weights() {
+    Operands::new("wgmma_mm_w4", DType::F16, shape!(mxfp4 = true)).check_configurations();
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn each_width_is_right_on_weights_of_4_bits() {
+    let operands = Operands::new("wgmma_mm_w4", DType::F16, Shape::new());
+    for m in [5, 13, 29, 45, 61, 93, 125, 189, 253] {
+        operands.check([m, 520, 4240], &["t256c1k1", "t256c2k2"]);
+    }
 }

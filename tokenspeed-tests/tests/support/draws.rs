@@ -55,6 +55,7 @@ impl Draws {
         let batch = self.up_to(6);
         match op {
             "gemm.mm" => self.mm([m, n, k], dtype),
+            "gemm.mm_w4" => self.mm_w4([m, n, k]),
             "gemm.bmm" => shape!(B = batch, M = m, N = n, K = k),
             "norm.rmsnorm" => shape!(M = m, N = k * batch, residual = self.flag()),
             "activation.silu_and_mul" => shape!(M = m, N = k * batch),
@@ -107,6 +108,17 @@ impl Draws {
         match self.pick(&["tensor", "a_channel", "b_channel", "channel", "block"]) {
             "block" => shape.with("block_scales", true),
             format => shape.with("scales", format),
+        }
+    }
+
+    fn mm_w4(&mut self, [m, n, k]: [usize; 3]) -> Shape {
+        let k = k.next_multiple_of(2) * self.pick(&[1, 1, 5]);
+        let shape = shape!(M = m, N = n, K = k, bias = self.flag());
+        match self.pick(&[None, Some(32usize), Some(64), Some(128)]) {
+            None => shape.with("mxfp4", true),
+            Some(group_size) => shape
+                .with("group_size", group_size)
+                .with("zero_points", self.flag()),
         }
     }
 

@@ -5,6 +5,7 @@ mod mm;
 mod reference;
 mod regimes;
 mod scales;
+mod w4;
 
 #[cfg(feature = "builtin")]
 mod cpu;
@@ -16,3 +17,4 @@ mod gpu;
 pub use bmm::{Bmm, bmm};
 pub use mm::{Mm, mm};
 pub use scales::Scales;
+pub use w4::{MmW4, mm_w4};

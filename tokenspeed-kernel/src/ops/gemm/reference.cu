@@ -1,19 +1,10 @@
-// The sums behind the reference of gemm.mm, in f64: plain tiles, no tensor cores.
+// The sums behind the references of gemm.mm and gemm.bmm.
 // module: gemm_reference sm_80
 
-#include <tokenspeed/elements.cuh>
+#include "reference.cuh"
 
-using namespace tokenspeed;
-
-constexpr int TILE = 64;
-constexpr int BLOCK_K = 16;
-// The threads form a square, and each computes every SIDE-th row and column of the tile.
-constexpr int SIDE = 16;
-constexpr int PER_THREAD = TILE / SIDE;
 // A block scale covers this many elements of K, and for B as many rows.
 constexpr int SCALE_BLOCK = 128;
-
-static_assert(BLOCK_K == SIDE, "a row of threads loads a K block of one row");
 
 // What `sums_on_gpu` of reference.rs passes.
 struct Tensors {
@@ -25,73 +16,41 @@ struct Tensors {
     float* magnitudes;  // the sums of the terms' absolute values
 };
 
+// Those of one matrix of the batch.
 template <class T>
-__device__ void reference_mm(Tensors t, int m, int n, int k) {
-    __shared__ double a_tile[BLOCK_K][TILE + 1];
-    __shared__ double b_tile[BLOCK_K][TILE + 1];
-    const int tile_columns = ceil_div(n, TILE);
-    const int tiles = ceil_div(m, TILE) * tile_columns;
-    const int first_row = blockIdx.x % tiles / tile_columns * TILE;
-    const int first_column = blockIdx.x % tile_columns * TILE;
-    const size_t batch = blockIdx.x / tiles;
-    const auto element = [&](const void* tensor, size_t row, int column, const float* scales,
-                             size_t scale_row) {
+struct Terms {
+    Tensors t;
+    size_t batch;
+    int m;
+    int n;
+    int k;
+
+    TS_DEVICE double element(const void* tensor, size_t row, int column, const float* scales,
+                             size_t scale_row) const {
         const double scale =
             scales ? scales[scale_row * ceil_div(k, SCALE_BLOCK) + column / SCALE_BLOCK] : 1.f;
         return scale * T::widen(static_cast<const typename T::Bits*>(tensor)[row * k + column]);
-    };
-    const int x = threadIdx.x % SIDE;
-    const int y = threadIdx.x / SIDE;
-
-    double sums[PER_THREAD][PER_THREAD] = {};
-    double magnitudes[PER_THREAD][PER_THREAD] = {};
-    for (int first_k = 0; first_k < k; first_k += BLOCK_K) {
-        const int own_k = first_k + x;
-#pragma unroll 1
-        for (int row = y; row < TILE; row += SIDE) {
-            const bool is_in_a = first_row + row < m && own_k < k;
-            a_tile[x][row] = is_in_a ? element(t.a, batch * m + first_row + row, own_k, t.a_scales,
-                                               first_row + row)
-                                     : 0;
-            const bool is_in_b = first_column + row < n && own_k < k;
-            b_tile[x][row] = is_in_b ? element(t.b, batch * n + first_column + row, own_k,
-                                               t.b_scales, first_column / SCALE_BLOCK)
-                                     : 0;
-        }
-        __syncthreads();
-#pragma unroll 1
-        for (int step = 0; step < BLOCK_K; ++step) {
-#pragma unroll
-            for (int i = 0; i < PER_THREAD; ++i) {
-#pragma unroll
-                for (int j = 0; j < PER_THREAD; ++j) {
-                    const double product = a_tile[step][y + SIDE * i] * b_tile[step][x + SIDE * j];
-                    sums[i][j] += product;
-                    magnitudes[i][j] += fabs(product);
-                }
-            }
-        }
-        __syncthreads();
+    }
+    TS_DEVICE double a(int row, int column) const {
+        return element(t.a, batch * m + row, column, t.a_scales, row);
+    }
+    TS_DEVICE double b(int row, int column) const {
+        return element(t.b, batch * n + row, column, t.b_scales, row / SCALE_BLOCK);
     }
 
-#pragma unroll
-    for (int i = 0; i < PER_THREAD; ++i) {
-#pragma unroll
-        for (int j = 0; j < PER_THREAD; ++j) {
-            const int row = first_row + y + SIDE * i;
-            const int column = first_column + x + SIDE * j;
-            if (row < m && column < n) {
-                const size_t at = (batch * m + row) * n + column;
-                t.products[at] = sums[i][j];
-                t.magnitudes[at] = magnitudes[i][j];
-            }
-        }
-    }
-}
+    static TS_DEVICE double magnitude(double product) { return fabs(product); }
 
-#define KERNEL(name, T)                                                              \
-    extern "C" __global__ void reference_mm_##name(Tensors t, int m, int n, int k) { \
-        reference_mm<T>(t, m, n, k);                                                 \
+    TS_DEVICE void store(int row, int column, double sum, double magnitudes) const {
+        const size_t at = (batch * m + row) * n + column;
+        t.products[at] = sum;
+        t.magnitudes[at] = magnitudes;
+    }
+};
+
+#define KERNEL(name, T)                                                                       \
+    extern "C" __global__ void reference_mm_##name(Tensors t, int m, int n, int k) {          \
+        const int tiles = ceil_div(m, TILE) * ceil_div(n, TILE);                              \
+        multiply_tile(Terms<T>{t, blockIdx.x / tiles, m, n, k}, blockIdx.x % tiles, m, n, k); \
     }
 
 KERNEL(fp32, Fp32)

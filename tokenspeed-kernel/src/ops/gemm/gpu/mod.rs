@@ -6,4 +6,4 @@ mod simt;
 mod skinny;
 mod staging;
 mod swapped;
-mod wgmma;
+pub(super) mod wgmma;

@@ -1,10 +1,9 @@
 //! What the launcher knows of a device, and the plans that it has chosen for it.
 
-use std::sync::{Arc, Mutex};
-
-use rustc_hash::FxHashMap;
+use std::sync::Arc;
 
 use super::{
+    choices::Choices,
     model::{self, Rates},
     plan::{Capacity, Plan},
     tiling::{MAX_SPLITS, Product},
@@ -13,19 +12,14 @@ use crate::{
     Device, Error, Result,
     cuda::{Launch, Module, embed_ptx},
     launch::WARP_SIZE,
-    sync::lock,
 };
 
 static MODULE: Module = embed_ptx!("wgmma_occupancy", sm_90);
 
-/// A device forgets its plans when it has this many.
-const MAX_PLANS: usize = 4096;
-
 pub struct Card {
     pub capacity: Capacity,
-    rates: Rates,
-    /// A choice takes longer than a launch.
-    plans: Mutex<FxHashMap<Product, Plan>>,
+    pub rates: Rates,
+    plans: Choices<Product, Option<Plan>>,
 }
 
 impl Card {
@@ -34,24 +28,16 @@ impl Card {
             Ok(Self {
                 capacity: capacity(device)?,
                 rates: Rates::of(device.info()),
-                plans: Mutex::default(),
+                plans: Choices::default(),
             })
         })
     }
 
     /// The plan that the model finishes first.
     pub fn choose(&self, product: Product) -> Result<Plan> {
-        let mut plans = lock(&self.plans);
-        if let Some(plan) = plans.get(&product) {
-            return Ok(*plan);
-        }
-        let plan = model::fastest_plan(product, &self.capacity, &self.rates)
-            .ok_or_else(|| Error::unsupported("the product has too many tiles"))?;
-        if plans.len() == MAX_PLANS {
-            plans.clear();
-        }
-        plans.insert(product, plan);
-        Ok(plan)
+        let fastest = || model::fastest_plan(product, &self.capacity, &self.rates);
+        let plan = self.plans.get_or_make(product, fastest);
+        plan.ok_or_else(|| Error::unsupported("the product has too many tiles"))
     }
 }
 

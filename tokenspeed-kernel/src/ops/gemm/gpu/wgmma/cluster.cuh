@@ -25,3 +25,13 @@ TS_DEVICE void send(u32 to, const float* four, u32 barrier) {
         : "r"(to), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]), "r"(barrier)
         : "memory");
 }
+
+// Loads four values from any block of the cluster.
+TS_DEVICE float4 load_remote(u32 from) {
+    float4 v;
+    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+                 : "r"(from)
+                 : "memory");
+    return v;
+}

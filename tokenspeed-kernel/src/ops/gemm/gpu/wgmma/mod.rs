@@ -2,19 +2,26 @@
 
 mod builds;
 mod card;
+mod choices;
 mod model;
 mod plan;
 mod schedule;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod tiling;
 
 use self::{
     builds::K_BLOCK_BYTES,
-    card::Card,
     plan::{BOX_COLUMNS, MMA_M, Plan},
     schedule::{Schedule, Store},
     tiling::Product,
+};
+pub use self::{
+    card::Card,
+    choices::Choices,
+    model::{Rates, soft_max},
+    plan::Capacity,
+    tiling::MAX_SPLITS,
 };
 use super::params::Gemm;
 use crate::{

@@ -82,6 +82,11 @@ impl Rates {
             memory_bytes: BANDWIDTH_SHARE * memory_ghz * bytes_per_memory_cycle,
         }
     }
+
+    /// The time that memory takes for so many bytes, in a multiprocessor's cycles.
+    pub fn cycles_to_read(&self, bytes: f64) -> f64 {
+        bytes / self.memory_bytes * self.cycles
+    }
 }
 
 /// `None` if no tiling can take the product.
@@ -151,7 +156,7 @@ fn modelled_cycles(plan: &Plan, capacity: &Capacity, rates: &Rates) -> f64 {
 }
 
 /// Limits overlap, but not fully where they are close.
-fn soft_max<const COUNT: usize>(sharpness: i32, limits: [f64; COUNT]) -> f64 {
+pub fn soft_max<const COUNT: usize>(sharpness: i32, limits: [f64; COUNT]) -> f64 {
     let sum: f64 = limits.iter().map(|limit| limit.powi(sharpness)).sum();
     sum.powf(1.0 / f64::from(sharpness))
 }
@@ -173,7 +178,7 @@ fn memory_cycles(plan: &Plan, processors: f64, rates: &Rates) -> f64 {
     if splits > 1 && a_tiles > 1 {
         rows += REREAD_BY_SPLITS * product.n as f64;
     }
-    let stream = rows * k_blocks * K_BLOCK_BYTES as f64 / rates.memory_bytes * rates.cycles;
+    let stream = rates.cycles_to_read(rows * k_blocks * K_BLOCK_BYTES as f64);
     let idle_share = 1.0 - (plan.jobs * splits) as f64 / waves(plan) / processors;
     let reloads = RELOAD_CYCLES_PER_ROW * (b_tiles * product.m) as f64 * k_blocks / processors;
     stream * (1.0 + IDLE_MEMORY_COST * idle_share) + reloads

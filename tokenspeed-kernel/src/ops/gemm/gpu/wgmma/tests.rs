@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{Device, registry};
 
-const H200: Capacity = Capacity {
+pub const H200: Capacity = Capacity {
     shared_bytes: 232_448,
     resident_clusters: [132, 66, 39, 30, 22, 17, 15, 15],
 };
@@ -24,12 +24,16 @@ fn product(family: Family, [m, n, k]: [usize; 3]) -> Product {
     }
 }
 
-fn chosen(product: Product, capacity: &Capacity) -> Plan {
+pub fn h200_rates() -> Rates {
     let mut info = Device::cpu().info().clone();
     info.clock_khz = 1_980_000;
     info.memory_clock_khz = 3_201_000;
     info.bus_bits = 6016;
-    fastest_plan(product, capacity, &Rates::of(&info)).unwrap()
+    Rates::of(&info)
+}
+
+fn chosen(product: Product, capacity: &Capacity) -> Plan {
+    fastest_plan(product, capacity, &h200_rates()).unwrap()
 }
 
 /// The share of the tensor cores' time, over all waves, that goes into outputs that exist.

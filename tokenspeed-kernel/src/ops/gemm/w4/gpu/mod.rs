@@ -1,0 +1,11 @@
+//! The CUDA kernels. Both read one layout of the weights, at every M.
+
+mod mma;
+mod model;
+mod params;
+mod plan;
+mod weights;
+mod wgmma;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,79 @@
+//! What needs no GPU: the layout of the arguments, and the choice of a tiling.
+
+use super::{
+    mma,
+    model::fastest_plan,
+    params,
+    plan::{Plan, Product},
+    weights::{self, TILE_K},
+    wgmma,
+};
+use crate::{
+    Result,
+    launch::check_struct,
+    ops::{
+        gemm::gpu::wgmma::tests::{H200, h200_rates},
+        launch::source,
+    },
+    registry,
+};
+
+/// For groups of 128, and for groups of 32 with zero points.
+const TILE_BYTES: [usize; 2] = [4224, 5120];
+
+fn product([m, n, k]: [usize; 3], tile_bytes: usize) -> Product {
+    Product {
+        m,
+        n,
+        k_tiles: k.div_ceil(TILE_K),
+        tile_bytes,
+    }
+}
+
+fn chosen(product: Product) -> Plan {
+    fastest_plan(product, &H200, &h200_rates()).unwrap()
+}
+
+#[test]
+#[ignore = "needs NVRTC, which `cargo xtask ci` fetches"]
+fn the_structs_match_the_cuda_source() -> Result<()> {
+    let file = |name| source(&format!("gemm/w4/gpu/{name}"));
+    check_struct::<weights::Source>(&file("prepare.cu"))?;
+    check_struct::<weights::Weights>(&file("layout.cuh"))?;
+    check_struct::<params::Params>(&file("params.cuh"))?;
+    check_struct::<mma::Splits>(&file("params.cuh"))?;
+    check_struct::<wgmma::Schedule>(&file("params.cuh"))
+}
+
+#[test]
+fn every_product_gets_a_plan_that_fits_and_gives_each_split_a_tile() {
+    let sizes = [1, 7, 64, 131, 4099, 1 << 20];
+    for tile_bytes in TILE_BYTES {
+        for m in sizes {
+            for n in sizes {
+                let product = product([m, n, 2 * n], tile_bytes);
+                let plan = chosen(product);
+                assert!(plan.shared_bytes <= H200.shared_bytes, "{plan:?}");
+                assert!(plan.tiling.splits <= product.k_tiles, "{plan:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn few_outputs_split_k() {
+    let plan = chosen(product([1, 1024, 16384], TILE_BYTES[0]));
+    assert!(plan.tiling.splits >= 4, "{plan:?}");
+}
+
+#[test]
+fn every_configuration_takes_small_and_large_products() {
+    let kernel = registry().unwrap().kernel("wgmma_mm_w4").unwrap();
+    for config in kernel.configs() {
+        for sizes in [[1, 8, 8], [4096, 4096, 4096]] {
+            let product = product(sizes, TILE_BYTES[0]);
+            let plan = Plan::new(product, config.parse().unwrap(), &H200);
+            assert!(plan.is_some(), "{config} at {sizes:?}");
+        }
+    }
+}
