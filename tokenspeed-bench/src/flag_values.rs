@@ -13,6 +13,13 @@ pub fn seconds(text: &str) -> Result<Duration, String> {
         .ok_or("expected a positive number of seconds".into())
 }
 
+pub fn seconds_or_zero(text: &str) -> Result<Duration, String> {
+    match text.trim_end_matches('s').parse() {
+        Ok(0.0) => Ok(Duration::ZERO),
+        _ => seconds(text).map_err(|_| "expected a number of seconds from 0 up".into()),
+    }
+}
+
 /// A percentage from 0 up, as a share of 1.
 pub fn percent(text: &str) -> Result<f64, String> {
     let percent = text

@@ -49,6 +49,7 @@ mod words;
 
 pub use app::{
     App, Case, Components, InProcess, Plugin, PluginGroup, Stage, Status, Task, World, ecs,
+    restart_timeout,
 };
 pub use check::{Mismatch, Verdict, Workbench};
 pub use clap;
@@ -61,4 +62,10 @@ pub use timer::{Cache, Clocks, Timer, Timing};
 /// Runs the command line with the default plugins.
 pub fn main() -> std::process::ExitCode {
     App::new().add_plugins(DefaultPlugins).run()
+}
+
+/// What the Python module needs for `record`. Not for users.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::{files::profile::may_be_op, plugins::record::provide_recorder};
 }

@@ -10,6 +10,7 @@ use crate::{
 };
 pub use crate::{
     call::{Call, Site},
+    device::pins::MemoryPin,
     op::schema::{
         Dim, ODD_PITCH, OperandDType, OperandDecl, OperandDims, Presence, STRIDED, ScalarDecl,
         ScalarKind, Schema, SizeDecl, Usage, Values,
@@ -18,10 +19,11 @@ pub use crate::{
         judgement::with_judges,
         regime::{Draws, HardInputs},
         repetition::{Repeated, RepeatedOperand},
+        run_time::{OpFunctions, RunTimeOp},
     },
     recording::{
         AsyncCall, Coroutine, call_scope, capture_file_from_env, enter, finish_files, is_recording,
-        profile_file, profile_file_from_env, record_call, unlikely,
+        named_site, profile_file, profile_file_from_env, record_call, unlikely,
     },
     registry::{
         Registrar, Registration,
@@ -31,11 +33,24 @@ pub use crate::{
     },
 };
 
+/// Both sides of `tokenspeed-bench record`: the command, and the processes that it runs.
+pub mod record {
+    pub use crate::recording::{
+        OperatorCall, OperatorTiming, RecordRequest, attach_to_driver, call_before_launches,
+        give_up_cupti, operator_scope, operator_timing, scope_depth,
+    };
+}
+
 /// The names of an op's operands and scalars, the optional ones included.
 pub fn argument_names(op: &OpTable) -> Vec<&'static str> {
     let scalars = op.schema.into_iter().flat_map(|schema| schema.scalars);
     let scalars = scalars.map(|scalar| scalar.name);
     op.roles.iter().copied().chain(scalars).collect()
+}
+
+/// The declaration of a derived op.
+pub fn schema_of(op: &OpTable) -> Option<&'static Schema> {
+    op.schema
 }
 
 /// The dims that a formula of a declaration gives.
@@ -173,7 +188,7 @@ pub fn size(shape: &Shape, key: &str) -> usize {
 
 pub const fn cost_of(op: Option<OpTable>) -> Option<CostFn> {
     match op {
-        Some(op) => Some(op.cost),
+        Some(op) => op.profiled_cost(),
         None => None,
     }
 }

@@ -3,9 +3,12 @@
 use std::{ffi::OsString, io::Write, path::PathBuf};
 
 use pyo3::prelude::*;
-use tokenspeed_bench::{App, DefaultPlugins, clap};
+use tokenspeed_bench::{App, DefaultPlugins, clap, plugins};
+
+use crate::kernels;
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(restart_timeout, module)?)?;
     module.add_function(wrap_pyfunction!(run_bench, module)?)
 }
 
@@ -30,9 +33,16 @@ fn run_bench(
     py.detach(|| {
         let mut app = App::new();
         app.add_plugins(DefaultPlugins).add_flags::<Flags>();
+        // A Python kernel names no stream when it launches, so it easily uses the wrong one.
+        app.add_plugins(plugins::stream_order(kernels::is_in_python));
         let status = app.run_in_interpreter(script, &args, &process_args);
         // Only a Rust `main` flushes at its end.
         let _ = std::io::stdout().flush();
         status
     })
+}
+
+#[pyfunction]
+fn restart_timeout() {
+    tokenspeed_bench::restart_timeout();
 }

@@ -52,8 +52,9 @@ fn record_call(
     dtype: &Bound<'_, PyAny>,
     shape: &Bound<'_, PyDict>,
 ) -> PyResult<()> {
-    let call = describe::for_capture(dtype, Some(shape))?;
-    drop(__private::record_call(family, mode, kernel_name, &call));
+    let call = describe::for_capture(dtype, shape)?;
+    let site = __private::named_site(family, mode, kernel_name);
+    drop(__private::record_call(site, &call));
     Ok(())
 }
 

@@ -11,7 +11,11 @@ use pyo3::{
     sync::PyOnceLock,
     types::{PyBool, PyDict, PyFloat, PyInt, PyString, PyType},
 };
-use tokenspeed_kernel::{__private::Call, DType, Value};
+use rustc_hash::FxHashMap;
+use tokenspeed_kernel::{
+    __private::{Call, Site, named_site},
+    DType, Value,
+};
 
 use crate::error::exception;
 
@@ -20,6 +24,7 @@ const MAX_PROFILE_TEXTS: usize = 1 << 12;
 const OTHER_VALUES: &str = "<other values>";
 const TENSOR: &str = "<tensor>";
 const MAX_KNOWN_DTYPES: usize = 32;
+const MAX_KNOWN_NAMES: usize = 1024;
 /// Up to here, a float holds every integer.
 const MAX_EXACT_FLOAT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
 
@@ -59,8 +64,72 @@ pub fn intern(text: &str) -> &'static str {
     NAMES.intern(text)
 }
 
+/// The one `'static` copy of a shape's key.
+fn key_of(key: &Bound<'_, PyAny>) -> PyResult<&'static str> {
+    thread_local! {
+        /// By address, since Python has one object for each keyword. Holding it keeps the address its own.
+        static KNOWN: RefCell<FxHashMap<usize, (Py<PyString>, &'static str)>> = RefCell::default();
+    }
+    let address = key.as_ptr() as usize;
+    if let Some(name) = KNOWN.with_borrow(|known| Some(known.get(&address)?.1)) {
+        return Ok(name);
+    }
+
+    let text = key.str()?;
+    let name = intern(&text.to_string_lossy());
+    KNOWN.with_borrow_mut(|known| {
+        if text.is(key) && known.len() < MAX_KNOWN_NAMES {
+            known.insert(address, (text.clone().unbind(), name));
+        }
+    });
+    Ok(name)
+}
+
+/// The kernel of these names. A call that ran while nothing was recorded must not fail now, so any
+/// value stands for its text.
+pub fn site_of(names: [&Bound<'_, PyAny>; 3]) -> PyResult<&'static Site> {
+    type Known = FxHashMap<[usize; 3], ([Py<PyAny>; 3], &'static Site)>;
+    thread_local! {
+        /// By address, as for keys.
+        static KNOWN: RefCell<Known> = RefCell::default();
+    }
+    let addresses = names.map(|name| name.as_ptr() as usize);
+    if let Some(site) = KNOWN.with_borrow(|known| Some(known.get(&addresses)?.1)) {
+        return Ok(site);
+    }
+
+    let [family, mode, kernel] = names;
+    let family = family.str()?;
+    let mode = mode.str()?;
+    let kernel = match kernel.is_none() {
+        true => PyString::new(kernel.py(), ""),
+        false => kernel.str()?,
+    };
+    let site = named_site(
+        &family.to_string_lossy(),
+        &mode.to_string_lossy(),
+        &kernel.to_string_lossy(),
+    );
+    let is_constant =
+        |name: &&Bound<'_, PyAny>| name.is_none() || name.is_exact_instance_of::<PyString>();
+    KNOWN.with_borrow_mut(|known| {
+        if names.iter().all(is_constant) && known.len() < MAX_KNOWN_NAMES {
+            known.insert(addresses, (names.map(|name| name.clone().unbind()), site));
+        }
+    });
+    Ok(site)
+}
+
+/// The keys and values of a shape.
+pub trait Entries<'py>: IntoIterator<Item = (Bound<'py, PyAny>, Bound<'py, PyAny>)> {}
+
+impl<'py, T: IntoIterator<Item = (Bound<'py, PyAny>, Bound<'py, PyAny>)>> Entries<'py> for T {}
+
 /// A call as a profile has it: a value is an integer, a boolean or text.
-pub fn for_profile(dtype: &Bound<'_, PyAny>, shape: Option<&Bound<'_, PyDict>>) -> PyResult<Call> {
+pub fn for_profile<'py>(
+    dtype: &Bound<'py, PyAny>,
+    shape: impl Entries<'py>,
+) -> PyResult<Box<Call>> {
     describe(dtype, shape, |value| {
         if let Ok(float) = value.cast::<PyFloat>().map(|float| float.value())
             && float.fract() == 0.0
@@ -75,7 +144,10 @@ pub fn for_profile(dtype: &Bound<'_, PyAny>, shape: Option<&Bound<'_, PyDict>>) 
 }
 
 /// A call as a capture has it: a value is any JSON, and what JSON lacks is its `str`.
-pub fn for_capture(dtype: &Bound<'_, PyAny>, shape: Option<&Bound<'_, PyDict>>) -> PyResult<Call> {
+pub fn for_capture<'py>(
+    dtype: &Bound<'py, PyAny>,
+    shape: impl Entries<'py>,
+) -> PyResult<Box<Call>> {
     static DUMPS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let py = dtype.py();
     describe(dtype, shape, |value| {
@@ -90,19 +162,19 @@ pub fn for_capture(dtype: &Bound<'_, PyAny>, shape: Option<&Bound<'_, PyDict>>) 
     })
 }
 
-fn describe(
-    dtype: &Bound<'_, PyAny>,
-    shape: Option<&Bound<'_, PyDict>>,
+fn describe<'py>(
+    dtype: &Bound<'py, PyAny>,
+    shape: impl Entries<'py>,
     other_value: impl Fn(&Bound<'_, PyAny>) -> PyResult<Value>,
-) -> PyResult<Call> {
-    let mut call = Call::default();
+) -> PyResult<Box<Call>> {
+    let mut call = Box::<Call>::default();
     match dtype_of(dtype)? {
         NamedDType::Ours(dtype) => call.dtype = Some(dtype),
         NamedDType::Other(name) => call.shape.set("dtype", name),
         NamedDType::None => {}
     }
-    for (key, value) in shape.into_iter().flatten() {
-        let key = intern(&key.str()?.to_string_lossy());
+    for (key, value) in shape {
+        let key = key_of(&key)?;
         let value = match flag_or_integer(&value) {
             Some(value) => value,
             None if is_tensor(&value) => TENSOR.into(),
@@ -119,6 +191,11 @@ fn is_tensor(value: &Bound<'_, PyAny>) -> bool {
 }
 
 fn flag_or_integer(value: &Bound<'_, PyAny>) -> Option<Value> {
+    if value.is_exact_instance_of::<PyInt>()
+        && let Ok(integer) = value.extract::<i64>()
+    {
+        return Some(integer.into());
+    }
     if let Ok(flag) = value.cast::<PyBool>() {
         return Some(flag.is_true().into());
     }

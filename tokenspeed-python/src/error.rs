@@ -18,7 +18,7 @@ create_exception!(
     tokenspeed_rs,
     Unsupported,
     PyException,
-    "A kernel raises it for a call that it does not take. The bench shows the case as skipped."
+    "A kernel raises it for a call that it does not take. The bench shows the case as skipped. An op raises it if no kernel takes the call."
 );
 
 pub fn exception(error: Error) -> PyErr {
@@ -36,18 +36,25 @@ pub fn exception(error: Error) -> PyErr {
     }
 }
 
+/// As [`exception`]. A kernel that calls one of our ops passes its refusal on.
+pub fn op_exception(error: Error) -> PyErr {
+    match error {
+        Error::Unsupported(reason) => Unsupported::new_err(reason),
+        error => exception(error),
+    }
+}
+
 /// What a kernel raised, with its traceback.
 pub fn kernel_error(py: Python<'_>, raised: PyErr) -> Error {
     if raised.is_instance_of::<Unsupported>(py) {
         return Error::unsupported(raised.value(py).to_string());
     }
     let summary = raised.to_string();
-    let format = || -> PyResult<Vec<String>> {
-        let traceback = py.import("traceback")?;
-        traceback
-            .call_method1("format_exception", (raised.into_value(py),))?
+    let format = || -> PyResult<String> {
+        py.import("tokenspeed_rs._bench")?
+            .call_method1("users_traceback", (raised.into_value(py),))?
             .extract()
     };
-    let traceback = format().unwrap_or_default().concat();
-    Error::Other(format!("{summary}\n{}", traceback.trim_end()).into())
+    let traceback = format().unwrap_or_default();
+    Error::Other(format!("{summary}\n{traceback}").trim_end().into())
 }

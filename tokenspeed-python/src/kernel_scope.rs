@@ -1,7 +1,7 @@
 //! `kernel_scope`, which sits in a model's hot path.
 //!
-//! Collecting its keywords into a dict costs more than all the rest of a call that nothing records. So
-//! Python calls a bare C function, which passes the arguments on only if they are needed.
+//! Collecting its keywords into a dict costs more than all the rest of a call. So Python calls a bare C
+//! function, which reads them where they lie.
 
 use std::ffi::CStr;
 
@@ -9,12 +9,12 @@ use pyo3::{
     ffi,
     prelude::*,
     sync::PyOnceLock,
-    types::{PyDict, PyString, PyTuple},
+    types::{IntoPyDict, PyDict, PyNone, PyString, PyTuple},
 };
-use tokenspeed_kernel::nvtx_enabled;
+use tokenspeed_kernel::{__private::Call, nvtx_enabled};
 
 use crate::{
-    describe,
+    describe::{self, Entries},
     profile::is_profiling,
     region::{Region, Subject},
 };
@@ -93,8 +93,19 @@ unsafe extern "C" fn entry(
     let scope = if positional == POSITIONAL_ARGUMENTS && !is_recorded() {
         noop(py)
     } else {
-        // SAFETY: they are passed on as they came.
-        unsafe { pass_on(py, values, positional as usize, keywords) }
+        // SAFETY: there is a value for each position and each keyword, and the keywords are null or a tuple.
+        let (values, keywords) = unsafe {
+            let keywords = Borrowed::from_ptr_or_opt(py, keywords);
+            let value = move |index| Bound::from_borrowed_ptr(py, *values.add(index));
+            (value, keywords.map(|it| it.cast_unchecked::<PyTuple>()))
+        };
+        let keywords = keywords.map_or_else(|| PyTuple::empty(py), Borrowed::to_owned);
+        let with_value = |(index, keyword)| (keyword, values(positional as usize + index));
+        let named = keywords.into_iter().enumerate().map(with_value);
+        match positional {
+            POSITIONAL_ARGUMENTS => scope_of([values(0), values(1), values(2)], named),
+            _ => call_checked(py, (0..positional as usize).map(values), named),
+        }
     };
     scope.map(Bound::into_ptr).unwrap_or_else(|error| {
         error.restore(py);
@@ -102,33 +113,33 @@ unsafe extern "C" fn entry(
     })
 }
 
-/// Calls [`kernel_scope`] through Python, which checks the arguments.
-///
-/// # Safety
-///
-/// `keywords` is null or a tuple. `values` has `positional` objects, and then one for each keyword.
-unsafe fn pass_on(
-    py: Python<'_>,
-    values: *const *mut ffi::PyObject,
-    positional: usize,
-    keywords: *mut ffi::PyObject,
-) -> PyResult<Bound<'_, PyAny>> {
-    static CHECKED: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let checked = CHECKED.get_or_try_init(py, || {
-        wrap_pyfunction!(kernel_scope, py).map(|function| function.into_any().unbind())
-    })?;
-
-    // SAFETY: the indices below are those that the caller vouches for.
-    let value = |index| unsafe { Bound::from_borrowed_ptr(py, *values.add(index)) };
-    let args = PyTuple::new(py, (0..positional).map(value))?;
-    let kwargs = PyDict::new(py);
-    // SAFETY: it is null or a live object.
-    if let Some(keywords) = unsafe { Bound::from_borrowed_ptr_or_opt(py, keywords) } {
-        for (index, keyword) in keywords.cast::<PyTuple>()?.iter().enumerate() {
-            kwargs.set_item(keyword, value(positional + index))?;
+/// The usual call, with the family, the mode and the dtype by position.
+fn scope_of<'py>(
+    [family, mode, dtype]: [Bound<'py, PyAny>; 3],
+    named: impl Entries<'py>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let is_name =
+        |key: &Bound<'py, PyAny>| key.cast::<PyString>().is_ok_and(|key| key == "kernel_name");
+    let mut kernel_name = None;
+    let shape = named.into_iter().filter(|(key, value)| {
+        let is_kernel_name = kernel_name.is_none() && is_name(key);
+        if is_kernel_name {
+            kernel_name = Some(value.clone());
         }
-    }
-    checked.bind(py).call(args, Some(&kwargs))
+        !is_kernel_name
+    });
+    let call = describe::for_profile(&dtype, shape)?;
+    region(&family, &mode, kernel_name.as_ref(), call, None)
+}
+
+/// Any other call goes through Python, which checks the arguments.
+fn call_checked<'py>(
+    py: Python<'py>,
+    positional: impl ExactSizeIterator<Item = Bound<'py, PyAny>>,
+    named: impl Entries<'py>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let args = PyTuple::new(py, positional)?;
+    wrap_pyfunction!(kernel_scope, py)?.call(args, Some(&named.into_py_dict(py)?))
 }
 
 #[pyfunction]
@@ -158,15 +169,26 @@ fn call_scope<'py>(
     if !is_recorded() && !captures {
         return noop(py);
     }
-    let captured = captures.then(|| describe::for_capture(dtype, shape));
-    // A call that ran while nothing was recorded must not fail now, so any value stands for its text.
-    let name = kernel_name.map(|name| name.str()).transpose()?;
+    let entries = || shape.into_iter().flatten();
+    let captured = captures.then(|| describe::for_capture(dtype, entries()));
+    let call = describe::for_profile(dtype, entries())?;
+    region(family, mode, kernel_name, call, captured.transpose()?)
+}
+
+fn region<'py>(
+    family: &Bound<'py, PyAny>,
+    mode: &Bound<'py, PyAny>,
+    kernel_name: Option<&Bound<'py, PyAny>>,
+    call: Box<Call>,
+    captured: Option<Box<Call>>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let py = family.py();
+    let unnamed = PyNone::get(py);
+    let site = describe::site_of([family, mode, kernel_name.unwrap_or(&unnamed)])?;
     let region = Region::new(Subject::Kernel {
-        family: family.str()?.unbind(),
-        mode: mode.str()?.unbind(),
-        name: name.unwrap_or_else(|| PyString::new(py, "")).unbind(),
-        call: Box::new(describe::for_profile(dtype, shape)?),
-        captured: captured.transpose()?.map(Box::new),
+        site,
+        call,
+        captured,
     });
     Ok(Bound::new(py, region)?.into_any())
 }

@@ -1,6 +1,12 @@
 //! Python functions as kernels of the registry.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use pyo3::{
     IntoPyObjectExt,
@@ -11,19 +17,28 @@ use pyo3::{
 };
 use tokenspeed_kernel::{
     __private::argument_names, Args, Device, Error, Kernel, KernelBuilder, OpTable, Scalar, Shape,
-    Tolerance, Value, registry,
+    Tolerance, Value,
 };
 
 use crate::{
+    declared_ops::find_op,
     describe::known_dtype,
     dlpack::Operand,
     error::{Unsupported, exception, kernel_error},
+    streams::{keep_stream, stream_handle},
 };
+
+static NAMES: Mutex<Vec<&str>> = Mutex::new(Vec::new());
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("Unsupported", module.py().get_type::<Unsupported>())?;
     module.add_class::<Operand>()?;
     module.add_function(wrap_pyfunction!(register_kernel, module)?)
+}
+
+pub fn is_in_python(kernel: &Kernel) -> bool {
+    let names = NAMES.lock().unwrap_or_else(PoisonError::into_inner);
+    names.contains(&kernel.name())
 }
 
 /// The decorator's options.
@@ -36,6 +51,9 @@ struct Options<'py> {
     location: String,
     solution: String,
     priority: u8,
+    device: Option<String>,
+    min_arch: Option<u32>,
+    max_arch: Option<u32>,
     tags: Vec<String>,
     /// By role. The empty role stands for the problem's dtype.
     dtypes: BTreeMap<String, Vec<Bound<'py, PyAny>>>,
@@ -59,13 +77,27 @@ impl Options<'_> {
         };
         let mut builder = Kernel::builder(op, &self.name)
             .defined_in(&self.module, &self.location)
-            .on_cpu()
             .solution(&self.solution)
             .priority(self.priority)
             .tags(&texts(&self.tags))
             .supports(&texts(&self.supports))
             .configs(&texts(&self.configs))
             .tolerance(tolerance);
+        builder = match self.device.as_deref() {
+            None => builder,
+            Some("cpu") => builder.on_cpu(),
+            Some("cuda") => builder.on_cuda(),
+            Some(other) => {
+                let message = format!("unknown device {other:?}; expected cpu, cuda");
+                return Err(PyValueError::new_err(message));
+            }
+        };
+        if let Some(arch) = self.min_arch {
+            builder = builder.min_arch(arch);
+        }
+        if let Some(arch) = self.max_arch {
+            builder = builder.max_arch(arch);
+        }
         for (role, dtypes) in &self.dtypes {
             let dtypes: PyResult<Vec<_>> = dtypes.iter().map(known_dtype).collect();
             builder = builder.dtypes_of(role, &dtypes?);
@@ -81,7 +113,9 @@ struct PythonKernel {
     op_class: Py<PyType>,
     /// `op.config` by label, and under `None` where no configuration is asked for.
     configs: Py<PyDict>,
+    op: OpTable,
     argument_names: Vec<&'static str>,
+    is_running: AtomicBool,
 }
 
 #[pyfunction]
@@ -92,15 +126,16 @@ fn register_kernel(
     configs: Py<PyDict>,
     options: Options<'_>,
 ) -> PyResult<()> {
-    let op = registry().and_then(|registry| registry.op(&options.op));
-    let op = op.map_err(exception)?;
-    let builder = options.builder(*op)?;
+    let op = find_op(&options.op).map_err(exception)?;
+    let builder = options.builder(op)?;
     let kernel = Arc::new(PythonKernel {
         run,
         prepare,
         op_class,
         configs,
-        argument_names: argument_names(op),
+        op,
+        argument_names: argument_names(&op),
+        is_running: AtomicBool::new(false),
     });
 
     let registered = match kernel.prepare {
@@ -113,7 +148,12 @@ fn register_kernel(
             )
         }
     };
-    registered.map(drop).map_err(exception)
+    let name = registered.map_err(exception)?.name();
+    NAMES
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .push(name);
+    Ok(())
 }
 
 impl PythonKernel {
@@ -121,11 +161,18 @@ impl PythonKernel {
     fn prepare(&self, device: &Device, weights: &Args<'_>) -> Result<Py<PyAny>, Error> {
         let mut operands = Vec::new();
         for (role, layout) in weights.layouts() {
-            operands.push((role, Operand::copy(layout)?));
+            operands.push((role, Operand::copy(device, layout)?));
         }
         Python::attach(|py| {
             let call = || {
                 let fields = PyDict::new(py);
+                for role in self
+                    .argument_names
+                    .iter()
+                    .filter(|it| self.op.is_weight(it))
+                {
+                    fields.set_item(role, py.None())?;
+                }
                 for (role, operand) in operands {
                     fields.set_item(role, operand)?;
                 }
@@ -143,12 +190,27 @@ impl PythonKernel {
         args: &Args<'_>,
         prepared: Option<&Py<PyAny>>,
     ) -> Result<(), Error> {
+        // Selection then goes on to the next kernel.
+        if self.is_running.swap(true, Ordering::Relaxed) {
+            return Err(Error::unsupported("it has called its own op"));
+        }
+        let outcome = self.call(device, args, prepared);
+        self.is_running.store(false, Ordering::Relaxed);
+        outcome
+    }
+
+    fn call(
+        &self,
+        device: &Device,
+        args: &Args<'_>,
+        prepared: Option<&Py<PyAny>>,
+    ) -> Result<(), Error> {
         let shape = &args.problem()?.shape;
         Python::attach(|py| {
             let mut operands = Vec::new();
             for (role, layout) in args.layouts() {
                 let is_output = args.input(role).is_err();
-                let operand = Bound::new(py, Operand::borrow(layout, is_output)?);
+                let operand = Bound::new(py, Operand::borrow(device, layout, is_output)?);
                 operands.push((role, operand.map_err(|raised| kernel_error(py, raised))?));
             }
 
@@ -185,13 +247,16 @@ impl PythonKernel {
         fields: &Bound<'py, PyDict>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = fields.py();
+        keep_stream(device).map_err(exception)?;
+        fields.set_item(intern!(py, "device"), device.id().to_string())?;
+        fields.set_item(intern!(py, "stream"), stream_handle(device))?;
         let config = self.configs.bind(py).get_item(device.config())?;
         fields.set_item(intern!(py, "config"), config)?;
         self.op_class.bind(py).call((), Some(fields))
     }
 }
 
-fn scalar_object(py: Python<'_>, scalar: Scalar) -> PyResult<Bound<'_, PyAny>> {
+pub fn scalar_object(py: Python<'_>, scalar: Scalar) -> PyResult<Bound<'_, PyAny>> {
     match scalar {
         Scalar::Flag(flag) => flag.into_bound_py_any(py),
         Scalar::Int(integer) => integer.into_bound_py_any(py),
@@ -200,7 +265,7 @@ fn scalar_object(py: Python<'_>, scalar: Scalar) -> PyResult<Bound<'_, PyAny>> {
     }
 }
 
-fn shape_object<'py>(py: Python<'py>, shape: &Shape) -> PyResult<Bound<'py, PyDict>> {
+pub fn shape_object<'py>(py: Python<'py>, shape: &Shape) -> PyResult<Bound<'py, PyDict>> {
     let values = PyDict::new(py);
     for (key, value) in shape.iter() {
         match value {

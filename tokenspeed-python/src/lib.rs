@@ -6,6 +6,7 @@
 
 mod bench;
 mod capture;
+mod declared_ops;
 mod describe;
 mod dlpack;
 mod error;
@@ -13,8 +14,11 @@ mod kernel_scope;
 mod kernels;
 mod megakernel;
 mod open_regions;
+mod ops;
 mod profile;
+mod record;
 mod region;
+mod streams;
 
 use pyo3::prelude::*;
 
@@ -22,11 +26,14 @@ use pyo3::prelude::*;
 #[pymodule(name = "_native", gil_used = true)]
 fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    record::provide();
     bench::add_to(module)?;
     capture::add_to(module)?;
+    declared_ops::add_to(module)?;
     kernel_scope::add_to(module)?;
     kernels::add_to(module)?;
     megakernel::add_to(module)?;
+    ops::add_to(module)?;
     profile::add_to(module)?;
     region::add_to(module)
 }

@@ -8,7 +8,7 @@ use pyo3::{
     types::{PyDict, PyString},
 };
 use tokenspeed_kernel::{
-    __private::{Call, call_scope, record_call},
+    __private::{Call, Site, call_scope, record_call},
     NvtxGuard, NvtxRange, Scope, nvtx_enabled, scope_with_metrics,
 };
 
@@ -23,9 +23,7 @@ pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
 
 pub enum Subject {
     Kernel {
-        family: Py<PyString>,
-        mode: Py<PyString>,
-        name: Py<PyString>,
+        site: &'static Site,
         call: Box<Call>,
         /// The same call, if entering is to capture it.
         captured: Option<Box<Call>>,
@@ -77,18 +75,12 @@ impl Region {
     pub fn open(&self, py: Python<'_>) -> Guard {
         match &self.subject {
             Subject::Kernel {
-                family,
-                mode,
-                name,
+                site,
                 call,
                 captured,
             } => {
-                let [family, mode, name] =
-                    [family, mode, name].map(|text| text.bind(py).to_string_lossy());
-                let caller = captured
-                    .as_ref()
-                    .map(|call| record_call(&family, &mode, &name, call));
-                Guard::Call(caller, call_scope(&family, &mode, &name, call))
+                let caller = captured.as_ref().map(|call| record_call(site, call));
+                Guard::Call(caller, call_scope(site, call))
             }
             Subject::Scope { name, metrics } => {
                 let name = name.bind(py).to_string_lossy();

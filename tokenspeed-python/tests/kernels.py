@@ -1,6 +1,7 @@
 """Kernels for `--with`: right ones, wrong ones, and ones that do not return."""
 
 import ctypes
+import functools
 import time
 from typing import Any
 
@@ -78,6 +79,28 @@ def keeps_operand(op: Op) -> None:
     multiply(op, array(calls[0].b).T)
 
 
+views: list[NDArray[Any]] = []
+
+
+@kernel(family="gemm", mode="mm")
+def keeps_view(op: Op) -> None:
+    views.append(array(op.a))
+    for view in views:
+        view[-1, -1].item()
+    multiply(op, array(op.b).T)
+
+
+@functools.cache
+def compile_slowly() -> None:
+    exec("time.sleep(5)", {"__name__": "triton.compiler.compiler", "time": time})  # noqa: S102
+
+
+@kernel(family="gemm", mode="mm")
+def compiles(op: Op) -> None:
+    compile_slowly()
+    multiply(op, array(op.b).T)
+
+
 @kernel(family="gemm", mode="mm")
 def tires(op: Op) -> None:
     calls.append(op)
@@ -113,7 +136,7 @@ class Legacy:
 
 @kernel(family="gemm", mode="mm")
 def legacy(op: Op) -> None:
-    multiply(op, np.from_dlpack(Legacy(op.b)).T)  # type: ignore[arg-type]
+    multiply(op, np.from_dlpack(Legacy(op.b)).T)
 
 
 class Bits:
@@ -138,6 +161,6 @@ class Bits:
 
 @kernel(family="gemm", mode="mm", dtypes=["bf16"])
 def bf16(op: Op) -> None:
-    a, b, out = (np.from_dlpack(Bits(operand)) for operand in (op.a, op.b, op.out))  # type: ignore[arg-type]
+    a, b, out = (np.from_dlpack(Bits(operand)) for operand in (op.a, op.b, op.out))
     a, b = ((bits.astype(np.uint32) << 16).view(np.float32) for bits in (a, b))
     out[...] = ((a @ b.T).view(np.uint32) + 0x8000) >> 16

@@ -26,7 +26,26 @@ def run_python(source: str, variables: dict[str, str] | None = None) -> subproce
     return run(sys.executable, "program.py", variables=variables)
 
 
-def read_json(path: str | Path) -> Any:  # noqa: ANN401
+def record(source: str, *flags: str, variables: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+    Path("program.py").write_text(textwrap.dedent(source))
+    return run(BENCH, "record", "-o", "out", *flags, "--", sys.executable, "program.py", variables=variables)
+
+
+def recorded_calls() -> dict[tuple[str, str], int]:
+    """By kernel and shape."""
+    done = run(BENCH, "summary", "out", "--format", "json", "--top", "1000")
+    assert done.returncode == 0, done.stderr
+    return {(row["kernel"], row["shape"]): row["calls"] for row in json.loads(done.stdout)["shapes"]}
+
+
+def outcomes(*args: str) -> dict[str, str]:
+    """Of each kernel, in a run of the bench on one shape."""
+    done = run(BENCH, *args, "--save", "outcomes.json")
+    print(done.stdout, done.stderr)
+    return {result["kernel"]: result["outcome"] for result in read_json("outcomes.json")["results"]}
+
+
+def read_json(path: str | Path) -> Any:
     return json.loads(Path(path).read_text())
 
 

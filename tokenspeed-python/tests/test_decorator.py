@@ -21,7 +21,7 @@ def test_a_function_keeps_its_behaviour_and_signature() -> None:
     assert (rms.__name__, rms.__doc__) == ("rms", "Its documentation.")
     assert list(inspect.signature(rms).parameters) == ["rows", "x", "width", "fused", "eps"]
     with profiling.profiling(HOST_TREE), pytest.raises(TypeError, match="rows"):
-        rms()  # type: ignore[call-arg]
+        rms()
 
 
 def test_its_integers_are_the_shape_and_its_first_array_gives_the_dtype() -> None:

@@ -56,9 +56,9 @@ def test_a_scope_is_one_shared_object_while_nothing_is_recorded() -> None:
 def test_a_scope_checks_its_arguments_on_and_off() -> None:
     assert str(inspect.signature(kernel_scope)) == "(family, mode, dtype, *, kernel_name='', **metrics)"
     with pytest.raises(TypeError, match="dtype"):
-        kernel_scope("gemm", "mm")  # type: ignore[call-arg]
+        kernel_scope("gemm", "mm")
     with profiling.profiling(HOST_TREE), pytest.raises(TypeError, match="positional"):
-        kernel_scope("gemm", "mm", "bf16", "mine")  # type: ignore
+        kernel_scope("gemm", "mm", "bf16", "mine")
 
 
 def test_a_scope_has_its_name_dtype_and_shape() -> None:

@@ -84,8 +84,17 @@ def test_each_bad_kernel_costs_only_its_own_case() -> None:
     assert 'raise KeyError("no such tile")' in done.stdout
     assert "read-only" in done.stdout
     assert "this operand's call has returned" in done.stdout
-    assert "hangs" in done.stdout
+    assert "in hangs" in done.stderr
     assert "in crashes" in done.stderr
+
+
+def test_compiling_is_no_hang() -> None:
+    assert bench("compiles", *SMALL, "--timeout", "2").returncode == 0
+
+
+def test_a_view_that_is_kept_outlives_its_problem() -> None:
+    done = bench("keeps_view", *SMALL, "--shapes", "M=300,N=300,K=300", "--shapes", "M=301,N=8,K=16")
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_list_has_the_options_and_none_of_what_a_file_prints() -> None:
@@ -106,7 +115,9 @@ def test_a_file_imports_its_neighbours() -> None:
     ("name", "options", "message"),
     [
         ("cpu_packed_mm", "", "mine.py:2"),
-        ("mine", "device='cuda'", "only on the CPU"),
+        ("mine", "device='tpu'", "unknown device"),
+        ("mine", "requires=['memory:magic']", "unknown feature"),
+        ("mine", "constraints=['K %']", "SyntaxError"),
         ("mine", "dtypes=['fp17']", 'unknown dtype "fp17"'),
         ("mine", "dtypes='fp32'", "dtypes takes a list"),
         ("mine", "supports=['bais']", '"bais" is not an option'),

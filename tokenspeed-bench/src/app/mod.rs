@@ -18,6 +18,7 @@ pub use components::Components;
 use ecs::IntoSystems;
 pub use group::PluginGroup;
 pub use task::{Case, Status, Task};
+pub use worker::restart_timeout;
 pub(crate) use world::ReservedStdout;
 pub use world::{InProcess, World};
 

@@ -110,6 +110,7 @@ impl Supervisor {
                     let is_overdue = silence > self.timeout.saturating_add(BEAT_INTERVAL);
                     if is_overdue && let Some(running) = running {
                         let reason = format!("timed out after {:?} (see --timeout)", self.timeout);
+                        worker.ask_for_traceback();
                         break blame(running, &reason);
                     }
                     worker.disconnect_if_dead();

@@ -11,7 +11,10 @@ use std::{
         unix::{net::UnixStream, process::CommandExt},
     },
     process::{Child, Command, Stdio},
-    sync::mpsc::{self, Receiver},
+    sync::{
+        Mutex, PoisonError,
+        mpsc::{self, Receiver},
+    },
     time::{Duration, Instant},
 };
 
@@ -42,6 +45,22 @@ fn send(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
     socket.write_all(&rmp_serde::to_vec(message).map_err(io::Error::other)?)
 }
 
+/// The worker's socket, for any of its threads to send on.
+static OUTBOX: Mutex<Option<UnixStream>> = Mutex::new(None);
+
+fn send_up(event: &Event) {
+    if let Some(socket) = &*OUTBOX.lock().unwrap_or_else(PoisonError::into_inner) {
+        // If the main process is gone, the next `receive` ends this one.
+        let _ = send(socket, event);
+    }
+}
+
+/// Restarts the `--timeout` of the kernel that is running, from any thread. Call it while a kernel
+/// compiles, so that this is not taken for a hang.
+pub fn restart_timeout() {
+    send_up(&Event::Beat);
+}
+
 /// The worker's end.
 pub struct Uplink {
     socket: BufReader<UnixStream>,
@@ -65,6 +84,7 @@ impl Uplink {
             UnixStream::from_raw_fd(descriptor)
         };
         end_group_with_parent();
+        *OUTBOX.lock().ok()? = Some(socket.try_clone().ok()?);
         Some(Self {
             socket: BufReader::new(socket),
             last_sent: Instant::now(),
@@ -76,8 +96,7 @@ impl Uplink {
     }
 
     pub fn send(&mut self, event: &Event) {
-        // If the main process is gone, the next `receive` ends this one.
-        let _ = send(self.socket.get_ref(), event);
+        send_up(event);
         self.last_sent = Instant::now();
     }
 
@@ -163,6 +182,14 @@ impl Worker {
         if self.has_ended() {
             let _ = self.socket.shutdown(std::net::Shutdown::Both);
         }
+    }
+
+    /// Has a worker that runs Python print its traceback. Any other ignores the signal.
+    pub fn ask_for_traceback(&self) {
+        const TIME_TO_PRINT: Duration = Duration::from_millis(100);
+        // SAFETY: the child has not been reaped, so the id is still its own.
+        unsafe { libc::kill(self.child.id() as libc::pid_t, libc::SIGURG) };
+        std::thread::sleep(TIME_TO_PRINT);
     }
 
     /// This does not reap the process, so that its group's id cannot be given out again.

@@ -102,6 +102,34 @@ impl Kind {
     }
 }
 
+/// The paths, with the profiles that `record` wrote in the place of their folder.
+pub fn with_recordings_opened(paths: Vec<PathBuf>) -> Vec<PathBuf> {
+    let opened = |path: PathBuf| match recorded_in(&path) {
+        none if none.is_empty() => vec![path],
+        profiles => profiles,
+    };
+    paths.into_iter().flat_map(opened).collect()
+}
+
+/// The profiles that `record` has in a folder. A process that has not finished its file has a partial one.
+pub fn recorded_in(folder: &Path) -> Vec<PathBuf> {
+    named_in(folder, |name| {
+        let finished = name.strip_suffix(".partial").unwrap_or(name);
+        let is_replaced = finished != name && folder.join(finished).exists();
+        let is_recorded = finished.starts_with("profile-") && finished.contains("-pid");
+        is_recorded && finished.ends_with(".hatchet") && !is_replaced
+    })
+}
+
+/// What a folder holds under the names that pass the test, in their order.
+pub fn named_in(folder: &Path, test: impl Fn(&str) -> bool) -> Vec<PathBuf> {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    let entries = entries.filter(|entry| entry.file_name().to_str().is_some_and(&test));
+    let mut paths = Vec::from_iter(entries.map(|entry| entry.path()));
+    paths.sort();
+    paths
+}
+
 /// Reads a save or an export.
 pub fn read_results(input: &Input) -> Result<Vec<CaseResult>> {
     let results = match Kind::of(input)? {

@@ -104,24 +104,14 @@ impl Gate {
     pub fn run(&mut self, hold: bool, queue: impl FnOnce() -> Result<()>) -> Result<bool> {
         let stream = self.device.stream()?;
         self.ticket += 1;
-        // SAFETY: with unified addressing the device sees the flags, which outlive the kernel, at
-        // their host address. The context and the event are live.
-        unsafe {
-            if hold {
-                let gate = PROBES.function(stream, Self::KERNEL)?;
-                gate.launch(
-                    stream,
-                    Launch::new(1, 1),
-                    &[&self.flags, &self.ticket, &(PATIENCE.as_nanos() as u64)],
-                )?;
-            }
-            self.events[0].record(stream)?;
-            if let Some([wait, _]) = self.context_calls {
-                check(
-                    "cuCtxWaitEvent",
-                    wait(stream.context().cu_ctx(), self.events[0].cu_event()),
-                )?;
-            }
+        if hold {
+            self.close()?;
+        }
+        self.events[0].record(stream)?;
+        if let Some([wait, _]) = self.context_calls {
+            // SAFETY: the context and the event are live.
+            let status = unsafe { wait(stream.context().cu_ctx(), self.events[0].cu_event()) };
+            check("cuCtxWaitEvent", status)?;
         }
         let queued = queue().and_then(|()| match self.context_calls {
             Some([_, record]) => {
@@ -132,6 +122,33 @@ impl Gate {
             }
             None => Ok(self.events[1].record(stream)?),
         });
+        self.open(queued)
+    }
+
+    /// As [`run`](Self::run), but it holds only the device's own stream, and times nothing.
+    pub fn run_on_own_stream(&mut self, queue: impl FnOnce() -> Result<()>) -> Result<bool> {
+        self.ticket += 1;
+        self.close()?;
+        self.open(queue())
+    }
+
+    fn close(&self) -> Result<()> {
+        let stream = self.device.stream()?;
+        let gate = PROBES.function(stream, Self::KERNEL)?;
+        // SAFETY: with unified addressing the device sees the flags, which outlive the kernel, at
+        // their host address.
+        unsafe {
+            gate.launch(
+                stream,
+                Launch::new(1, 1),
+                &[&self.flags, &self.ticket, &(PATIENCE.as_nanos() as u64)],
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Lets the work start and waits for it, also if queueing it failed.
+    fn open(&self, queued: Result<()>) -> Result<bool> {
         // SAFETY: the flags live as long as `self`.
         let [open_for, gave_up_at] = unsafe { &*self.flags };
         open_for.store(self.ticket, Ordering::SeqCst);

@@ -13,6 +13,7 @@ mod list;
 mod merge;
 mod plan;
 mod profile;
+pub(crate) mod record;
 mod replay;
 mod report;
 mod results;
@@ -38,6 +39,7 @@ pub use self::{
     merge::merge,
     plan::{plan, plan_for},
     profile::profile,
+    record::record,
     replay::replay,
     report::report,
     results::{Results, results},
@@ -47,7 +49,7 @@ pub use self::{
     tables::tables,
     timing::{timing, timing_for},
     tune::tune,
-    verify::{recheck, verify},
+    verify::{recheck, stream_order, verify},
 };
 use crate::{App, Plugin, PluginGroup};
 
@@ -120,6 +122,7 @@ fn default_group() -> PluginGroup {
         .then(explain)
         .then(draw)
         .then(compare)
+        .then(record)
         .then(summary)
         .then(report)
         .then(merge)

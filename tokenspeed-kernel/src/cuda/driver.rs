@@ -1,14 +1,29 @@
 //! Starting the driver, and turning its status codes into errors.
 
-use std::sync::OnceLock;
+use std::{cell::Cell, sync::OnceLock};
 
 use cudarc::driver::{DriverError, sys};
 
 use crate::{Error, Result};
 
+thread_local! {
+    static IS_IN_DRIVER_START: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `work` for a caller that is inside the driver's `cuInit`, which must not be called again.
+pub(crate) fn while_starting<R>(work: impl FnOnce() -> R) -> R {
+    IS_IN_DRIVER_START.set(true);
+    let outcome = work();
+    IS_IN_DRIVER_START.set(false);
+    outcome
+}
+
 /// Loads and starts the driver once. cudarc panics without one, so every path to it begins here.
 pub(crate) fn init() -> Result<()> {
     static OUTCOME: OnceLock<Result<(), String>> = OnceLock::new();
+    if IS_IN_DRIVER_START.get() {
+        return Ok(());
+    }
     let outcome = OUTCOME.get_or_init(|| {
         // SAFETY: the driver's initialisers have no preconditions.
         let driver = unsafe { libloading::Library::new("libcuda.so.1") };

@@ -16,7 +16,7 @@ pub mod nvrtc;
 pub mod source;
 
 pub use cudarc;
-pub(crate) use driver::{RelaxedCapture, init};
+pub(crate) use driver::{RelaxedCapture, init, while_starting};
 pub use driver::{check, device_count, driver_version};
 #[doc(hidden)]
 pub use embedded::PtxBuild;

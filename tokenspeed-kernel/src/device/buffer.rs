@@ -5,6 +5,7 @@ use std::{alloc, ptr, sync::Arc};
 use cudarc::driver::{CudaStream, sys};
 
 use super::{
+    pins,
     stream::Stream,
     usage::{Access, Usage},
 };
@@ -177,7 +178,14 @@ fn host_layout(len: usize) -> Option<alloc::Layout> {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if let Some(usage) = &self.usage {
+        let pins = pins::take_within(self.address..self.address + self.len as u64);
+        if !pins.is_empty() {
+            let orphan = Arc::new(Self {
+                usage: self.usage.take(),
+                ..*self
+            });
+            pins.iter().for_each(|pin| pin.adopt(&orphan));
+        } else if let Some(usage) = &self.usage {
             // If the wait fails, the context is broken and runs nothing more.
             let _ = usage.wait_for_other_streams();
             if usage.owner().cuda.context().bind_to_thread().is_ok() {

@@ -3,6 +3,7 @@
 pub(crate) mod buffer;
 mod config;
 mod info;
+pub(crate) mod pins;
 mod scratch;
 pub(crate) mod stream;
 pub(crate) mod usage;

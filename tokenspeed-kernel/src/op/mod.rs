@@ -8,6 +8,7 @@ mod operands;
 pub(crate) mod prepared;
 pub(crate) mod regime;
 pub(crate) mod repetition;
+pub(crate) mod run_time;
 mod scalar;
 pub(crate) mod schema;
 mod spec;

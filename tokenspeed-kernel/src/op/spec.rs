@@ -137,6 +137,17 @@ impl OperandSpec {
     }
 }
 
+/// The bytes that are moved if each operand is read or written once, and both if it is in place.
+pub(super) fn moved_bytes(specs: &[OperandSpec]) -> Result<f64> {
+    let mut bytes = 0.0;
+    for spec in specs {
+        let is_in_place = spec.is_output && !spec.fill.is_poison();
+        let passes = if is_in_place { 2.0 } else { 1.0 };
+        bytes += passes * spec.byte_len()? as f64;
+    }
+    Ok(bytes)
+}
+
 /// How wide the gaps of one generated operand are.
 #[derive(Clone, Copy)]
 pub(super) struct Padding {

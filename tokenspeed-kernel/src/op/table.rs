@@ -5,9 +5,11 @@ use std::any::TypeId;
 use super::{
     Args, Bindings, Expected, Key, Op, OperandSpec, Operands, Purpose, Regime, Repetition,
     not_derived,
+    run_time::RunTimeOp,
     schema::{ODD_PITCH, OperandDType, STRIDED, Schema},
+    spec::moved_bytes,
 };
-use crate::{Cost, DType, Device, DeviceInfo, Error, Problem, Result, Shape};
+use crate::{Cost, DType, Device, DeviceInfo, Error, Problem, Result, Shape, call::CostFn};
 
 /// The constants and functions of one [`Op`], as its kernels carry them.
 #[derive(Clone, Copy, Debug)]
@@ -19,14 +21,22 @@ pub struct OpTable {
     pub(crate) type_id: fn() -> TypeId,
     pub(crate) type_name: fn() -> &'static str,
     pub(crate) schema: Option<&'static Schema>,
-    pub(crate) cost: fn(&Problem) -> Result<Cost>,
     aliases: &'static [&'static str],
     dtypes: &'static [DType],
     regimes: &'static [Regime],
     repetitions: &'static [Repetition],
-    operands: fn(&Problem) -> Result<Vec<OperandSpec>>,
-    reference: fn(&Device, &Operands) -> Result<Vec<Expected>>,
-    shapes: fn(Purpose, DType, &DeviceInfo) -> Vec<Shape>,
+    functions: Functions,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Functions {
+    OfType {
+        operands: fn(&Problem) -> Result<Vec<OperandSpec>>,
+        reference: fn(&Device, &Operands) -> Result<Vec<Expected>>,
+        cost: CostFn,
+        shapes: fn(Purpose, DType, &DeviceInfo) -> Vec<Shape>,
+    },
+    AtRunTime(&'static RunTimeOp),
 }
 
 impl OpTable {
@@ -40,14 +50,35 @@ impl OpTable {
             type_id: typeid::of::<O>,
             type_name: std::any::type_name::<O>,
             schema: O::SCHEMA,
-            cost: O::cost,
             aliases: O::ALIASES,
             dtypes: O::DTYPES,
             regimes: O::REGIMES,
             repetitions: O::REPETITIONS,
-            operands: O::operands,
-            reference: O::reference,
-            shapes: O::shapes,
+            functions: Functions::OfType {
+                operands: O::operands,
+                reference: O::reference,
+                cost: O::cost,
+                shapes: O::shapes,
+            },
+        }
+    }
+
+    /// The table of an op that another language declares.
+    #[doc(hidden)]
+    pub fn at_run_time(op: &'static RunTimeOp) -> Self {
+        Self {
+            family: op.family,
+            mode: op.mode,
+            keys: op.keys,
+            roles: op.roles,
+            type_id: TypeId::of::<RunTimeOp>,
+            type_name: std::any::type_name::<RunTimeOp>,
+            schema: None,
+            aliases: &[],
+            dtypes: op.dtypes,
+            regimes: &[],
+            repetitions: &[],
+            functions: Functions::AtRunTime(op),
         }
     }
 
@@ -97,6 +128,9 @@ impl OpTable {
 
     /// Whether the op marks the operand of `role` as a weight.
     pub fn is_weight(&self, role: &str) -> bool {
+        if let Functions::AtRunTime(op) = self.functions {
+            return op.weights.contains(&role);
+        }
         let operand = self.schema.and_then(|schema| schema.operand(role));
         operand.is_some_and(|operand| operand.is_weight)
     }
@@ -147,23 +181,47 @@ impl OpTable {
 
     /// [`Op::operands`].
     pub fn operands(&self, problem: &Problem) -> Result<Vec<OperandSpec>> {
-        (self.operands)(problem)
+        match self.functions {
+            Functions::OfType { operands, .. } => operands(problem),
+            Functions::AtRunTime(op) => op.functions.operands(problem),
+        }
     }
 
     /// [`Op::reference`], on contiguous copies of any operands that are strided.
     pub fn reference(&self, device: &Device, operands: &Operands) -> Result<Vec<Expected>> {
         let compacted = operands.compacted(device)?;
-        (self.reference)(device, compacted.as_ref().unwrap_or(operands))
+        let operands = compacted.as_ref().unwrap_or(operands);
+        match self.functions {
+            Functions::OfType { reference, .. } => reference(device, operands),
+            Functions::AtRunTime(op) => op.functions.reference(operands),
+        }
     }
 
     /// [`Op::cost`].
     pub fn cost(&self, problem: &Problem) -> Result<Cost> {
-        (self.cost)(problem)
+        match self.functions {
+            Functions::OfType { cost, .. } => cost(problem),
+            Functions::AtRunTime(op) => {
+                let bytes = moved_bytes(&self.operands(problem)?)?;
+                Ok(Cost::new(op.functions.flops(problem)?, bytes))
+            }
+        }
+    }
+
+    /// The cost for a profile, whose threads must not call into another language.
+    pub(crate) const fn profiled_cost(&self) -> Option<CostFn> {
+        match self.functions {
+            Functions::OfType { cost, .. } => Some(cost),
+            Functions::AtRunTime(_) => None,
+        }
     }
 
     /// [`Op::shapes`].
     pub fn shapes(&self, purpose: Purpose, dtype: DType, device: &DeviceInfo) -> Vec<Shape> {
-        (self.shapes)(purpose, dtype, device)
+        match self.functions {
+            Functions::OfType { shapes, .. } => shapes(purpose, dtype, device),
+            Functions::AtRunTime(op) => op.functions.shapes(purpose),
+        }
     }
 
     /// The options that change only how operands are stored: each layout and each other dtype that
@@ -194,10 +252,12 @@ impl OpTable {
     /// Checks a call against the op's declaration. The result has its problem, and defaults for the
     /// options that were left out. [`Error::Unsupported`] unless the op is derived.
     pub fn check_args<'a>(&self, args: Args<'a>) -> Result<Args<'a>> {
-        let schema = self
-            .schema
-            .ok_or_else(|| not_derived(self.family, self.mode))?;
-        (schema.check_args)(args)
+        (self.derived_schema()?.check_args)(args)
+    }
+
+    pub(crate) fn derived_schema(&self) -> Result<&'static Schema> {
+        self.schema
+            .ok_or_else(|| not_derived(self.family, self.mode))
     }
 
     /// The erased call that `bindings` stand for.
@@ -231,6 +291,9 @@ impl OpTable {
 
     /// Whether it marks any operand as a weight.
     pub(crate) const fn has_weights(&self) -> bool {
+        if let Functions::AtRunTime(op) = self.functions {
+            return !op.weights.is_empty();
+        }
         let Some(schema) = self.schema else {
             return false;
         };
@@ -243,11 +306,10 @@ impl OpTable {
 
     /// The weights among `args`.
     pub(crate) fn weights_of<'a>(&self, args: &Args<'a>) -> Args<'a> {
-        let operands = self.schema.map_or(&[][..], |schema| schema.operands);
         let mut weights = Args::new();
-        for operand in operands.iter().filter(|operand| operand.is_weight) {
-            if let Ok(view) = args.input(operand.role) {
-                weights = weights.with_input(operand.role, view);
+        for role in self.roles.iter().filter(|role| self.is_weight(role)) {
+            if let Ok(view) = args.input(role) {
+                weights = weights.with_input(role, view);
             }
         }
         weights

@@ -26,14 +26,24 @@ pub use self::{
             ProfilingGuard, ProfilingState, flush_profile, profiling, start_profiling,
             stop_profiling, write_unsaved_profiles,
         },
+        recorded::{
+            OperatorTiming, RecordRequest, attach_to_driver, call_before_launches, give_up_cupti,
+            operator_scope, operator_timing, scope_depth,
+        },
         scope::{
             Scope, call_scope, enter, kernel_scope, scope, scope_with_metrics, unless_declined,
             unlikely,
         },
     },
     capture::{calls::read_partial_capture, record::CapturedShape, store::CaptureMode},
-    core::{process::finish_files, switches::is_recording, warning::warn},
-    profiling::config::{Backend, Data, Hook, Mode, OutputFormat, ProfilingConfig, profile_file},
+    core::{
+        process::finish_files, signature_cache::site as named_site, switches::is_recording,
+        warning::warn,
+    },
+    profiling::{
+        config::{Backend, Data, Hook, Mode, OutputFormat, ProfilingConfig, profile_file},
+        operators::OperatorCall,
+    },
 };
 
 #[cfg(test)]

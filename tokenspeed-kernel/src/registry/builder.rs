@@ -233,7 +233,7 @@ impl KernelBuilder {
             .extend(grid_labels(&self.grid).map_err(refuse)?);
         self.check(prepare.is_some()).map_err(refuse)?;
 
-        let site = || Site::new(self.op.family, self.op.mode, name, Some(self.op.cost));
+        let site = || Site::new(self.op.family, self.op.mode, name, self.op.profiled_cost());
         let closures = Closures {
             site: site(),
             prepare,

@@ -109,12 +109,7 @@ impl Kernel {
     }
 
     /// The same for an erased call that has been checked against the op.
-    pub(crate) fn run_checked_args(
-        &self,
-        device: &Device,
-        problem: &Problem,
-        args: Args<'_>,
-    ) -> Result<()> {
+    fn run_checked_args(&self, device: &Device, problem: &Problem, args: Args<'_>) -> Result<()> {
         let device = &*device.for_kernel();
         self.check_config(device)?;
         let (op, _) = self.runnable()?;

@@ -77,11 +77,7 @@ pub fn dispatch(
 
 /// Checks an erased call against `op`, and runs it as the op's function would.
 pub fn run_args(op: &OpTable, device: &Device, args: Args<'_>) -> Result<()> {
-    let mut args = op.check_args(args)?;
-    let problem = args.problem()?.clone();
-    dispatch(op, device, &problem, |kernel, device| {
-        kernel.run_checked_args(device, &problem, args.reborrow())
-    })
+    (op.derived_schema()?.run)(device, args)
 }
 
 /// Chooses the kernel for calls like `op`, and [prepares](Kernel::prepare) its weights.

@@ -14,7 +14,7 @@ use crate::{
 /// Where a tensor's elements are and what they are. Tensors and views dereference to it.
 #[derive(Debug)]
 pub struct Layout {
-    address: u64,
+    pub(super) address: u64,
     dtype: DType,
     dims: Dims,
     strides: Dims,

@@ -1,6 +1,7 @@
 //! Tensors that own their memory, and views of any memory.
 
 mod layout;
+mod overlap;
 mod owned;
 mod rows;
 mod scratch;

@@ -2,10 +2,11 @@
 
 use std::ops::{Deref, Range};
 
+use cudarc::driver::sys;
 use rayon::prelude::*;
 
 use super::{Layout, View, ViewMut, layout::Origin, strides::RowOffsets};
-use crate::{DType, Device, Element, Error, Result, device::buffer::Buffer};
+use crate::{DType, Device, Element, Error, Result, cuda::check, device::buffer::Buffer};
 
 /// A multiple of this keeps the alignment of the allocation.
 const GUARD_ALIGNMENT: usize = 1024;
@@ -102,6 +103,43 @@ impl Tensor {
         }
         tensor.restore_guards()?;
         Ok(tensor)
+    }
+
+    /// A copy of `source` with the same strides, made in the order of the device's stream.
+    #[doc(hidden)]
+    pub fn copy_of(device: &Device, source: &Layout) -> Result<Self> {
+        source.check_disjoint()?;
+        let buffer = Buffer::new(device.ordered_stream().ok(), source.span_bytes())?;
+        let origin = buffer.usage().map(Origin::owned);
+        let mut copy = Self {
+            layout: source.clone().placed(buffer.address(), origin),
+            buffer,
+            guard_bytes: 0,
+        };
+        copy.copy_from(device, source)?;
+        Ok(copy)
+    }
+
+    /// Copies the elements and gaps of a tensor that has the same layout, with no wait for a GPU.
+    #[doc(hidden)]
+    pub fn copy_from(&mut self, device: &Device, source: &Layout) -> Result<()> {
+        let bytes = self.span_bytes();
+        if source.span_bytes() != bytes || source.strides() != self.strides() {
+            return Err(Error::invalid("a copy needs the layout of its source"));
+        }
+        let Ok(stream) = device.stream() else {
+            let from = source.strided_host_address()? as *const u8;
+            let to = self.strided_host_address()? as *mut u8;
+            // SAFETY: both spans have this size, and this one is borrowed exclusively.
+            unsafe { to.copy_from(from, bytes) };
+            return Ok(());
+        };
+        let from = source.strided_cuda_address(device)?;
+        let to = self.view_mut().strided_cuda_address(device)?;
+        stream.context().bind_to_thread()?;
+        // SAFETY: as above.
+        let status = unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, stream.cu_stream()) };
+        check("cuMemcpyDtoDAsync", status)
     }
 
     /// Borrows the tensor for reading.

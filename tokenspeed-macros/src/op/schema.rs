@@ -12,7 +12,7 @@ use crate::kernel::optional;
 
 pub fn schema(op: &Declaration) -> Result<TokenStream> {
     check_defaults(op)?;
-    let name = &op.name;
+    let Declaration { name, function, .. } = op;
     let dtypes = &op.options.dtypes;
     let sizes = op.sizes.iter().map(|size| size_decl(op, size));
     let operands = op
@@ -27,6 +27,7 @@ pub fn schema(op: &Declaration) -> Result<TokenStream> {
         scalars: &[#(#scalars),*],
         check: #check,
         check_args: |args| __krate::Op::into_args(<#name<'_> as __krate::Op>::from_args(args)?),
+        run: |__device, __args| #function(__device, __krate::Op::from_args(__args)?),
     }))
 }
 
@@ -272,5 +273,10 @@ fn scalar_decl(op: &Declaration, scalar: &ScalarField) -> TokenStream {
     };
     let generated = scalar.generated.as_ref();
     let generated = optional(generated.map(|value| formula(op, erase(value.to_token_stream()))));
-    quote!(__private::ScalarDecl { name: #name, kind: __private::ScalarKind::#kind, generated: #generated })
+    quote!(__private::ScalarDecl {
+        name: #name,
+        kind: __private::ScalarKind::#kind,
+        accepts: |value| <#ty as __krate::ScalarValue>::from_scalar(value).is_some(),
+        generated: #generated,
+    })
 }

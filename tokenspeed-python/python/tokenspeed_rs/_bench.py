@@ -48,6 +48,14 @@ def main() -> int:
     return _native.run_bench(script, args, process_args)
 
 
+def users_traceback(error: BaseException) -> str:
+    """The frames of `error` from the first that is not this package's."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_globals.get("__package__") == __package__:
+        frames = frames.tb_next
+    return "".join(traceback.format_tb(frames))
+
+
 def _split_with(args: list[str]) -> tuple[list[Path], list[str]]:
     """The files given to `--with`, and all other arguments."""
     files = []
@@ -72,8 +80,9 @@ def _load_all(files: list[Path]) -> None:
         return
     # What a file or its kernels print must not end up inside a table or JSON.
     sys.stdout = sys.stderr
-    # A kernel that crashes the worker shows where in Python it was.
+    # A kernel that crashes the worker shows where in Python it was. So does one that hangs, at the bench's signal.
     faulthandler.enable()
+    faulthandler.register(signal.SIGURG, all_threads=False)
 
     # A file may change the current folder while it loads.
     for file in [file.absolute() for file in files]:

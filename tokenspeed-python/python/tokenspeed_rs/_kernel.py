@@ -4,12 +4,13 @@ import functools
 import inspect
 import itertools
 import numbers
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from types import MappingProxyType, SimpleNamespace
+from types import CodeType, MappingProxyType, SimpleNamespace
 from typing import Any, Literal, ParamSpec, TypeVar, cast
 
-from . import _bench, _native
+from . import _bench, _compiling, _native, _streams
 from .profiling import ShapeCapture
 
 _P = ParamSpec("_P")
@@ -17,6 +18,15 @@ _R = TypeVar("_R")
 
 _Configs = Sequence[str] | Mapping[str, Sequence[object]]
 _PRIORITIES = range(20)
+_FIRST_ARCH_OF_FEATURE = {
+    "tensor_core:f16": 70,
+    "tensor_core:int8": 80,
+    "memory:async_copy": 80,
+    "tensor_core:f8": 89,
+    "memory:tma": 90,
+    "compute:cluster": 90,
+    "tensor_core:f4": 100,
+}
 
 
 class Op(SimpleNamespace):
@@ -28,6 +38,12 @@ class Op(SimpleNamespace):
     config: Any
     """The configuration that is asked for: a name or `None`, or for a grid a mapping that may be empty."""
 
+    device: str
+    """Such as `cpu` or `cuda:0`."""
+
+    stream: int | None
+    """The handle of the CUDA stream to work on. It is the current one of PyTorch, Triton and CuPy."""
+
 
 def kernel(
     *,
@@ -38,7 +54,12 @@ def kernel(
     priority: int = 10,
     tags: Sequence[str] = (),
     dtypes: Sequence[object] | Mapping[str, Sequence[object]] | None = None,
-    device: Literal["cpu"] | None = None,
+    device: Literal["cpu", "cuda"] | None = None,
+    min_arch: int | None = None,
+    max_arch: int | None = None,
+    requires: Sequence[str] = (),
+    available: Callable[[], object] | None = None,
+    constraints: Sequence[str] = (),
     supports: Sequence[str] = (),
     configs: _Configs = (),
     prepare: Callable[[Op], object] | None = None,
@@ -58,7 +79,12 @@ def kernel(
         priority: From 0 to 19.
         tags: Labels. `baseline` makes it the kernel that others are compared with.
         dtypes: The problem's dtypes that it takes, or each operand's. By default all.
-        device: The bench runs Python kernels only on the CPU.
+        device: By default both.
+        min_arch: The lowest compute capability, such as 90.
+        max_arch: The highest.
+        requires: Hardware features, such as `memory:tma`, each of which implies a `min_arch`.
+        available: A function that raises `Unsupported` if the kernel cannot run here.
+        constraints: Conditions on sizes, such as `"K % 16 == 0"`.
         supports: The op's options that it implements.
         configs: Its variants, as names or as a grid such as `{"BLOCK": [64, 128]}`.
         prepare: A function of the op's weights, which runs outside the timing.
@@ -76,12 +102,16 @@ def kernel(
     options = {
         "op": f"{family}.{mode}",
         "priority": priority,
+        "device": device,
+        "min_arch": _min_arch(min_arch, _listed("requires", requires)),
+        "max_arch": max_arch,
         "tags": _listed("tags", tags),
         "dtypes": {role: _listed("dtypes", allowed) for role, allowed in dtypes_by_role.items()},
         "supports": _listed("supports", supports),
         "tolerance": tolerance,
     }
     configs_by_label = _configs_by_label(configs)
+    conditions = {text: compile(text, "<constraint>", "eval") for text in _listed("constraints", constraints)}
 
     def decorate(func: Callable[_P, _R]) -> Callable[_P, _R]:
         kernel_name = name or func.__name__
@@ -93,8 +123,6 @@ def kernel(
             return _recorded(func, _Recorder(func, family, mode, kernel_name, dtype, shape))
 
         if _bench.is_running:
-            if device not in (None, "cpu"):
-                raise ValueError(f"{kernel_name} has device={device!r}, but Python kernels run only on the CPU")
             code = inspect.unwrap(func).__code__
             own = {
                 "name": kernel_name,
@@ -103,11 +131,41 @@ def kernel(
                 "solution": solution or func.__module__,
                 "configs": [label for label in configs_by_label if label is not None],
             }
-            _native.register_kernel(func, prepare, Op, configs_by_label, options | own)
+            run_step = _step(func, available, conditions)
+            prepare_step = prepare and _step(prepare, available, {})
+            _native.register_kernel(run_step, prepare_step, Op, configs_by_label, options | own)
             _bench.kernels.append(kernel_name)
         return func
 
     return decorate
+
+
+def _step(
+    func: Callable[..., object], available: Callable[[], object] | None, conditions: Mapping[str, CodeType]
+) -> Callable[..., object]:
+    """What the bench calls for a kernel, or for its `prepare`."""
+
+    def step(op: Op, *prepared: object) -> object:
+        if available is not None:
+            available()
+        for text, condition in conditions.items():
+            if not eval(condition, {}, op.shape):
+                raise _native.Unsupported(f"needs {text}")
+        _compiling.watch(threading.get_ident())
+        if op.stream is not None:
+            _streams.make_current(op.device, op.stream)
+        return func(op, *prepared)
+
+    return step
+
+
+def _min_arch(stated: int | None, features: list[str]) -> int | None:
+    archs = [] if stated is None else [stated]
+    for feature in features:
+        if feature not in _FIRST_ARCH_OF_FEATURE:
+            raise ValueError(f"unknown feature {feature!r}; expected {', '.join(_FIRST_ARCH_OF_FEATURE)}")
+        archs.append(_FIRST_ARCH_OF_FEATURE[feature])
+    return max(archs, default=None)
 
 
 def _listed(option: str, values: Sequence[_R]) -> list[_R]:

@@ -16,6 +16,8 @@ class UnavailableError(RuntimeError): ...
 # The bench and its kernels
 
 def run_bench(script: str, args: Sequence[str], process_args: Sequence[str]) -> int: ...
+def restart_timeout() -> None: ...
+def declare_op(declaration: object) -> None: ...
 def register_kernel(
     run: Callable[..., object],
     prepare: Callable[..., object] | None,
@@ -29,12 +31,14 @@ class Unsupported(Exception):
 
 @final
 class Operand:
-    """An operand of a kernel's call. `numpy.from_dlpack` views it with no copy."""
+    """An operand of a kernel's call. `from_dlpack` of NumPy or PyTorch views it with no copy."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
     @property
     def dtype(self) -> str: ...
+    @property
+    def stream(self) -> int | None: ...
     def __dlpack_device__(self) -> tuple[int, int]: ...
     def __dlpack__(
         self,
@@ -43,7 +47,20 @@ class Operand:
         max_version: tuple[int, int] | None = None,
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
-    ) -> Any: ...  # noqa: ANN401 (a capsule)
+    ) -> Any: ...
+
+# Ops
+
+@final
+class OpFunction:
+    @property
+    def family(self) -> str: ...
+    @property
+    def mode(self) -> str: ...
+    def parameters(self) -> list[dict[str, Any]]: ...
+    def __call__(self, *arguments: object) -> None: ...
+
+def op_functions() -> list[OpFunction]: ...
 
 # Scopes and ranges
 

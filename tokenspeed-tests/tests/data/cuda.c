@@ -154,6 +154,7 @@ int cuMemFree_v2(void* address) { return free(address), 0; }
 int cuMemsetD8Async(void* to, uint8_t byte, size_t bytes) { return memset(to, byte, bytes), 0; }
 int cuMemcpyHtoDAsync_v2(void* to, void* from, size_t bytes) { return memcpy(to, from, bytes), 0; }
 int cuMemcpyDtoHAsync_v2(void* to, void* from, size_t bytes) { return memcpy(to, from, bytes), 0; }
+int cuMemcpyDtoDAsync_v2(void* to, void* from, size_t bytes) { return memcpy(to, from, bytes), 0; }
 OK(cuInit) OK(cuCtxGetDevice) OK(cuCtxSetCurrent) OK(cuCtxPushCurrent_v2) OK(cuCtxPopCurrent_v2) OK(cuCtxWaitEvent)
 OK(cuDevicePrimaryCtxRelease_v2) OK(cuStreamDestroy_v2) OK(cuEventDestroy_v2) OK(cuEventSynchronize) OK(cuMemFreeHost)
 OK(cuModuleLoadData) OK(cuFuncGetAttribute) OK(cuFuncSetAttribute) OK(cuThreadExchangeStreamCaptureMode)

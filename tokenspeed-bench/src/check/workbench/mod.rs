@@ -1,5 +1,6 @@
 //! The operands of one problem, and everything needed to check a call on them.
 
+mod ordered;
 mod timed;
 
 use rayon::prelude::*;

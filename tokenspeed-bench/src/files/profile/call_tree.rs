@@ -52,6 +52,20 @@ impl Label {
         }
     }
 
+    /// Of a PyTorch operator that is of the kind of one of our ops. `inputs` are its inputs as text.
+    pub fn op(call: Call, inputs: &str) -> Self {
+        let (name, shape) = match call.refusal {
+            Some(_) => (call.kernel.clone(), inputs.into()),
+            None => (format!("{}[{}]", call.op, call.kernel), call.shape_text()),
+        };
+        Self {
+            role: Role::Operator,
+            name,
+            shape,
+            call: Some(call),
+        }
+    }
+
     pub fn work(name: &str, shape: &str) -> Self {
         Self {
             role: Role::Work,

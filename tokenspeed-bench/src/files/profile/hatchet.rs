@@ -1,7 +1,7 @@
 //! Telling a tree's scopes, kernels, shapes and device work apart.
 
 use super::{
-    About, Call, Clock,
+    About, Call, Clock, Usage,
     call::{is_kernel_scope, names_sizes, parse_shape_text},
     call_tree::{CallTree, Label, NodeId, ROOT},
 };
@@ -44,14 +44,14 @@ pub fn read(input: &Input, tree: &mut CallTree) -> Result<About> {
 }
 
 impl Frame {
-    fn is_host(&self) -> bool {
+    pub(super) fn is_host(&self) -> bool {
         self.metrics
             .get("device_type")
             .is_some_and(|kind| kind == "CPU")
     }
 
     /// With PC sampling, a GPU kernel has its source lines as children.
-    fn is_work(&self) -> bool {
+    pub(super) fn is_work(&self) -> bool {
         let is_timed = self.metrics.contains_key(TIME) && !self.is_host();
         is_timed && self.number(TIME) + self.number("count") > 0.0
     }
@@ -94,7 +94,10 @@ impl Frame {
     }
 
     /// `problem` names the innermost scope around this frame that [is one](Self::is_problem).
-    fn add_to(&self, tree: &mut CallTree, parent: NodeId, problem: &str) {
+    pub(super) fn add_to(&self, tree: &mut CallTree, parent: NodeId, problem: &str) {
+        if self.is_operator() {
+            return self.add_operator_to(tree, parent);
+        }
         let name = self.frame.name.as_str();
         let may_be_kernel = self.calls().is_none();
         let mut others = Vec::new();
@@ -131,16 +134,21 @@ impl Frame {
         }
     }
 
-    fn add_own(&self, tree: &mut CallTree, parent: NodeId, label: Label) -> NodeId {
-        let id = tree.labelled_child(parent, label);
-        let node = tree.node_mut(id);
-        node.usage.add(super::Usage {
+    /// Without the children's.
+    pub(super) fn usage(&self) -> Usage {
+        Usage {
             calls: self.calls().unwrap_or(0),
             time_ns: self.number(TIME),
             idle_ns: self.number(IDLE),
             start_up_ns: self.number(START_UP).min(self.number(IDLE)),
             overlap_ns: self.number(OVERLAP),
-        });
+        }
+    }
+
+    pub(super) fn add_own(&self, tree: &mut CallTree, parent: NodeId, label: Label) -> NodeId {
+        let id = tree.labelled_child(parent, label);
+        let node = tree.node_mut(id);
+        node.usage.add(self.usage());
         // Proton's has the children's time in it, and comes without calls.
         if self.calls().is_some() {
             node.spare_host_ns += self.number(HOST_TIME);

@@ -7,16 +7,18 @@ mod call_tree;
 mod cards;
 mod events;
 mod hatchet;
+mod operator_frames;
 mod operators;
 mod scopes;
 mod site;
 mod timeline;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::Path};
 
 pub use call::{AMD_FP8, Call};
 use call_tree::CallTree;
 pub use cards::Card;
+pub use operators::may_be_op;
 pub use scopes::Scope;
 
 use super::{Input, Kind};
@@ -94,6 +96,14 @@ struct About {
 }
 
 impl Profile {
+    pub fn of_files(paths: &[impl AsRef<Path>]) -> Result<Self> {
+        let mut profile = Self::default();
+        for path in paths {
+            profile.read(&Input::open(path.as_ref())?)?;
+        }
+        Ok(profile)
+    }
+
     /// Adds the file to what is there.
     pub fn read(&mut self, input: &Input) -> Result<()> {
         let about = match Kind::of(input)? {

@@ -22,7 +22,7 @@ use crate::{
 #[derive(clap::Args)]
 #[group(id = "captures")]
 struct Flags {
-    /// Shape captures (from Rust or Python, finished or .partial), or profiles: our trees and traces, or torch.profiler's with shapes
+    /// Shape captures (from Rust or Python, finished or .partial), or profiles: our trees and traces, the folder of `record`, or torch.profiler's with shapes
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// Run only the N heaviest shapes
@@ -83,6 +83,7 @@ pub(super) fn add_tasks(
     top: Option<usize>,
     sweep: plan::Sweep,
 ) -> Result<()> {
+    let files = crate::files::with_recordings_opened(files);
     let mut traffic = Traffic::read(&files)?;
     if traffic.calls == 0 {
         let kind = if traffic.profile.is_some() {

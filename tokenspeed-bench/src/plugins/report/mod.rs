@@ -26,7 +26,7 @@ use crate::{
 
 #[derive(clap::Args)]
 struct Flags {
-    /// Saves, exports, profiles and cycle traces, in any order
+    /// Saves, exports, profiles, folders of `record` and cycle traces, in any order
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// The page to write
@@ -52,6 +52,7 @@ struct Inputs {
 }
 
 fn run(mut flags: Flags) -> Result<()> {
+    flags.files = files::with_recordings_opened(flags.files);
     files::check_output(&flags.output, &flags.files)?;
     flags.files.sort();
     let page = page(&read(&flags.files)?)?;

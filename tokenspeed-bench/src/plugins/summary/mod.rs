@@ -20,7 +20,7 @@ use crate::{
 
 #[derive(clap::Args)]
 struct Flags {
-    /// Trees, traces or cycle traces. Several, such as parts or ranks, are added up
+    /// Trees, traces, cycle traces, or the folder of `record`. Several, such as parts or ranks, are added up
     #[arg(required = true, value_name = "PROFILE")]
     profiles: Vec<PathBuf>,
     /// Rows per table
@@ -44,7 +44,10 @@ fn run(flags: Flags) -> Result<()> {
     let format = flags.output.format;
     let mut profile = Profile::default();
     let mut inside = None::<Cycles>;
-    for (index, path) in flags.profiles.iter().enumerate() {
+    for (index, path) in files::with_recordings_opened(flags.profiles)
+        .iter()
+        .enumerate()
+    {
         let input = Input::open(path)?;
         match (Cycles::read(&input)?, &mut inside) {
             (None, None) => profile.read(&input)?,
@@ -57,23 +60,29 @@ fn run(flags: Flags) -> Result<()> {
         return cycles::print(&inside, top, format);
     }
 
+    warn_of_dropped_records(&profile);
+    let ranking = || Ranking::of(&profile, top);
+    match format {
+        Format::Json => {
+            let mut document = ranking().json();
+            let scopes = scopes::json(&profile.scopes, top, profile.idle_ns.is_some());
+            document["scopes"] = scopes.into();
+            files::print_json(&document)
+        }
+        Format::Csv => terminal::print_exactly(&ranking().by_shape().csv()),
+        Format::Text | Format::Markdown => terminal::print_exactly(&tables(&profile, top, format)),
+    }
+}
+
+pub(super) fn warn_of_dropped_records(profile: &Profile) {
     let dropped = profile.dropped_records;
     if dropped > 0 {
         let warning = format!("the profile lacks {dropped} records that its backend dropped");
         terminal::remark("warning", warning);
     }
-    let ranking = Ranking::of(&profile, top);
-    match format {
-        Format::Json => {
-            let mut document = ranking.json();
-            let scopes = scopes::json(&profile.scopes, top, profile.idle_ns.is_some());
-            document["scopes"] = scopes.into();
-            files::print_json(&document)
-        }
-        Format::Csv => terminal::print_exactly(&ranking.by_shape().csv()),
-        Format::Text | Format::Markdown => {
-            let scopes = scopes::text(&profile.scopes, top, format);
-            terminal::print_exactly(&(ranking.text(format) + &scopes))
-        }
-    }
+}
+
+/// The summary as text or Markdown.
+pub(super) fn tables(profile: &Profile, top: usize, format: Format) -> String {
+    Ranking::of(profile, top).text(format) + &scopes::text(&profile.scopes, top, format)
 }

@@ -3,9 +3,11 @@
 mod checker;
 pub(super) mod large;
 mod regimes;
+mod stream_order;
 
 pub(super) use checker::record_verdict;
 use checker::{Checker, is_right};
+pub use stream_order::stream_order;
 use tokenspeed_kernel::{Device, Tolerance};
 
 use super::{REPLAY, VERIFY};

@@ -13,7 +13,7 @@ mod problem;
 pub use problem::Inputs;
 
 use super::{Args, Fill, Key, Scalar, ScalarValue, scalar};
-use crate::{DType, Error, Result};
+use crate::{DType, Device, Error, Result};
 
 /// Kernels index each dimension with 32-bit integers, and round it up to a tile.
 pub const MAX_SIZE: usize = (1 << 31) - (1 << 16);
@@ -36,6 +36,8 @@ pub struct Schema {
     pub check: Formula<()>,
     /// Checks erased arguments, by way of the op's own type.
     pub check_args: for<'a> fn(Args<'a>) -> Result<Args<'a>>,
+    /// Checks them, and calls the op's function.
+    pub run: fn(&Device, Args<'_>) -> Result<()>,
 }
 
 #[derive(Debug)]
@@ -109,6 +111,8 @@ pub enum Dim {
 pub struct ScalarDecl {
     pub name: &'static str,
     pub kind: ScalarKind,
+    /// Whether its type has this value.
+    pub accepts: fn(Option<Scalar>) -> bool,
     /// Its value in a generated problem; for an option, when that is on.
     pub generated: Option<Formula<Option<Scalar>>>,
 }
@@ -148,6 +152,23 @@ impl Values<'_> {
 }
 
 impl Schema {
+    /// The dtype of an operand that follows from the problem's and from a call's scalars, if it does.
+    pub fn computed_dtype(&self, role: &str, dtype: DType, args: &Args<'_>) -> Option<DType> {
+        let OperandDType::Computed(formula) = self.operand(role)?.dtype else {
+            return None;
+        };
+        let value = |scalar: &ScalarDecl| match scalar.kind {
+            ScalarKind::Option { off, .. } => args.erased_scalar(scalar.name).or_else(off),
+            _ => args.erased_scalar(scalar.name),
+        };
+        let values = Values {
+            dtype,
+            sizes: &vec![None; self.sizes.len()],
+            scalars: &Vec::from_iter(self.scalars.iter().map(value)),
+        };
+        formula(&values).ok()
+    }
+
     pub(super) fn operand(&self, role: &str) -> Option<&'static OperandDecl> {
         self.operands.iter().find(|operand| operand.role == role)
     }

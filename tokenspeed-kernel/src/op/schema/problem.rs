@@ -10,7 +10,10 @@ use super::{
 };
 use crate::{
     DType, Device, Error, Problem, Result, Shape, Value,
-    op::{Args, Bindings, Fill, OperandSpec, Operands, Scalar, ScalarValue, spec::Padding},
+    op::{
+        Args, Bindings, Fill, OperandSpec, Operands, Scalar, ScalarValue,
+        spec::{Padding, moved_bytes},
+    },
 };
 
 /// What holds the [`Values`] of a generated problem.
@@ -103,13 +106,7 @@ impl Schema {
 
     /// The bytes that a problem moves if each operand is read or written once.
     pub fn moved_bytes(&self, problem: &Problem) -> Result<f64> {
-        let mut bytes = 0.0;
-        for spec in self.operand_specs(problem)? {
-            let is_in_place = spec.is_output && !spec.fill.is_poison();
-            let passes = if is_in_place { 2.0 } else { 1.0 };
-            bytes += passes * spec.byte_len()? as f64;
-        }
-        Ok(bytes)
+        moved_bytes(&self.operand_specs(problem)?)
     }
 
     /// The call that `bindings` stand for. Scalars that they lack get their generated values.

@@ -2,6 +2,7 @@
 
 use std::{path::PathBuf, sync::Once};
 
+use super::recorded::RecordRequest;
 use crate::{
     fork::PerProcess,
     recording::{
@@ -26,7 +27,9 @@ const CAPTURE_SHAPES: &str = "TOKENSPEED_KERNEL_CAPTURE_SHAPES";
 pub fn bootstrap_profiling_from_env() {
     static DONE: PerProcess<Once> = PerProcess::new(Once::new);
     DONE.get().call_once_force(|_| {
-        if is_on(PROFILE)
+        if let Some(request) = RecordRequest::from_env() {
+            request.start();
+        } else if is_on(PROFILE)
             && let Err(error) = profiling::control::control().start(ProfilingConfig::from_env())
         {
             warn(format_args!("profiling is off: {error}"));

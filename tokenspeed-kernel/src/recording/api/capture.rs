@@ -8,7 +8,7 @@ use std::{
 use super::{bootstrap::current_switches, scope::Scope};
 use crate::{
     DType, Result, Shape,
-    call::Call,
+    call::{Call, Site},
     recording::{
         capture::{
             control::{control, own_path},
@@ -57,8 +57,7 @@ pub fn shape_capture(path: impl AsRef<Path>) -> ShapeCaptureGuard {
 
 /// Captures a call as `#[kernel]` does. Until the result is dropped, the thread's further calls are
 /// marked as made by this one.
-pub fn record_call(family: &str, mode: &str, kernel_name: &str, call: &Call) -> Scope {
-    let site = signature_cache::site(family, mode, kernel_name);
+pub fn record_call(site: &'static Site, call: &Call) -> Scope {
     signature_cache::split_call(site, call, |signature, numbers| {
         threads::with_own(|thread| thread.add(signature, numbers));
         Scope::of_caller(signature)

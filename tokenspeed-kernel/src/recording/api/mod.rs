@@ -6,4 +6,5 @@ pub(super) mod future;
 pub(super) mod graph;
 pub(super) mod nvtx;
 pub(super) mod profile;
+pub(super) mod recorded;
 pub(super) mod scope;

@@ -41,7 +41,7 @@ impl Scope {
     /// The scope of a call that nothing records.
     pub const INERT: Self = Self::new(0, 0);
 
-    const fn new(ticket: Ticket, range: nvtx::Depth) -> Self {
+    pub(super) const fn new(ticket: Ticket, range: nvtx::Depth) -> Self {
         Self {
             open: ticket << TICKET_SHIFT | range as u64,
             same_thread: PhantomData,
@@ -194,13 +194,13 @@ pub fn kernel_scope(
         shape: shape.clone(),
         is_op: false,
     };
-    call_scope(family, mode, kernel_name, &call)
+    call_scope(signature_cache::site(family, mode, kernel_name), &call)
 }
 
 /// As [`kernel_scope`], for a call whose dtype may be unknown.
-pub fn call_scope(family: &str, mode: &str, kernel_name: &str, call: &Call) -> Scope {
+pub fn call_scope(site: &'static Site, call: &Call) -> Scope {
     let on = current_switches() & (PROFILE | NVTX);
-    record(signature_cache::site(family, mode, kernel_name), call, on)
+    record(site, call, on)
 }
 
 /// Opens a scope of your own, such as a layer or a step. Calls inside it nest under it.

@@ -20,6 +20,15 @@ pub fn was_interrupted() -> bool {
     WAS_INTERRUPTED.load(Ordering::Relaxed)
 }
 
+/// An empty list for its thread to write on every call.
+///
+/// A small allocation may reuse one that another thread made, and share its cache line with that
+/// thread's. The allocator takes one of this size from the thread's own arena.
+pub fn unshared_vec<T>() -> Vec<T> {
+    const BYTES: usize = 2048;
+    Vec::with_capacity(BYTES.div_ceil(size_of::<T>()))
+}
+
 /// What one thread has recorded and not yet handed in.
 pub trait ThreadRecords: Send + 'static {
     /// Threads are numbered from 0, in the order of their first record.

@@ -55,9 +55,7 @@ impl Drop for Duty {
 /// Exit handlers run last to first, so call this after starting the CUDA driver: ours then runs
 /// while the driver is still there.
 pub fn look_after(recorder: &'static Recorder) -> Duty {
-    loader::stay_loaded();
-    // SAFETY: the handler stays loaded, and may run any number of times.
-    unsafe { libc::atexit(at_exit) };
+    finish_files_at_exit();
     finish_before_an_abort();
 
     let mut caretaker = lock(CARETAKER.get());
@@ -78,6 +76,13 @@ pub fn look_after(recorder: &'static Recorder) -> Duty {
     }
     caretaker.duties += 1;
     Duty(())
+}
+
+/// Has the files written before the exit handlers that are there by now run.
+pub fn finish_files_at_exit() {
+    loader::stay_loaded();
+    // SAFETY: the handler stays loaded, and may run any number of times.
+    unsafe { libc::atexit(at_exit) };
 }
 
 /// Starts a thread that takes none of the host's signals. Returns whether it could.

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::{
-    per_thread::AtThreadExit,
+    per_thread::{AtThreadExit, unshared_vec},
     signature::{Field, Signature, address, intern, intern_site},
 };
 use crate::{
@@ -82,7 +82,10 @@ impl Cache {
     #[cold]
     fn leaked() -> &'static mut Self {
         let _ = FREE_CACHE.try_with(|_| ());
-        Box::leak(Box::default())
+        Box::leak(Box::new(Self {
+            numbers: unshared_vec(),
+            ..Self::default()
+        }))
     }
 
     #[inline(always)]

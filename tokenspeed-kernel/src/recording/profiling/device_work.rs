@@ -32,19 +32,20 @@ pub struct Launch {
     pub node: NodeId,
     pub thread: u32,
     pub time_ns: u64,
-    /// It came after the profile's end.
-    pub is_late: bool,
+    /// It came during the profile's delay, or after its end.
+    pub is_left_out: bool,
     /// The innermost kernel call, if a trace needs it because the node does not have its shape.
     pub pooled_call: Option<Box<OwnedCall>>,
     /// Of a graph's replay: what has changed in its calls' shapes since the capture.
     pub shape_values: Option<Arc<[ShapeValue]>>,
 }
 
-/// A kernel's call that was captured into a graph, and so runs at each replay.
+/// A kernel's or an operator's call that was captured into a graph, and so runs at each replay.
 #[derive(Clone)]
 pub struct DeferredCall {
     pub node: NodeId,
-    pub call: OwnedCall,
+    /// `None` for an operator's.
+    pub call: Option<OwnedCall>,
     pub cost: Option<(&'static str, Cost)>,
 }
 
@@ -100,8 +101,12 @@ impl Work<'_> {
 impl Recording {
     /// Adds records whose times are `offset_ns` behind the profile's clock.
     pub fn add_work<'a>(&self, records: impl Iterator<Item = Work<'a>>, offset_ns: i64) {
-        let is_late = |work: &Work| work.launch.as_ref().is_some_and(|launch| launch.is_late);
-        let mut records: Vec<_> = records.filter(|work| !is_late(work)).collect();
+        let is_left_out = |work: &Work| {
+            work.launch
+                .as_ref()
+                .is_some_and(|launch| launch.is_left_out)
+        };
+        let mut records: Vec<_> = records.filter(|work| !is_left_out(work)).collect();
         // An overlap is charged to the work that began later.
         records.sort_by_key(|work| work.activity.start_ns);
 
@@ -137,9 +142,10 @@ impl Recording {
         let values = work.shape_values();
         for deferred in work.origin.iter().flat_map(|origin| &origin.calls) {
             let mut call = deferred.call.clone();
-            let cost = match call.set_all(values) && self.wants_costs {
-                true => call.signature.cost(&call.numbers),
-                false => deferred.cost,
+            let has_changed = call.as_mut().is_some_and(|call| call.set_all(values));
+            let cost = match call.filter(|_| has_changed && self.wants_costs) {
+                Some(call) => call.signature.cost(&call.numbers),
+                None => deferred.cost,
             };
             let node = tree.reshaped(deferred.node, values);
             let totals = part.totals.entry(node).or_default();

@@ -9,12 +9,15 @@ use std::{
 use rustc_hash::{FxHashMap, FxHasher};
 
 use super::{
+    operators::{KnownCalls, OperatorCall},
     recording::Recording,
     tree::{Kind, NodeId, TotalsByNode},
 };
 use crate::{
     Cost,
-    recording::core::{owned_call::OwnedCall, signature::Signature},
+    recording::core::{
+        owned_call::OwnedCall, per_thread::unshared_vec, signature::Signature, signature_cache,
+    },
     sync::lock,
 };
 
@@ -49,6 +52,7 @@ pub struct Entry {
     pub node: NodeId,
     /// Scopes with different names share the node.
     pub pools_names: bool,
+    pub is_operator: bool,
     /// Of one call, where `numbers` fixes it.
     cost: Option<(&'static str, Cost)>,
     pub calls: u64,
@@ -87,12 +91,33 @@ impl Entry {
 /// An enclosing node and a signature's id.
 type Slot = (NodeId, u32);
 
+/// The entry last found for some bits of a call's hash. It spares most calls a search of the map.
+struct Guesses([EntryId; Self::COUNT]);
+
+impl Guesses {
+    const COUNT: usize = 1024;
+
+    #[inline(always)]
+    fn slot(hash: u64) -> usize {
+        hash as usize % Self::COUNT
+    }
+}
+
+impl Default for Guesses {
+    fn default() -> Self {
+        Self([0; Self::COUNT])
+    }
+}
+
 #[derive(Default)]
 pub struct Entries {
     all: Vec<Entry>,
+    guesses: Guesses,
     shapes_by_hash: FxHashMap<u64, EntryId>,
     names: FxHashMap<Slot, FxHashMap<Arc<str>, EntryId>>,
     pools: FxHashMap<Slot, EntryId>,
+    operator_calls: KnownCalls<EntryId>,
+    operators_by_node: FxHashMap<NodeId, EntryId>,
 }
 
 #[inline]
@@ -106,6 +131,13 @@ fn hash(outer: NodeId, signature: &Signature, numbers: &[u64]) -> u64 {
 }
 
 impl Entries {
+    pub fn new() -> Self {
+        Self {
+            all: unshared_vec(),
+            ..Self::default()
+        }
+    }
+
     /// The entry for a scope that opens inside the node `outer`.
     #[inline(always)]
     pub fn find(&mut self, outer: NodeId, label: Label<'_>, recording: &Recording) -> EntryId {
@@ -117,15 +149,59 @@ impl Entries {
         if signature.site.is_none() {
             return self.find_user_scope(outer, signature, name, recording);
         }
-        if let Some(&id) = self.shapes_by_hash.get(&hash(outer, signature, numbers))
+        let hash = hash(outer, signature, numbers);
+        let guess = self.guesses.0[Guesses::slot(hash)];
+        let guessed = self.all.get(guess as usize);
+        if guessed.is_some_and(|entry| entry.is_for(outer, signature, numbers)) {
+            return guess;
+        }
+        self.find_call(outer, label, hash, recording)
+    }
+
+    #[inline(never)]
+    fn find_call(
+        &mut self,
+        outer: NodeId,
+        label: Label<'_>,
+        hash: u64,
+        recording: &Recording,
+    ) -> EntryId {
+        let Label {
+            signature, numbers, ..
+        } = label;
+        if let Some(&id) = self.shapes_by_hash.get(&hash)
             && self[id].is_for(outer, signature, numbers)
         {
+            self.guesses.0[Guesses::slot(hash)] = id;
             return id;
         }
         match self.pools.get(&(outer, signature.id)) {
             Some(&pool) => pool,
             None => self.learn_call(outer, signature, numbers, recording),
         }
+    }
+
+    /// The entry for an operator's call inside the node `outer`.
+    pub fn find_operator(
+        &mut self,
+        outer: NodeId,
+        call: OperatorCall<'_>,
+        recording: &Recording,
+    ) -> EntryId {
+        if let Some(id) = self.operator_calls.get(outer, call.key) {
+            return id;
+        }
+        let node = lock(&recording.tree).operator_call(outer, call);
+        let known = self.operators_by_node.get(&node).copied();
+        let id = known.unwrap_or_else(|| {
+            let signature = signature_cache::split_metrics(&[], |signature, _| signature);
+            let id = self.add(outer, signature, node);
+            self[id].is_operator = true;
+            self.operators_by_node.insert(node, id);
+            id
+        });
+        self.operator_calls.insert(outer, call.key, id);
+        id
     }
 
     fn find_user_scope(
@@ -218,6 +294,7 @@ impl Entries {
             numbers: None,
             node,
             pools_names: false,
+            is_operator: false,
             cost: None,
             calls: 0,
             host_ns: 0,

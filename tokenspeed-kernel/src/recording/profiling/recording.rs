@@ -60,6 +60,7 @@ pub struct Recording {
     pub tree: Mutex<Tree>,
     pub part: Mutex<Part>,
     pub spool_folder: PathBuf,
+    is_early: AtomicBool,
     is_over: AtomicBool,
 }
 
@@ -75,8 +76,18 @@ impl Recording {
             tree: Mutex::default(),
             part: Mutex::new(Part::new(spool_folder.clone())),
             spool_folder,
+            is_early: AtomicBool::new(false),
             is_over: AtomicBool::new(false),
         }
+    }
+
+    /// While it is early, nothing counts. Graphs that are captured meanwhile still keep their scopes.
+    pub fn set_early(&self, is_early: bool) {
+        self.is_early.store(is_early, Ordering::SeqCst);
+    }
+
+    pub fn is_early(&self) -> bool {
+        self.is_early.load(Ordering::SeqCst)
     }
 
     /// Work that is launched from now on is left out, since its scopes are no longer recorded.

@@ -11,13 +11,14 @@ pub use super::entries::Label;
 use super::{
     device_work::{DeferredCall, GraphOrigin},
     entries::{Entries, EntryId},
+    operators::OperatorCall,
     recording::Recording,
-    tree::{NodeId, ROOT},
+    tree::{NodeId, ROOT, TotalsByNode},
 };
 use crate::{
     recording::core::{
-        clock::Clock, owned_call::OwnedCall, signature::Numbers, spool::Encoder,
-        warning::warn_of_guard_order,
+        clock::Clock, owned_call::OwnedCall, per_thread::unshared_vec, signature::Numbers,
+        spool::Encoder, warning::warn_of_guard_order,
     },
     sync::lock,
 };
@@ -139,8 +140,8 @@ impl ThreadProfile {
             recording,
             thread,
             last_ticket: u64::from(RANGES.fetch_add(1, Ordering::Relaxed)) << RANGE_BITS,
-            frames: Vec::new(),
-            entries: Entries::default(),
+            frames: unshared_vec(),
+            entries: Entries::new(),
             polls: 0,
             suspended: FxHashMap::default(),
             encoder: Encoder::default(),
@@ -175,25 +176,53 @@ impl ThreadProfile {
         let entry = &self.entries[id];
         let needs_name = || entry.pools_names && self.is_trace;
         let own = (entry.numbers.is_none()).then(|| Particulars::of(label, needs_name()));
+        self.push_frame(id, own, counts_as_call)
+    }
+
+    #[inline(always)]
+    fn push_frame(
+        &mut self,
+        id: EntryId,
+        own: Option<Box<Particulars>>,
+        counts_as_call: bool,
+    ) -> Ticket {
         self.last_ticket += 1;
-        self.frames.push(Frame {
+        let frame = self.frames.push_mut(Frame {
             ticket: self.last_ticket,
             entry: Some(id),
-            node: entry.node,
+            node: self.entries[id].node,
             own,
             counts_as_call,
             children_ns: 0,
-            start_ns: self.clock.now_ns(),
+            start_ns: 0,
         });
+        // The clock comes last, so that the frame is not part of the scope's time.
+        frame.start_ns = self.clock.now_ns();
         self.last_ticket
+    }
+
+    /// A trace could not name the call, so only a tree takes operators.
+    pub fn open_operator(&mut self, call: OperatorCall<'_>) -> Ticket {
+        if self.is_trace {
+            return 0;
+        }
+        let id = self
+            .entries
+            .find_operator(self.node(), call, &self.recording);
+        self.push_frame(id, None, true)
+    }
+
+    pub fn depth(&self) -> usize {
+        self.frames.len()
     }
 
     /// Guards may be dropped in any order, but that is seldom meant.
     #[inline(always)]
     pub fn close(&mut self, ticket: Ticket) {
+        let now_ns = self.clock.now_ns();
         match self.frames.last() {
             Some(innermost) if innermost.ticket == ticket => {
-                self.record(self.frames.len() - 1);
+                self.record_until(self.frames.len() - 1, now_ns);
                 self.frames.pop();
             }
             _ => self.close_out_of_order(ticket),
@@ -219,9 +248,13 @@ impl ThreadProfile {
     }
 
     /// Adds the time from the frame's start until now.
-    #[inline(always)]
     fn record(&mut self, position: usize) {
-        let end_ns = self.clock.now_ns().max(self.previous_end_ns);
+        self.record_until(position, self.clock.now_ns());
+    }
+
+    #[inline(always)]
+    fn record_until(&mut self, position: usize, now_ns: u64) {
+        let end_ns = now_ns.max(self.previous_end_ns);
         let frame = &self.frames[position];
         let mut accounted_ns = frame.children_ns;
         if let Some(id) = frame.entry {
@@ -336,15 +369,19 @@ impl ThreadProfile {
         frame.own.as_ref().and_then(|_| self.call_of(frame))
     }
 
-    /// Work is being captured into a graph. The open kernel calls now count at its replays instead.
+    /// Work is being captured into a graph. The open calls of kernels and operators now count at its replays instead.
     pub fn graph_origin(&mut self) -> GraphOrigin {
         let mut calls = Vec::new();
         for position in 0..self.frames.len() {
             let frame = &self.frames[position];
-            let Some(call) = self.call_of(frame).filter(|_| frame.counts_as_call) else {
+            let call = self.call_of(frame);
+            let is_operator = frame.entry.is_some_and(|id| self.entries[id].is_operator);
+            if !frame.counts_as_call || (call.is_none() && !is_operator) {
                 continue;
-            };
-            let cost = call.signature.cost(&call.numbers);
+            }
+            let cost = call
+                .as_ref()
+                .and_then(|call| call.signature.cost(&call.numbers));
             calls.push(DeferredCall {
                 node: frame.node,
                 cost: cost.filter(|_| self.recording.wants_costs),
@@ -371,6 +408,9 @@ impl ThreadProfile {
     /// Scopes that are open stay so, and count towards the part in which they close.
     pub fn hand_in(&mut self) {
         self.spool();
+        if self.recording.is_early() {
+            return self.entries.hand_in(&mut TotalsByNode::default());
+        }
         self.entries.hand_in(&mut lock(&self.recording.part).totals);
     }
 }

@@ -85,7 +85,7 @@ pub(super) fn stop(recording: &Recording) {
     THREADS.for_each(Thread::retire);
 }
 
-pub(super) fn hand_in() {
+pub fn hand_in() {
     THREADS.for_each(|thread| {
         if let Some(profile) = &mut thread.profile {
             profile.hand_in();
@@ -99,7 +99,7 @@ pub fn launch(recording: &Recording) -> Launch {
         let mut launch = Launch {
             thread: thread.number,
             time_ns: recording.clock.now_ns(),
-            is_late: recording.is_over(),
+            is_left_out: recording.is_early() || recording.is_over(),
             shape_values: thread.shape_values.clone(),
             ..Launch::default()
         };

@@ -4,6 +4,7 @@ use std::{borrow::Cow, collections::BTreeMap, sync::Arc};
 
 use rustc_hash::FxHashMap;
 
+use super::operators::OperatorCall;
 use crate::{
     Cost,
     cuda::cupti::ActivityKind,
@@ -15,6 +16,8 @@ pub const ROOT: NodeId = 0;
 
 /// A kernel's scope keeps this many shapes apart, and pools the rest.
 const SHAPES_PER_SCOPE: usize = 256;
+/// The same for an operator that may be one of our ops. All layers of a model share its scope.
+const SHAPES_PER_OP: usize = 4096;
 /// A scope keeps this many of the user's names apart, and pools the rest.
 const NAMES_PER_SCOPE: usize = 4096;
 /// The whole tree pools new names once it is this large. That leaves room for the shapes in their pools.
@@ -29,6 +32,8 @@ pub enum Kind {
     PooledScopes,
     Shape(OwnedCall),
     PooledShapes,
+    /// An operator's calls with one list of inputs, or their pool.
+    Inputs,
     /// A kernel, copy or memset on the device of this ordinal.
     Work(ActivityKind, u32),
 }
@@ -133,6 +138,18 @@ impl Tree {
         } else {
             self.child(scope, "<other shapes>", Kind::PooledShapes)
         }
+    }
+
+    /// The node for an operator's call in `outer`: that of its inputs, or the pool.
+    pub fn operator_call(&mut self, outer: NodeId, call: OperatorCall<'_>) -> NodeId {
+        let scope = self.kernel_scope(outer, call.name);
+        let name = format!("<{}>", (call.describe)());
+        let has_room = match call.may_be_op {
+            true => self.has_room(scope, &name, SHAPES_PER_OP, NODES_WITH_SHAPES),
+            false => self.has_room(scope, &name, SHAPES_PER_SCOPE, NODES_WITH_NAMES),
+        };
+        let name = if has_room { &name } else { "<other shapes>" };
+        self.child(scope, name, Kind::Inputs)
     }
 
     /// The node like `id`, with `values` set in the shapes from it up to the root.

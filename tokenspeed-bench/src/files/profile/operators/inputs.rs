@@ -24,6 +24,28 @@ pub struct Tensor {
 }
 
 impl Inputs {
+    /// Reads the inputs as `record` spells them: `float32[8,64], float32[64,4]:[1,64], _, 0.5`.
+    /// A tensor has its strides after the colon, unless it is contiguous.
+    pub fn of_text(text: &str) -> Self {
+        let list = |text: &str| serde_json::from_str::<Value>(text).unwrap_or_default();
+        let mut dims = Vec::new();
+        let mut types = Vec::new();
+        let mut strides = Vec::new();
+        for argument in text.split(", ") {
+            let (dtype, lists) = argument.split_at(argument.find('[').unwrap_or(argument.len()));
+            let (own_dims, own_strides) = lists.split_once(':').unwrap_or((lists, ""));
+            dims.push(list(own_dims));
+            types.push(cpp_type(dtype));
+            strides.push(list(own_strides));
+        }
+        Self {
+            dims: dims.into(),
+            types: types.into(),
+            strides: strides.into(),
+            values: text.split(", ").collect(),
+        }
+    }
+
     pub fn are_recorded(&self) -> bool {
         self.dims.is_array()
     }
@@ -88,6 +110,20 @@ impl Inputs {
 fn sizes(list: &Value) -> Option<Vec<u64>> {
     let sizes = list.as_array()?.iter();
     sizes.map(|size| whole_number(&size.to_string())).collect()
+}
+
+/// The name that torch.profiler has for a dtype, if it is one of ours.
+fn cpp_type(dtype: &str) -> &str {
+    match dtype {
+        "float32" => "float",
+        "float16" => "c10::Half",
+        "bfloat16" => "c10::BFloat16",
+        "float8_e4m3fn" => "c10::Float8_e4m3fn",
+        "float8_e4m3fnuz" => "c10::Float8_e4m3fnuz",
+        "int8" => "signed char",
+        "uint8" => "unsigned char",
+        other => other,
+    }
 }
 
 /// PyTorch records the names of C++ types.

@@ -36,7 +36,7 @@ pub fn translate(name: &str, inputs: &Inputs, is_in_linear: bool) -> Option<Call
     })
 }
 
-/// Whether [`translate`] may need the operator's strides and values. This is true of a few more.
+/// Whether `translate` may need the operator's strides and values. This is true of a few more.
 pub fn may_be_op(name: &str) -> bool {
     const PARTS: [&str; 9] = [
         "mm",

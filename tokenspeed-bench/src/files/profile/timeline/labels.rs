@@ -102,16 +102,7 @@ impl<'a> Labels<'a> {
         let site = self.site(id);
         *self.of_ops.entry((id, is_in_linear)).or_insert_with(|| {
             let call = operators::translate(&site.name, &site.inputs, is_in_linear)?;
-            let (name, shape) = match call.refusal {
-                Some(_) => (site.name.clone(), site.inputs.text()),
-                None => (format!("{}[{}]", call.op, call.kernel), call.shape_text()),
-            };
-            Some(tree.intern(Label {
-                role: Role::Operator,
-                name,
-                shape,
-                call: Some(call),
-            }))
+            Some(tree.intern(Label::op(call, &site.inputs.text())))
         })
     }
 

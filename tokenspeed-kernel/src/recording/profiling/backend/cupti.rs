@@ -52,6 +52,7 @@ struct Attribution {
     offset: Mutex<ClockOffset>,
     graphs: Mutex<Graphs>,
     sampling: Option<Mutex<Sampling>>,
+    before_launch: Option<fn()>,
 }
 
 #[derive(Default)]
@@ -96,7 +97,12 @@ impl Sampling {
 }
 
 impl Cupti {
-    pub fn start(recording: Arc<Recording>, samples: bool) -> Result<Self> {
+    /// `before_launch` may open scopes, which then get the work.
+    pub fn start(
+        recording: Arc<Recording>,
+        samples: bool,
+        before_launch: Option<fn()>,
+    ) -> Result<Self> {
         if samples {
             pc_sampling::check_version()?;
         }
@@ -107,6 +113,7 @@ impl Cupti {
             offset: Mutex::default(),
             graphs: Mutex::default(),
             sampling: samples.then(Mutex::default),
+            before_launch,
         });
         Ok(Self {
             subscription: Mutex::new(Some(Subscription::new(attribution.clone())?)),
@@ -246,6 +253,9 @@ impl Listener for Attribution {
                 state.captures = state.captures.saturating_sub(1);
             }
             ApiKind::KernelLaunch | ApiKind::OtherWork if call.is_entry => {
+                if let Some(before_launch) = self.before_launch {
+                    before_launch();
+                }
                 self.launches
                     .insert(call.correlation, threads::launch(&self.recording));
                 lock(&self.state)

@@ -1,10 +1,13 @@
 //! What measures time: the host's clock, or a device's tracing library.
 
 mod cupti;
+mod injected;
 mod launches;
 mod roctracer;
 
 use std::sync::Arc;
+
+pub use injected::Injected;
 
 use super::{
     config::{Backend, Mode, ProfilingConfig},
@@ -35,7 +38,7 @@ pub fn start(config: &ProfilingConfig, recording: Arc<Recording>) -> Result<Arc<
     });
     let samples = config.mode == Some(Mode::PcSampling);
     match backend {
-        Backend::Cupti => Ok(Arc::new(cupti::Cupti::start(recording, samples)?)),
+        Backend::Cupti => Ok(Arc::new(cupti::Cupti::start(recording, samples, None)?)),
         _ if samples => Err(Error::Unavailable(format!(
             "pcsampling needs the cupti backend, not {}",
             backend.name()

@@ -1,0 +1,19 @@
+"""A PyTorch program that knows nothing of us: `tokenspeed-bench record -- python model.py`."""
+
+import torch
+from torch import nn
+
+torch.set_default_device("cuda")
+torch.set_default_dtype(torch.bfloat16)
+torch.set_grad_enabled(False)
+
+block = nn.Sequential(
+    nn.RMSNorm(4096), nn.Linear(4096, 14336, bias=False), nn.SiLU(), nn.Linear(14336, 4096, bias=False)
+)
+prompt = torch.randn(512, 4096)
+with torch.profiler.record_function("prefill"):
+    token = block(prompt)[-1:]
+with torch.profiler.record_function("decode"):
+    for _ in range(2000):
+        token = block(token)
+print(token.norm().item())
