@@ -1,6 +1,7 @@
 """Times fp8 GEMM with block scales beside DeepGEMM: by CUPTI, with L2 cleared by a read, median of 15.
 
-DeepGEMM gets the scales of A in its own layout, which is made before the timing.
+DeepGEMM gets the scales of A in its own layout, which is made before the timing. The bench has no way to allow that,
+so peers/deepgemm.py is slower by a transposition.
 
 Usage: block_scales_against_deepgemm.py PATH/TO/tokenspeed-bench SHAPES.json
 """
@@ -15,10 +16,37 @@ from functools import partial
 from pathlib import Path
 
 import deep_gemm
+import torch
 
-from ops_against_pytorch import SAMPLES, normal, time_us
-
+SAMPLES = 15
 Sizes = tuple[int, int, int]
+
+
+def normal(*dims: int) -> torch.Tensor:
+    return torch.randn(dims, device="cuda", dtype=torch.bfloat16)
+
+
+def time_us(call: Callable[[], object]) -> float:
+    """The sum of the call's kernel times, which leaves out the gaps between them."""
+    ballast = torch.ones(64 << 20, device="cuda")
+    call()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(SAMPLES):
+            ballast.max()
+            # These two mark where the call starts and ends.
+            torch.cuda._sleep(1)
+            call()
+            torch.cuda._sleep(1)
+        torch.cuda.synchronize()
+    times = [0.0]
+    on_device = (event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+    for event in sorted(on_device, key=lambda event: event.time_range.start):
+        if "spin_kernel" in event.name:
+            times.append(0.0)
+        else:
+            times[-1] += event.device_time
+    return statistics.median(times[1::2])
 
 
 def deepgemm_call(sizes: Sizes) -> Callable[[], object]:
