@@ -81,7 +81,9 @@ def test_a_triton_kernel_is_judged(name: str, outcome: str) -> None:
 
 def test_a_triton_kernel_that_returns_early_in_timed_calls_fails() -> None:
     assert run(BENCH, "verify", "tires", *WITH).returncode == 0
-    assert outcomes("tires", *WITH, "--bench-iters", "100")["tires"] == "wrong"
+    timed = run(BENCH, "tires", *WITH, "--bench-iters", "100")
+    assert timed.returncode == 1
+    assert "tires: it queued no work on the device" in timed.stdout
 
 
 def test_record_counts_operators_at_every_replay() -> None:
@@ -125,16 +127,3 @@ def test_record_makes_way_for_torch_profiler() -> None:
     """)
     assert (done.stdout, done.returncode) == ("1\n", 0), done.stderr
     assert "torch.profiler needs CUPTI" in done.stderr
-
-
-def test_record_makes_way_for_proton() -> None:
-    done = record("""
-        import torch, triton.profiler as proton
-        x = torch.ones(8, device="cuda")
-        proton.start("theirs")
-        x.neg_()
-        proton.finalize()
-    """)
-    assert done.returncode == 0, done.stderr
-    assert "Proton needs CUPTI" in done.stderr
-    assert "neg" in Path("theirs.hatchet").read_text()

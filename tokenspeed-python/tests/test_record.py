@@ -131,6 +131,20 @@ def test_torch_profiler_still_works() -> None:
     assert done.stdout == "[1]\n", done.stderr
 
 
+def test_a_program_that_starts_proton_runs_on_without_it() -> None:
+    done = record("""
+        import torch, triton.profiler as proton
+        session = proton.start("theirs", hook="triton")
+        with proton.scope("step", {"tokens": 2}):
+            torch.mm(torch.ones(2, 8), torch.ones(5, 8).T)
+        proton.deactivate(session)
+        proton.finalize(session)
+    """)
+    assert done.returncode == 0, done.stderr
+    assert "Proton is off" in done.stderr
+    assert gemms() == {"fp32: K=8, M=2, N=5": 1}
+
+
 @pytest.mark.parametrize(
     ("script", "status"), [("exit 7", 7), ("kill -TERM $$", -signal.SIGTERM), ("kill -KILL $$", -signal.SIGKILL)]
 )

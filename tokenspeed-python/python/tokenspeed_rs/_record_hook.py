@@ -57,20 +57,30 @@ def watch_pytorch(torch: Any) -> None:
 
     def make_way(_config: object, activities: set[object], *_: object, **__: object) -> None:
         if torch.profiler.ProfilerActivity.CUDA in activities:
-            has_own_copy = False
-            recorder().tokenspeed_give_up_cupti(b"torch.profiler", has_own_copy)
+            recorder().tokenspeed_give_up_cupti()
 
     call_before(torch.autograd.profiler, "_prepare_profiler", make_way)
     layout = runpy.run_path(PYTORCH_SOURCE)["find_layout"](torch)
     recorder().tokenspeed_watch_pytorch(ctypes.byref(layout))
 
 
-def watch_proton(module: Any) -> None:
-    def make_way(*_: object, **__: object) -> None:
-        has_own_copy = True
-        recorder().tokenspeed_give_up_cupti(b"Proton", has_own_copy)
+def turn_proton_off(module: Any) -> None:
+    """Proton has its own copy of CUPTI, which cannot subscribe once ours has, even after `cuptiFinalize`."""
+    original = module.start
 
-    call_before(module.libproton, "start", make_way)
+    @functools.wraps(original)
+    def start(*args: object, **kwargs: object) -> object:
+        if kwargs.get("backend") == "instrumentation":
+            return original(*args, **kwargs)
+        warn("Proton is off under `record`, because CUPTI takes one tool at a time")
+        # It returns this too when TRITON_PROTON_DISABLE is set.
+        return None
+
+    module.start = start
+
+
+def warn(message: str) -> None:
+    print(f"tokenspeed: warning: {message}", file=sys.stderr)
 
 
 class AfterImport:
@@ -105,7 +115,7 @@ class AfterImport:
         try:
             self.action(module)
         except Exception as error:  # noqa: BLE001 (the program must run on)
-            print(f"tokenspeed: warning: {self.loss}: {error}", file=sys.stderr)
+            warn(f"{self.loss}: {error}")
 
 
 def run_hidden_sitecustomize() -> None:
@@ -120,6 +130,6 @@ def run_hidden_sitecustomize() -> None:
 if __name__ == "sitecustomize":
     sys.meta_path[:0] = [
         AfterImport("torch", watch_pytorch, "PyTorch's operators and their shapes are not recorded"),
-        AfterImport("triton.profiler.profile", watch_proton, "Proton will find CUPTI taken"),
+        AfterImport("triton.profiler.profile", turn_proton_off, "Proton will find CUPTI taken"),
     ]
     run_hidden_sitecustomize()

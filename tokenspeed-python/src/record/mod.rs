@@ -8,7 +8,7 @@ mod install;
 mod pytorch;
 
 use std::{
-    ffi::{CStr, CString, c_char, c_int},
+    ffi::{CString, c_int},
     os::unix::ffi::OsStringExt,
     panic::catch_unwind,
 };
@@ -64,13 +64,9 @@ unsafe extern "C" fn tokenspeed_watch_pytorch(layout: &inputs::Layout) {
     let _ = catch_unwind(|| unsafe { pytorch::watch(*layout) });
 }
 
-/// # Safety
-/// `tool` must be a C string.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn tokenspeed_give_up_cupti(tool: *const c_char, has_own_copy: bool) {
-    // SAFETY: the caller vouches for the string.
-    let tool = unsafe { CStr::from_ptr(tool) }.to_string_lossy();
-    let _ = catch_unwind(|| record::give_up_cupti(&tool, has_own_copy));
+extern "C" fn tokenspeed_give_up_cupti() {
+    let _ = catch_unwind(record::give_up_cupti);
 }
 
 #[unsafe(no_mangle)]

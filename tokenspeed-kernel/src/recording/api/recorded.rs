@@ -162,19 +162,13 @@ pub fn attach_to_driver() {
     }
 }
 
-/// Leaves CUPTI to `tool`, which is about to start. A profile that uses it ends now.
-///
-/// A tool that `has_own_copy` of CUPTI cannot start until ours has left the driver. That can crash a
-/// thread that is launching meanwhile, so it is done only then.
-pub fn give_up_cupti(tool: &str, has_own_copy: bool) {
+/// Leaves CUPTI to torch.profiler, which is about to start. A profile that uses it ends now.
+pub fn give_up_cupti() {
     HAS_GIVEN_UP_CUPTI.store(true, Ordering::Relaxed);
     if let Some(backend) = backend().filter(|backend| backend.is_attached()) {
         stop(backend.recording.id);
-        if has_own_copy && let Err(error) = backend.detach() {
-            warn(format_args!("CUPTI stays attached: {error}"));
-        }
         warn(format_args!(
-            "{tool} needs CUPTI, which takes one tool at a time, so the recording of process {} ends here",
+            "torch.profiler needs CUPTI, which takes one tool at a time, so the recording of process {} ends here",
             std::process::id()
         ));
     }
@@ -239,7 +233,7 @@ pub fn operator_timing(uses_gpu: bool) -> OperatorTiming {
 
 fn missing_subscription() -> String {
     if HAS_GIVEN_UP_CUPTI.load(Ordering::Relaxed) {
-        return "CUPTI is held by torch.profiler or Proton".into();
+        return "CUPTI is held by torch.profiler".into();
     }
     let injected = env::var_os("CUDA_INJECTION64_PATH").unwrap_or_default();
     format!(

@@ -90,8 +90,4 @@ impl Tracer for Injected {
     fn stop(&self) -> Result<()> {
         self.cupti().map_or(Ok(()), |cupti| cupti.stop())
     }
-
-    fn detach(&self) -> Result<()> {
-        self.cupti().map_or(Ok(()), |cupti| cupti.detach())
-    }
 }
