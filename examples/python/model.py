@@ -3,7 +3,10 @@
 import torch
 from torch import nn
 
-torch.set_default_device("cuda")
+has_gpu = torch.cuda.is_available()
+steps = 2000 if has_gpu else 200
+
+torch.set_default_device("cuda" if has_gpu else "cpu")
 torch.set_default_dtype(torch.bfloat16)
 torch.set_grad_enabled(False)
 
@@ -14,6 +17,6 @@ prompt = torch.randn(512, 4096)
 with torch.profiler.record_function("prefill"):
     token = block(prompt)[-1:]
 with torch.profiler.record_function("decode"):
-    for _ in range(2000):
+    for _ in range(steps):
         token = block(token)
 print(token.norm().item())

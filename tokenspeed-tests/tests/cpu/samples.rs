@@ -27,7 +27,7 @@ const TRACE: &[&str] = &[
 ];
 const SHAPES: &[&str] = &["plain-bench explain --device cpu --shapes f"];
 
-const SAMPLES: [(&str, &[&str]); 13] = [
+const SAMPLES: [(&str, &[&str]); 14] = [
     ("save-1.json", RESULTS),
     ("export.json", RESULTS),
     ("capture.json", CAPTURE),
@@ -35,6 +35,7 @@ const SAMPLES: [(&str, &[&str]); 13] = [
     ("capture-1.partial", CAPTURE),
     ("tree-1.hatchet", TREE),
     ("tree-1.hatchet_msgpack", TREE),
+    ("tree-1-recorded.hatchet", TREE),
     ("trace-1.chrome_trace", TRACE),
     ("merged-1.chrome_trace", TRACE),
     ("cycles-1.json", TRACE),
@@ -92,6 +93,9 @@ fn every_sample_opens_whole() {
             "{name}"
         );
     }
+    let longest = &run("tree-1-recorded.hatchet", TREE[0]).json()["shapes"][0];
+    assert_eq!(longest["shape"], "fp32: K=16, M=4, N=32, bias=true");
+    assert_eq!(longest["calls"], 3);
     assert_eq!(
         run("cycles-1.json", TREE[0]).json()["cpu_mega_mlp"]["task_types"]["gate_up"]["count"],
         2
