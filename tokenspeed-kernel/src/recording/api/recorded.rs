@@ -30,7 +30,6 @@ use crate::{
             control::control,
             operators::OperatorCall,
             threads,
-            tracer::Tracer,
         },
     },
 };
