@@ -381,6 +381,11 @@ impl<'a> Planner<'a> {
         // An empty K under a header of M, N and K is a mistake, and no shape of an op that has only M and N.
         let likest = ops.iter().map(|op| row.likeness(op)).max();
         ops.retain(|op| Some(row.likeness(op)) == likest);
+        // M, N and K alone mean a product of full weights.
+        let is_plain_product = |op: &&OpTable| op.name() == "gemm.mm" && !row.has_only_options(op);
+        if ops.iter().any(is_plain_product) {
+            ops.retain(|op| op.name() != "gemm.mm_w4");
+        }
         ops.sort_by_key(|op| {
             op.keys()
                 .iter()

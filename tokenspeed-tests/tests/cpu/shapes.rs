@@ -227,3 +227,15 @@ fn a_row_of_ten_million_commas_takes_little_memory() {
         .expect(0)
         .says("K=3, M=1, N=2");
 }
+
+#[test]
+fn a_product_has_weights_of_4_bits_only_if_its_row_says_so() {
+    let rows = "--shapes M=1,N=8,K=64;M=2,N=8,K=64,group_size=32";
+    assert_eq!(
+        problems(&Sandbox::new(), rows).0,
+        [
+            "mm torch.bfloat16 K:64,M:1,N:8",
+            "mm_w4 torch.bfloat16 K:64,M:2,N:8,group_size:32"
+        ]
+    );
+}
