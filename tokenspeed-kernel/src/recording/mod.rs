@@ -26,9 +26,10 @@ pub use self::{
             ProfilingGuard, ProfilingState, flush_profile, profiling, start_profiling,
             stop_profiling, write_unsaved_profiles,
         },
+        record_request::RecordRequest,
         recorded::{
-            OperatorTiming, RecordRequest, attach_to_driver, call_before_launches, give_up_cupti,
-            operator_scope, operator_timing, scope_depth,
+            OperatorTiming, attach_to_driver, call_before_launches, give_up_cupti, operator_scope,
+            operator_timing, scope_depth,
         },
         scope::{
             Scope, call_scope, enter, kernel_scope, scope, scope_with_metrics, unless_declined,

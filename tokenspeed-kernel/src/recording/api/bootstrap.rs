@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, sync::Once};
 
-use super::recorded::RecordRequest;
+use super::record_request::RecordRequest;
 use crate::{
     fork::PerProcess,
     recording::{

@@ -6,5 +6,6 @@ pub(super) mod future;
 pub(super) mod graph;
 pub(super) mod nvtx;
 pub(super) mod profile;
+pub(super) mod record_request;
 pub(super) mod recorded;
 pub(super) mod scope;

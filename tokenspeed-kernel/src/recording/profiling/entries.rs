@@ -9,7 +9,8 @@ use std::{
 use rustc_hash::{FxHashMap, FxHasher};
 
 use super::{
-    operators::{KnownCalls, OperatorCall},
+    known_calls::KnownCalls,
+    operators::OperatorCall,
     recording::Recording,
     tree::{Kind, NodeId, TotalsByNode},
 };

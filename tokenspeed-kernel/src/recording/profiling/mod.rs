@@ -6,6 +6,7 @@ pub(super) mod control;
 pub(super) mod device_work;
 mod entries;
 mod format;
+mod known_calls;
 pub(super) mod operators;
 pub(super) mod recording;
 mod session;
