@@ -31,13 +31,14 @@ pub use crate::{
         kernel::{Body, KernelSpec},
         needs::{Constraint, Needs},
     },
+    sync::lock,
 };
 
 /// Both sides of `tokenspeed-bench record`: the command, and the processes that it runs.
 pub mod record {
     pub use crate::recording::{
         OperatorCall, OperatorTiming, RecordRequest, attach_to_driver, call_before_launches,
-        give_up_cupti, operator_scope, operator_timing, scope_depth,
+        change_mask, give_up_cupti, operator_scope, operator_timing, scope_depth, set_of,
     };
 }
 

@@ -3,12 +3,12 @@
 use std::{
     collections::{BTreeMap, HashMap},
     panic::AssertUnwindSafe,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::Mutex,
 };
 
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyDict};
 use tokenspeed_kernel::{
-    __private::{OpFunctions, RunTimeOp},
+    __private::{OpFunctions, RunTimeOp, lock},
     DType, Error, Expected, Fill, Key, OpTable, OperandSpec, Operands, Problem, Purpose, Shape,
     registry,
 };
@@ -20,18 +20,11 @@ use crate::{
     kernels::shape_object,
 };
 
-/// The most that one fp32 operation errs, as a share of its result.
-const FP32_ROUNDING: f64 = f32::EPSILON as f64 / 2.0;
-
 /// By name. The registry knows an op only once it has a kernel.
 static DECLARED: Mutex<BTreeMap<String, OpTable>> = Mutex::new(BTreeMap::new());
 
 pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(declare_op, module)?)
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// The op called `family.mode`, wherever it was declared.
@@ -172,20 +165,19 @@ impl Given<'_> {
 fn arithmetic_share(shape: &Shape) -> f64 {
     let sizes = shape.iter().filter_map(|(key, _)| shape.size(key).ok());
     let longest_sum = sizes.max().unwrap_or(1) as f64;
-    (4.0 * longest_sum.sqrt() + 16.0) * FP32_ROUNDING
+    (4.0 * longest_sum.sqrt() + 16.0) * DType::F32.rounding_error(1.0)
 }
 
 /// A value that is small by cancellation errs as much as a typical one.
 fn default_bounds(values: &[f64], share: f64) -> Vec<f64> {
-    let finite = || values.iter().filter(|value| value.is_finite());
+    let finite = values.iter().filter(|value| value.is_finite());
     // The median, since one large value must not loosen the check of all others.
-    let mut magnitudes = Vec::from_iter(finite().map(|value| value.abs()).filter(|&it| it > 0.0));
+    let mut magnitudes = Vec::from_iter(finite.map(|value| value.abs()).filter(|&it| it > 0.0));
     let typical = match magnitudes.len() {
         0 => 0.0,
         count => {
-            *magnitudes
-                .select_nth_unstable_by(count / 2, f64::total_cmp)
-                .1
+            let (_, median, _) = magnitudes.select_nth_unstable_by(count / 2, f64::total_cmp);
+            *median
         }
     };
     let bound = |value: &f64| share * (value.abs() + typical);

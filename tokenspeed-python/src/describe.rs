@@ -1,10 +1,6 @@
 //! A call's dtype and shape, from any Python values.
 
-use std::{
-    cell::RefCell,
-    collections::BTreeSet,
-    sync::{Mutex, PoisonError},
-};
+use std::{cell::RefCell, collections::BTreeSet, sync::Mutex};
 
 use pyo3::{
     prelude::*,
@@ -13,7 +9,7 @@ use pyo3::{
 };
 use rustc_hash::FxHashMap;
 use tokenspeed_kernel::{
-    __private::{Call, Site, named_site},
+    __private::{Call, Site, lock, named_site},
     DType, Value,
 };
 
@@ -46,7 +42,7 @@ impl Texts {
     }
 
     fn intern(&self, text: &str) -> &'static str {
-        let mut known = self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut known = lock(&self.known);
         if let Some(known) = known.get(text) {
             return known;
         }

@@ -3,7 +3,7 @@
 use std::{
     collections::BTreeMap,
     sync::{
-        Arc, Mutex, PoisonError,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering},
     },
 };
@@ -16,8 +16,8 @@ use pyo3::{
     types::{PyDict, PyType},
 };
 use tokenspeed_kernel::{
-    __private::argument_names, Args, Device, Error, Kernel, KernelBuilder, OpTable, Scalar, Shape,
-    Tolerance, Value,
+    __private::{argument_names, lock},
+    Args, Device, Error, Kernel, KernelBuilder, OpTable, Scalar, Shape, Tolerance, Value,
 };
 
 use crate::{
@@ -37,7 +37,7 @@ pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
 }
 
 pub fn is_in_python(kernel: &Kernel) -> bool {
-    let names = NAMES.lock().unwrap_or_else(PoisonError::into_inner);
+    let names = lock(&NAMES);
     names.contains(&kernel.name())
 }
 
@@ -149,10 +149,7 @@ fn register_kernel(
         }
     };
     let name = registered.map_err(exception)?.name();
-    NAMES
-        .lock()
-        .unwrap_or_else(PoisonError::into_inner)
-        .push(name);
+    lock(&NAMES).push(name);
     Ok(())
 }
 

@@ -3,7 +3,7 @@
 use std::{
     num::NonZeroUsize,
     path::PathBuf,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use pyo3::{
@@ -11,6 +11,7 @@ use pyo3::{
     prelude::*,
 };
 use tokenspeed_kernel::{
+    __private::lock,
     Device, Error,
     megakernel::{self, Action, Trace, Tracer},
 };
@@ -30,10 +31,6 @@ pub fn add_to(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Window>()?;
     module.add_class::<HostLaunch>()?;
     module.add_function(wrap_pyfunction!(scheduled_action, module)?)
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn action(value: usize) -> PyResult<Action> {

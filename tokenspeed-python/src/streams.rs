@@ -1,12 +1,9 @@
 //! Streams that we share with other libraries.
 
-use std::{
-    collections::BTreeMap,
-    ptr,
-    sync::{Mutex, PoisonError},
-};
+use std::{collections::BTreeMap, ptr, sync::Mutex};
 
 use tokenspeed_kernel::{
+    __private::lock,
     Device, Error,
     cuda::{check, cudarc::driver::sys, device_count},
 };
@@ -36,7 +33,7 @@ pub fn device_of_stream(ordinal: usize, stream: usize) -> Result<Device, Error> 
         _ => 0,
     };
     let key = [ordinal, stream, thread];
-    let mut devices = DEVICES.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut devices = lock(&DEVICES);
     if let Some(device) = devices.get(&key) {
         return Ok(device.clone());
     }

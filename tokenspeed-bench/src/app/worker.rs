@@ -12,13 +12,14 @@ use std::{
     },
     process::{Child, Command, Stdio},
     sync::{
-        Mutex, PoisonError,
+        Mutex,
         mpsc::{self, Receiver},
     },
     time::{Duration, Instant},
 };
 
 use serde::{Deserialize, Serialize};
+use tokenspeed_kernel::__private::lock;
 
 use super::{Status, task::Parcel};
 
@@ -49,7 +50,7 @@ fn send(mut socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
 static OUTBOX: Mutex<Option<UnixStream>> = Mutex::new(None);
 
 fn send_up(event: &Event) {
-    if let Some(socket) = &*OUTBOX.lock().unwrap_or_else(PoisonError::into_inner) {
+    if let Some(socket) = &*lock(&OUTBOX) {
         // If the main process is gone, the next `receive` ends this one.
         let _ = send(socket, event);
     }

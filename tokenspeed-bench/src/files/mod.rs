@@ -104,11 +104,16 @@ impl Kind {
 
 /// The paths, with the profiles that `record` wrote in the place of their folder.
 pub fn with_recordings_opened(paths: Vec<PathBuf>) -> Vec<PathBuf> {
-    let opened = |path: PathBuf| match recorded_in(&path) {
-        none if none.is_empty() => vec![path],
-        profiles => profiles,
-    };
-    paths.into_iter().flat_map(opened).collect()
+    let mut files = Vec::new();
+    for path in paths {
+        let profiles = recorded_in(&path);
+        if profiles.is_empty() {
+            files.push(path);
+        } else {
+            files.extend(profiles);
+        }
+    }
+    files
 }
 
 /// The profiles that `record` has in a folder. A process that has not finished its file has a partial one.

@@ -9,19 +9,19 @@ use crate::{DType, Problem, Result, Shape};
 /// implements [`Op`](crate::Op) by hand, it has no erased form, so only the bench calls its kernels.
 #[derive(Debug)]
 pub struct RunTimeOp {
-    /// As the constants of [`Op`](crate::Op).
+    /// Such as `gemm`.
     pub family: &'static str,
-    /// Likewise.
+    /// Such as `mm`.
     pub mode: &'static str,
-    /// Likewise.
+    /// The keys of a problem's shape.
     pub keys: &'static [Key],
-    /// Likewise.
+    /// The dtypes that a problem may have.
     pub dtypes: &'static [DType],
-    /// Likewise.
+    /// The names of its operands.
     pub roles: &'static [&'static str],
     /// The roles that a kernel's `prepare` is given.
     pub weights: &'static [&'static str],
-    /// The rest.
+    /// What depends on a problem.
     pub functions: &'static dyn OpFunctions,
 }
 

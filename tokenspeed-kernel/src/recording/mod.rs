@@ -38,7 +38,10 @@ pub use self::{
     },
     capture::{calls::read_partial_capture, record::CapturedShape, store::CaptureMode},
     core::{
-        process::finish_files, signature_cache::site as named_site, switches::is_recording,
+        process::finish_files,
+        signals::{change_mask, set_of},
+        signature_cache::site as named_site,
+        switches::is_recording,
         warning::warn,
     },
     profiling::{

@@ -2,7 +2,7 @@
 
 use std::{
     ffi::OsString,
-    io, mem,
+    io,
     os::unix::process::{CommandExt, ExitStatusExt},
     process::{self, Child, Command, ExitStatus, Stdio},
     ptr, thread,
@@ -10,6 +10,7 @@ use std::{
 };
 
 use libc::c_int;
+use tokenspeed_kernel::__private::record::{change_mask, set_of};
 
 use crate::terminal;
 
@@ -179,24 +180,4 @@ fn forbid_core_dumps() {
 fn set_default_action(signal: c_int) {
     // SAFETY: no handler is installed.
     unsafe { libc::signal(signal, libc::SIG_DFL) };
-}
-
-fn set_of(signals: &[c_int]) -> libc::sigset_t {
-    // SAFETY: the set is plain data, and outlives the calls.
-    unsafe {
-        let mut set = mem::zeroed();
-        libc::sigemptyset(&mut set);
-        for &signal in signals {
-            libc::sigaddset(&mut set, signal);
-        }
-        set
-    }
-}
-
-/// Changes this thread's mask, and returns the one before.
-fn change_mask(how: c_int, set: &libc::sigset_t) -> libc::sigset_t {
-    let mut before = set_of(&[]);
-    // SAFETY: both sets are live.
-    unsafe { libc::pthread_sigmask(how, set, &mut before) };
-    before
 }

@@ -44,10 +44,8 @@ fn run(flags: Flags) -> Result<()> {
     let format = flags.output.format;
     let mut profile = Profile::default();
     let mut inside = None::<Cycles>;
-    for (index, path) in files::with_recordings_opened(flags.profiles)
-        .iter()
-        .enumerate()
-    {
+    let paths = files::with_recordings_opened(flags.profiles);
+    for (index, path) in paths.iter().enumerate() {
         let input = Input::open(path)?;
         match (Cycles::read(&input)?, &mut inside) {
             (None, None) => profile.read(&input)?,

@@ -186,7 +186,8 @@ fn set_handler(signal: c_int, handler: sighandler_t) {
     unsafe { libc::sigaction(signal, &action, ptr::null_mut()) };
 }
 
-fn set_of(signals: &[c_int]) -> libc::sigset_t {
+/// The set of those signals.
+pub fn set_of(signals: &[c_int]) -> libc::sigset_t {
     // SAFETY: the set is plain data, and outlives the calls.
     unsafe {
         let mut set = mem::zeroed();
@@ -199,7 +200,7 @@ fn set_of(signals: &[c_int]) -> libc::sigset_t {
 }
 
 /// Changes this thread's mask, and returns the one before.
-fn change_mask(how: c_int, set: &libc::sigset_t) -> libc::sigset_t {
+pub fn change_mask(how: c_int, set: &libc::sigset_t) -> libc::sigset_t {
     let mut before = set_of(&[]);
     // SAFETY: both sets are live.
     unsafe { libc::pthread_sigmask(how, set, &mut before) };
