@@ -21,6 +21,7 @@ pub struct Repetition {
     sizes: &'static [&'static str],
     indices: &'static [Indices],
     kept_sizes: &'static [&'static str],
+    excluded_option: Option<&'static str>,
 }
 
 impl Repetition {
@@ -30,6 +31,7 @@ impl Repetition {
             sizes,
             indices: &[],
             kept_sizes: &[],
+            excluded_option: None,
         }
     }
 
@@ -46,8 +48,23 @@ impl Repetition {
         Self { kept_sizes, ..self }
     }
 
+    /// A flag under which the copies would not have the same results.
+    #[must_use]
+    pub const fn unless(self, option: &'static str) -> Self {
+        Self {
+            excluded_option: Some(option),
+            ..self
+        }
+    }
+
     /// The problem that is `copies` of `problem`.
     pub fn multiply(&self, problem: &Problem, copies: usize) -> Result<Problem> {
+        if let Some(option) = self.excluded_option.filter(|it| problem.shape.flag(it)) {
+            let sizes = self.sizes.join(" and ");
+            return Err(Error::unsupported(format!(
+                "{sizes} cannot be repeated with {option}"
+            )));
+        }
         let mut multiplied = problem.clone();
         for &name in self.sizes {
             let size = problem.shape.size(name)?.saturating_mul(copies);

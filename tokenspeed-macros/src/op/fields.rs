@@ -142,8 +142,8 @@ impl OperandField {
             if operand.when.is_some() && !is_optional {
                 return refuse("an operand with `when` must be an `Option`");
             }
-            if operand.folds && (is_optional || operand.part.is_some()) {
-                return refuse("only a plain view can fold its batch dimensions");
+            if operand.folds && operand.part.is_some() {
+                return refuse("a `part` cannot fold its batch dimensions");
             }
             if operand.transposed_key.is_some() && operand.dims.listed().len() != 2 {
                 return refuse("only a matrix can be `transposed`");

@@ -449,8 +449,16 @@ fn checked(op: &Declaration) -> TokenStream {
     let folds = Vec::from_iter(folding.map(|(index, (field, operand))| {
         let name = &field.field;
         let role = &operand.role;
+        let unfoldable = quote!(|cause| __private::unfoldable(#role, cause));
+        if field.is_optional {
+            return quote!(if let ::core::option::Option::Some(dims) =
+                self.#name.as_ref().and_then(|view| __SCHEMA.folded_dims(#index, view))
+            {
+                self.#name = self.#name.map(|view| view.reshape(&dims)).transpose().map_err(#unfoldable)?;
+            });
+        }
         quote!(if let ::core::option::Option::Some(dims) = __SCHEMA.folded_dims(#index, &self.#name) {
-            self.#name = self.#name.reshape(&dims).map_err(|cause| __private::unfoldable(#role, cause))?;
+            self.#name = self.#name.reshape(&dims).map_err(#unfoldable)?;
         })
     }));
     let batch_check =

@@ -74,6 +74,24 @@ fn views_of_fused_and_repeated_tensors_are_right() {
 }
 
 #[test]
+fn swiglu_and_a_residual_follow_the_bias() {
+    support::epilogues::check_all(&Device::cpu()).unwrap();
+}
+
+#[test]
+fn swiglu_needs_halves_of_whole_rows_and_blocks() {
+    let refusal = |dtype, shape| {
+        let problem = support::ops::op("gemm.mm").problem(dtype, &shape);
+        problem.unwrap_err().to_string()
+    };
+    let gated = |n: usize| shape!(M = 1, N = n, K = 128, swiglu = true);
+    let odd = refusal(DType::BF16, gated(7));
+    assert!(odd.contains("N must be a multiple of 2, not 7"), "{odd}");
+    let cut = refusal(DType::F8E4M3, gated(384).with("block_scales", true));
+    assert!(cut.contains("a multiple of 256, not 384"), "{cut}");
+}
+
+#[test]
 fn four_bit_weights_mean_what_their_formats_say() {
     support::four_bits::check_all(&Device::cpu());
 }

@@ -173,6 +173,12 @@ fn exact_views_of_fused_and_repeated_tensors_are_right() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn exact_swiglu_and_a_residual_follow_the_bias() {
+    support::epilogues::check_all(&gpu()).unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn exact_four_bit_weights_mean_what_their_formats_say() {
     support::four_bits::check_all(&gpu());
 }

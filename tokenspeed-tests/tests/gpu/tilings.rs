@@ -67,6 +67,19 @@ impl Operands {
             self.check([277, 331, 4240], self.kernel.configs());
         }
     }
+
+    /// In each of these, half of N is a multiple of `grain`.
+    fn check_epilogues(&self, grain: usize) {
+        for [m, n, k] in [
+            [1100, 4816, 400],
+            [277, 336, 2192],
+            [13, 9008, 1296],
+            [3, 16, 16],
+        ] {
+            let n = usize::next_multiple_of(n, 2 * grain);
+            self.check([m, n, k], self.kernel.configs());
+        }
+    }
 }
 
 macro_rules! test_operands {
@@ -121,5 +134,46 @@ fn each_width_is_right_on_weights_of_4_bits() {
     let operands = Operands::new("wgmma_mm_w4", DType::F16, Shape::new());
     for m in [5, 13, 29, 45, 61, 93, 125, 189, 253] {
         operands.check([m, 520, 4240], &["t256c1k1", "t256c2k2"]);
+    }
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn few_tokens_are_right_in_each_format_of_4_bits() {
+    let rings = ["r64w16s2", "r64w8s3", "r32w8s2", "r16w4s4"];
+    for (dtype, options) in [
+        (DType::BF16, Shape::new()),
+        (DType::F16, shape!(group_size = 64usize, zero_points = true)),
+        (
+            DType::BF16,
+            shape!(group_size = 32usize, zero_points = true),
+        ),
+        (DType::F16, shape!(mxfp4 = true, bias = true)),
+    ] {
+        let operands = Operands::new("wgmma_mm_w4", dtype, options);
+        // Blocks have unequal shares of N, and warps of K.
+        for sizes in [[1, 9001, 1160], [13, 7016, 4744], [29, 2200, 392]] {
+            operands.check(sizes, &rings);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn each_configuration_is_right_with_an_epilogue() {
+    let both = || shape!(swiglu = true, residual = true, bias = true);
+    for (kernel, dtype, options) in [
+        ("wgmma_mm", DType::BF16, shape!(residual = true)),
+        ("wgmma_mm", DType::F16, both()),
+        ("wgmma_mm", DType::F8E4M3, both().with("scales", "channel")),
+        ("wgmma_mm_w4", DType::BF16, both()),
+    ] {
+        Operands::new(kernel, dtype, options).check_epilogues(8);
+    }
+    // Rows that are no whole vectors are stored by elements.
+    Operands::new("wgmma_mm", DType::BF16, shape!(swiglu = true)).check([70, 262, 400], &[]);
+    for options in [shape!(residual = true), both()] {
+        let options = options.with("block_scales", true);
+        Operands::new("wgmma_mm", DType::F8E4M3, options).check_epilogues(128);
     }
 }

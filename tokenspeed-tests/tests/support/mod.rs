@@ -2,6 +2,7 @@
 #![allow(dead_code, reason = "the CPU and GPU tests each use a part")]
 
 pub mod draws;
+pub mod epilogues;
 pub mod four_bits;
 pub mod layouts;
 pub mod ops;

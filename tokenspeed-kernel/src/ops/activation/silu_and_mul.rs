@@ -37,6 +37,24 @@ pub struct SiluAndMul<'a> {
     out: ViewMut<'a>,
 }
 
+pub(crate) fn silu(gate: f64) -> f64 {
+    gate / (1.0 + (-gate).exp())
+}
+
+/// How far fp32 arithmetic may take `silu(gate) · up` from its value.
+pub(crate) fn silu_and_mul_error(gate: f64, up: f64) -> f64 {
+    let magnitude = (silu(gate) * up).abs();
+    // The exponential multiplies the rounding of its argument by that argument, until the sigmoid
+    // is 0 or 1.
+    let roundings = 2.0 * gate.abs().min(SATURATED_GATE) + 16.0;
+    let error = magnitude * roundings * FP32_ROUNDING;
+    if gate < UNDERFLOWING_GATE {
+        error + magnitude
+    } else {
+        error
+    }
+}
+
 fn reference(inputs: &Inputs<'_>) -> Result<Vec<Expected>> {
     let x = inputs.get("x")?.to_f64()?;
     let n = inputs.size("N")?;
@@ -47,17 +65,9 @@ fn reference(inputs: &Inputs<'_>) -> Result<Vec<Expected>> {
     let dtype = inputs.problem().dtype;
     let output = |at: usize| {
         let (gate, up) = gate_and_up(at);
-        let silu = gate / (1.0 + (-gate).exp());
-        let value = silu * up;
-        // The exponential multiplies the rounding of its argument by that argument, until the
-        // sigmoid is 0 or 1.
-        let roundings = 2.0 * gate.abs().min(SATURATED_GATE) + 16.0;
-        let mut error = value.abs() * roundings * FP32_ROUNDING;
-        if gate < UNDERFLOWING_GATE {
-            error += value.abs();
-        }
-        let of_rounded_silu = dtype.rounding_error(silu) * up.abs();
-        (value, (error as f32, of_rounded_silu as f32))
+        let error = silu_and_mul_error(gate, up);
+        let of_rounded_silu = dtype.rounding_error(silu(gate)) * up.abs();
+        (silu(gate) * up, (error as f32, of_rounded_silu as f32))
     };
     let outputs = (0..x.len() / 2).into_par_iter().map(output);
     let (values, (errors, intermediate_errors)) = outputs.unzip();

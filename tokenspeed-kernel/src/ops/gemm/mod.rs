@@ -1,6 +1,7 @@
 //! Matrix multiplication.
 
 mod bmm;
+mod epilogue;
 mod mm;
 mod reference;
 mod regimes;

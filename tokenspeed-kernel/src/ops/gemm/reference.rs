@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::Scales;
+use super::{Scales, epilogue, mm::out_dtype};
 use crate::{
     DType, Device, Expected, Inputs, Result, Tensor,
     cuda::{Launch, Module, embed_ptx},
@@ -70,25 +70,13 @@ pub(super) fn expected(inputs: &Inputs<'_>, alpha: f64) -> Result<Expected> {
         for (column, (value, error)) in values.iter_mut().zip(errors).enumerate() {
             let scale = alpha * at(&a_scales, row) * at(&b_scales, column);
             let bias = at(&biases, column);
-            *value = scale * *value + bias;
+            *value *= scale;
+            // A kernel may start its sums with the bias.
             *error = (share * (scale.abs() * f64::from(*error) + bias.abs())) as f32;
         }
     });
-    let mut out = Expected::new("out", sums.products, sums.magnitudes);
-    if let Ok(bias) = inputs.get("bias") {
-        // The product may be rounded before the bias is added.
-        let dtype = bias.dtype();
-        let terms = out
-            .values
-            .par_iter()
-            .zip(&out.arithmetic_errors)
-            .enumerate();
-        let of_rounded_product = |(at, (value, &error)): (usize, (&f64, &f32))| {
-            dtype.rounding_error((value - biases[at % n]).abs() + f64::from(error)) as f32
-        };
-        out.intermediate_errors = terms.map(of_rounded_product).collect();
-    }
-    Ok(out)
+    let product = Expected::new("out", sums.products, sums.magnitudes);
+    epilogue::reference::expected(inputs, product, out_dtype(problem.dtype))
 }
 
 /// `a` and `b` may hold a batch of matrices, unless they have block scales.

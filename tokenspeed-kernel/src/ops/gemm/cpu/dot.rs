@@ -1,6 +1,6 @@
 //! For few rows: dot products that stream `B` once, with no packing.
 
-use super::{Slices, with_slices};
+use super::{Method, Slices};
 use crate::{
     Device, Element, Result, kernel,
     ops::{
@@ -20,7 +20,7 @@ const COLUMNS_PER_TASK: usize = 32;
     tags = ["latency", "portability", "determinism"],
     device = "cpu",
     constraints(M <= 16),
-    supports = ["bias", "alpha", "scales", "strided"],
+    supports = ["bias", "alpha", "scales", "swiglu", "residual", "strided"],
     configs = ["avx512", "avx2", "portable"],
 )]
 fn cpu_dot_mm(device: &Device, op: Mm<'_>) -> Result<()> {
@@ -28,26 +28,30 @@ fn cpu_dot_mm(device: &Device, op: Mm<'_>) -> Result<()> {
 }
 
 pub(super) fn run(device: &Device, op: Mm<'_>) -> Result<()> {
-    with_slices!(multiply, device, op)
+    super::run::<Dots>(device, op)
 }
 
-fn multiply<I: Element, O: Element>(device: &Device, mm: &Slices<'_, I, O>) -> Result<()> {
-    let mut a = device.host_scratch::<f32>(mm.m * mm.k)?;
-    for (row, wide) in mm.a.iter().zip(a.chunks_exact_mut(mm.k)) {
-        widen_into(row, wide);
-    }
-    let a = &*a;
-    with_simd!(device, |simd| run_tasks(
-        mm.n.div_ceil(COLUMNS_PER_TASK),
-        mm.is_worth_threads(),
-        &|task| {
-            simd.vectorize(
-                #[inline(always)]
-                || multiply_columns(simd, mm, a, task * COLUMNS_PER_TASK),
-            );
-            Ok(())
+struct Dots;
+
+impl Method for Dots {
+    fn multiply<I: Element, O: Element>(device: &Device, mm: &Slices<'_, I, O>) -> Result<()> {
+        let mut a = device.host_scratch::<f32>(mm.m * mm.k)?;
+        for (row, wide) in mm.a.iter().zip(a.chunks_exact_mut(mm.k)) {
+            widen_into(row, wide);
         }
-    ))
+        let a = &*a;
+        with_simd!(device, |simd| run_tasks(
+            mm.n.div_ceil(COLUMNS_PER_TASK),
+            mm.is_worth_threads(),
+            &|task| {
+                simd.vectorize(
+                    #[inline(always)]
+                    || multiply_columns(simd, mm, a, task * COLUMNS_PER_TASK),
+                );
+                Ok(())
+            }
+        ))
+    }
 }
 
 #[inline(always)]

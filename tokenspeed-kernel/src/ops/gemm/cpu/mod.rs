@@ -4,13 +4,49 @@ mod batched;
 mod dot;
 mod packed;
 
+use std::ops::Deref;
+
 use crate::{
-    Element, Result, Rows, RowsMut,
-    ops::gemm::{Mm, Scales},
+    DType, Device, Element, F8E4M3, Result, Rows, RowsMut, bf16, f16,
+    ops::gemm::{Mm, Scales, epilogue::cpu::Epilogue},
 };
 
-/// A call as rows on the host, with inputs `I` and output `O`.
-struct Slices<'a, I, O> {
+/// How a kernel computes a product.
+trait Method {
+    fn multiply<I: Element, O: Element>(device: &Device, mm: &Slices<'_, I, O>) -> Result<()>;
+}
+
+fn run<M: Method>(device: &Device, op: Mm<'_>) -> Result<()> {
+    match op.dtype() {
+        DType::F16 => run_typed::<M, f16, f16>(device, op),
+        DType::BF16 => run_typed::<M, bf16, bf16>(device, op),
+        DType::F8E4M3 => run_typed::<M, F8E4M3, bf16>(device, op),
+        _ => run_typed::<M, f32, f32>(device, op),
+    }
+}
+
+fn run_typed<M: Method, I: Element, O: Element>(device: &Device, op: Mm<'_>) -> Result<()> {
+    let factors = Factors::<I>::new(&op)?;
+    if !op.has_swiglu() && op.residual().is_none() {
+        let bias = op.bias().map(|bias| bias.as_slice::<O>()).transpose()?;
+        let out = op.into_out().into_rows()?;
+        return M::multiply(device, &Slices { factors, bias, out });
+    }
+
+    let epilogue = Epilogue {
+        bias: op.bias().cloned(),
+        has_swiglu: op.has_swiglu(),
+        residual: op.residual().cloned(),
+        out: op.into_out(),
+    };
+    epilogue.follow::<O>(device, |out| {
+        let bias = None;
+        M::multiply(device, &Slices { factors, bias, out })
+    })
+}
+
+/// What is multiplied, as rows on the host.
+struct Factors<'a, I> {
     a: Rows<'a, I>,
     /// N rows, or K if it is transposed.
     b: Rows<'a, I>,
@@ -21,13 +57,10 @@ struct Slices<'a, I, O> {
     alpha: f32,
     scales: Option<(&'a [f32], &'a [f32])>,
     block_scales: Option<(Rows<'a, f32>, Rows<'a, f32>)>,
-    bias: Option<&'a [O]>,
-    /// Tasks write blocks of it, which are not whole rows and so cannot be split off.
-    out: RowsMut<'a, O>,
 }
 
-impl<'a, I: Element, O: Element> Slices<'a, I, O> {
-    fn new(op: Mm<'a>) -> Result<Self> {
+impl<'a, I: Element> Factors<'a, I> {
+    fn new(op: &Mm<'a>) -> Result<Self> {
         let slices =
             |scales: &Scales<'a>| -> Result<_> { Ok((scales.a.as_slice()?, scales.b.as_slice()?)) };
         let rows =
@@ -46,11 +79,27 @@ impl<'a, I: Element, O: Element> Slices<'a, I, O> {
             alpha: op.alpha(),
             scales: op.scales().map(slices).transpose()?,
             block_scales: op.block_scales().map(rows).transpose()?,
-            bias: op.bias().map(|bias| bias.as_slice()).transpose()?,
-            out: op.into_out().into_rows()?,
         })
     }
+}
 
+/// A product of inputs `I`, and its output of `O`.
+struct Slices<'a, I, O> {
+    factors: Factors<'a, I>,
+    bias: Option<&'a [O]>,
+    /// Tasks write blocks of it, which are not whole rows and so cannot be split off.
+    out: RowsMut<'a, O>,
+}
+
+impl<'a, I, O> Deref for Slices<'a, I, O> {
+    type Target = Factors<'a, I>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.factors
+    }
+}
+
+impl<I: Element, O: Element> Slices<'_, I, O> {
     /// Whether the work outweighs waking other threads.
     fn is_worth_threads(&self) -> bool {
         self.m.max(8).saturating_mul(self.n * self.k) > 1 << 21
@@ -86,17 +135,3 @@ impl<'a, I: Element, O: Element> Slices<'a, I, O> {
         }
     }
 }
-
-/// Calls `$function(device, slices)` with the element types of the op.
-macro_rules! with_slices {
-    ($function:ident, $device:expr, $op:expr) => {{
-        use $crate::{DType, F8E4M3, bf16, f16};
-        match $op.dtype() {
-            DType::F16 => $function($device, &Slices::<f16, f16>::new($op)?),
-            DType::BF16 => $function($device, &Slices::<bf16, bf16>::new($op)?),
-            DType::F8E4M3 => $function($device, &Slices::<F8E4M3, bf16>::new($op)?),
-            _ => $function($device, &Slices::<f32, f32>::new($op)?),
-        }
-    }};
-}
-use with_slices;

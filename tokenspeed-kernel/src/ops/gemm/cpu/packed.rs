@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{Slices, with_slices};
+use super::{Method, Slices};
 use crate::{
     Device, Element, Result, kernel,
     ops::{
@@ -31,7 +31,9 @@ const BLOCK_COLUMNS: usize = 192;
     priority = 8,
     tags = ["throughput", "portability", "determinism"],
     device = "cpu",
-    supports = ["bias", "alpha", "scales", "block_scales", "strided", "b_transposed"],
+    supports = [
+        "bias", "alpha", "scales", "block_scales", "swiglu", "residual", "strided", "b_transposed",
+    ],
     configs = ["avx512", "avx2", "portable"],
 )]
 fn cpu_packed_mm(device: &Device, op: Mm<'_>) -> Result<()> {
@@ -39,11 +41,15 @@ fn cpu_packed_mm(device: &Device, op: Mm<'_>) -> Result<()> {
 }
 
 pub(super) fn run(device: &Device, op: Mm<'_>) -> Result<()> {
-    with_slices!(multiply, device, op)
+    super::run::<Packed>(device, op)
 }
 
-fn multiply<I: Element, O: Element>(device: &Device, mm: &Slices<'_, I, O>) -> Result<()> {
-    with_simd!(device, |simd| choose_tile(simd, device, mm))
+struct Packed;
+
+impl Method for Packed {
+    fn multiply<I: Element, O: Element>(device: &Device, mm: &Slices<'_, I, O>) -> Result<()> {
+        with_simd!(device, |simd| choose_tile(simd, device, mm))
+    }
 }
 
 /// The sums of a tile take three quarters of the registers.

@@ -42,10 +42,11 @@ struct State {
 struct PlanKey {
     dtype: DType,
     sizes: [usize; 4],
-    /// The pitch and the batch stride of `A`, `B` and the output.
-    strides: [[u64; 2]; 3],
+    /// The pitch and the batch stride of `A`, `B`, the output and the residual.
+    strides: [[u64; 2]; 4],
     is_b_transposed: bool,
     has_bias: bool,
+    has_residual: bool,
     has_scales: bool,
     has_block_scales: bool,
     scale_steps: [i32; 2],
@@ -55,13 +56,14 @@ struct PlanKey {
 impl PlanKey {
     fn new(gemm: &Gemm) -> Self {
         let params = &gemm.params;
-        let operands = [params.a, params.b, params.out];
+        let operands = [params.a, params.b, params.out, params.residual];
         Self {
             dtype: gemm.dtype,
             sizes: gemm.sizes(),
             strides: operands.map(|operand| [operand.pitch_bytes, operand.batch_bytes]),
             is_b_transposed: gemm.is_b_transposed,
             has_bias: params.bias != 0,
+            has_residual: gemm.has_residual(),
             has_scales: params.a_scales.data != 0,
             has_block_scales: gemm.has_block_scales(),
             scale_steps: [params.a_scale_step, params.b_scale_step],
@@ -74,7 +76,7 @@ impl PlanKey {
 fn alignment(gemm: &Gemm) -> u32 {
     let params = &gemm.params;
     let mut bits = params.bias | MAX_ALIGNMENT;
-    for operand in [params.a, params.b, params.out] {
+    for operand in [params.a, params.b, params.out, params.residual] {
         bits |= if gemm.is_contiguous {
             operand.data
         } else {
@@ -114,7 +116,7 @@ fn is_installed() -> Result<()> {
     tags = ["baseline"],
     device = "cuda",
     available = is_installed,
-    supports = ["bias", "alpha", "scales", "block_scales", "strided", "b_transposed"],
+    supports = ["bias", "alpha", "scales", "block_scales", "residual", "strided", "b_transposed"],
     configs = ["2", "3", "4", "5", "6", "7", "8"],
 )]
 fn cublas_mm(device: &Device, op: Mm<'_>) -> Result<()> {
@@ -178,6 +180,8 @@ fn run(device: &Device, gemm: &Gemm) -> Result<()> {
     let workspace = device.cuda_scratch(WORKSPACE_BYTES)?;
     let (beta, added) = if plan.adds_bias_as_matrix {
         (1.0, params.bias)
+    } else if gemm.has_residual() {
+        (1.0, params.residual.data)
     } else {
         (0.0, params.out.data)
     };
@@ -233,6 +237,11 @@ impl Plan {
         // On rows that are not aligned, the library's bias epilogue rounds the product before it adds.
         let is_aligned = (n | k).is_multiple_of(PACK_WIDTH) && alignment as usize >= VECTOR_BYTES;
         let adds_bias_as_matrix = gemm.params.bias != 0 && !is_fp8 && !is_aligned;
+        if adds_bias_as_matrix && gemm.has_residual() {
+            return Err(Error::unsupported(
+                "cuBLASLt needs aligned rows for both a bias and a residual",
+            ));
+        }
 
         let mut plan = Self {
             product: describe_product(api, gemm, adds_bias_as_matrix)?,
@@ -346,6 +355,8 @@ impl Layouts {
             },
             added: if adds_bias_as_matrix {
                 Object::layout(api, out_dtype, n, m, 0)?
+            } else if gemm.has_residual() {
+                describe(params.residual, out_dtype, m, n)?
             } else {
                 describe(params.out, out_dtype, m, n)?
             },

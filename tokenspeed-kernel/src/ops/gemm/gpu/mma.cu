@@ -2,7 +2,8 @@
 //
 // cp.async keeps two K blocks on their way to shared memory while a third is multiplied.
 // module: mma sm_80 sm_90
-// module: mma_transposed sm_80 sm_90 -DB_TRANSPOSED
+// module: mma_fused sm_80 sm_90 -DFUSED
+// module: mma_transposed sm_80 sm_90 -DFUSED -DB_TRANSPOSED
 
 #include <tokenspeed/async_copy.cuh>
 #include <tokenspeed/dependent_launch.cuh>
@@ -32,9 +33,10 @@ __device__ __noinline__ void copy_bytes(u8* to, const u8* from, int count) {
     *reinterpret_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
 }
 
-// Loads one K block of TILE rows of A or B. Zeros stand for what lies outside the matrix.
-template <int TILE>
-TS_DEVICE void load_tile(u8* tile, const Operand& matrix, int first_row, int rows, i64 row_bytes,
+// Loads one K block of TILE rows of A or B, which `row_at` names. Zeros stand for what lies outside
+// the matrix.
+template <int TILE, class RowAt>
+TS_DEVICE void load_tile(u8* tile, const Operand& matrix, RowAt row_at, int rows, i64 row_bytes,
                          int k_block, bool is_aligned) {
     constexpr int ROWS_PER_PASS = THREADS / K_BLOCK_VECTORS;
     const int vector = threadIdx.x % K_BLOCK_VECTORS;
@@ -42,8 +44,8 @@ TS_DEVICE void load_tile(u8* tile, const Operand& matrix, int first_row, int row
 #pragma unroll
     for (int pass = 0; pass < TILE / ROWS_PER_PASS; ++pass) {
         const int row = threadIdx.x / K_BLOCK_VECTORS + pass * ROWS_PER_PASS;
-        const bool is_inside = first_row + row < rows && offset < row_bytes;
-        const u8* from = is_inside ? matrix.row(first_row + row) + offset : matrix.data;
+        const bool is_inside = row_at(row) < rows && offset < row_bytes;
+        const u8* from = is_inside ? matrix.row(row_at(row)) + offset : matrix.data;
         u8* to = tile + swizzled<K_BLOCK_BYTES>(row, vector);
         if (is_aligned) {
             copy_async(shared_address(to), from, is_inside);
@@ -71,7 +73,7 @@ template <class Bits, int TILE>
 TS_DEVICE void load_transposed_tile(u8* tile, const Params& p, int first_column, int k_block) {
     constexpr int VECTOR_ELEMENTS = VECTOR_BYTES / sizeof(Bits);
     const int row = threadIdx.x % TILE;
-    const int column = first_column + row;
+    const int column = p.b_row<TILE>(first_column, row);
 #pragma unroll 1
     for (int vector = threadIdx.x / TILE; vector < K_BLOCK_VECTORS; vector += THREADS / TILE) {
         const int k = (k_block * K_BLOCK_VECTORS + vector) * VECTOR_ELEMENTS;
@@ -137,17 +139,23 @@ TS_DEVICE void store_tile(const Params& p, TileIndex tile,
     }
     __syncthreads();
 
-    const int column_in_tile = threadIdx.x % TILE;
-    const int column = tile.column * TILE + column_in_tile;
-    if (column >= p.n) return;
+    const int outputs = p.is_gated() ? TILE / 2 : TILE;
+    const int column_in_tile = threadIdx.x % outputs;
+    const int column = tile.column * outputs + column_in_tile;
+    if (column >= p.out_columns()) return;
     const float column_factor = p.column_factor(column);
     const float bias = p.column_bias<Out>(column);
+    const float up_factor = p.is_gated() ? p.column_factor(p.out_n + column) : 0.f;
+    const float up_bias = p.is_gated() ? p.column_bias<Out>(p.out_n + column) : 0.f;
     const int rows = min(TILE, p.m - tile.row * TILE);
 #pragma unroll 2
-    for (int row_in_tile = threadIdx.x / TILE; row_in_tile < rows; row_in_tile += THREADS / TILE) {
-        const int row = tile.row * TILE + row_in_tile;
-        const float sum = staged[row_in_tile * PITCH + column_in_tile];
-        p.out_row<Out>(row)[column] = Out::narrow(sum * p.row_factor(row) * column_factor + bias);
+    for (int in_tile = threadIdx.x / outputs; in_tile < rows; in_tile += THREADS / outputs) {
+        const int row = tile.row * TILE + in_tile;
+        const float* sums = staged + in_tile * PITCH + column_in_tile;
+        const float row_factor = p.row_factor(row);
+        float value = sums[0] * row_factor * column_factor + bias;
+        if (p.is_gated()) value = silu(value) * (sums[outputs] * row_factor * up_factor + up_bias);
+        p.store<Out>(row, column, value);
     }
 }
 
@@ -159,7 +167,7 @@ TS_DEVICE void mma_mm(const Params& batch) {
     constexpr int TILE_BYTES = TILE * K_BLOCK_BYTES;
     constexpr int STAGE_BYTES = 2 * TILE_BYTES;
     static_assert(MMA_COLUMNS % 2 == 0, "one ldmatrix loads B for two MMAs");
-    static_assert(SCALE_BLOCK % TILE == 0, "a tile has one scale of B per K block");
+    static_assert(SCALE_BLOCK % TILE == 0, "a warp has one scale of B per K block");
     extern __shared__ __align__(128) u8 shared[];
 
     const u32 tile_rows = ceil_div(batch.m, TILE);
@@ -173,6 +181,8 @@ TS_DEVICE void mma_mm(const Params& batch) {
     const i64 row_bytes = i64(p.k) * sizeof(typename T::Bits);
     const int k_blocks = (row_bytes + K_BLOCK_BYTES - 1) / K_BLOCK_BYTES;
     const bool is_aligned = p.rows_are_aligned(sizeof(typename T::Bits));
+    const auto a_row = [&](int in_tile) { return tile.row * TILE + in_tile; };
+    const auto b_row = [&](int in_tile) { return p.b_row<TILE>(tile.column * TILE, in_tile); };
 
     // With block scales, `acc` holds one K block, and `scaled` the sum of the earlier ones.
     float acc[MMA_ROWS][MMA_COLUMNS][4] = {};
@@ -185,13 +195,12 @@ TS_DEVICE void mma_mm(const Params& batch) {
         __syncthreads();
         if (const int ahead = k_block + STAGES - 1; ahead < k_blocks) {
             u8* stage = shared + ahead % STAGES * STAGE_BYTES;
-            load_tile<TILE>(stage, p.a, tile.row * TILE, p.m, row_bytes, ahead, is_aligned);
+            load_tile<TILE>(stage, p.a, a_row, p.m, row_bytes, ahead, is_aligned);
             if constexpr (IS_B_TRANSPOSED) {
                 load_transposed_tile<typename T::Bits, TILE>(stage + TILE_BYTES, p,
                                                              tile.column * TILE, ahead);
             } else {
-                load_tile<TILE>(stage + TILE_BYTES, p.b, tile.column * TILE, p.n, row_bytes, ahead,
-                                is_aligned);
+                load_tile<TILE>(stage + TILE_BYTES, p.b, b_row, p.n, row_bytes, ahead, is_aligned);
             }
         }
         commit_copies();
@@ -204,7 +213,7 @@ TS_DEVICE void mma_mm(const Params& batch) {
 #pragma unroll
             for (int i = 0; i < 2 * MMA_ROWS; ++i) {
                 const u32 row = min(tile.row * TILE + warp_row + 8 * i + lane / 4, p.m - 1);
-                const u32 b_block = tile.column * TILE / SCALE_BLOCK;
+                const u32 b_block = b_row(p.is_gated() ? warp_column : 0) / SCALE_BLOCK;
                 const float scale = p.a_scales.row(row)[k_block] * p.b_scales.row(b_block)[k_block];
 #pragma unroll
                 for (int j = 0; j < 2 * MMA_COLUMNS; ++j) {

@@ -12,6 +12,7 @@ use crate::{
 };
 
 static MODULE: Module = embed_ptx!("mma", sm_80, sm_90);
+static FUSED: Module = embed_ptx!("mma_fused", sm_80, sm_90);
 static TRANSPOSED: Module = embed_ptx!("mma_transposed", sm_80, sm_90);
 
 // These are the constants of the same names in mma.cu.
@@ -69,7 +70,9 @@ impl FromStr for Tile {
     tags = ["portability", "determinism", "measured_on_hopper"],
     min_arch = 80,
     dtypes(fp16, bf16, fp8),
-    supports = ["bias", "alpha", "scales", "block_scales", "strided", "b_transposed"],
+    supports = [
+        "bias", "alpha", "scales", "block_scales", "swiglu", "residual", "strided", "b_transposed",
+    ],
     configs = ["64x64", "128x128"],
 )]
 fn mma_mm(device: &Device, op: Mm<'_>) -> Result<()> {
@@ -103,6 +106,8 @@ fn run(device: &Device, gemm: &Gemm) -> Result<()> {
     };
     let module = if gemm.is_b_transposed {
         &TRANSPOSED
+    } else if gemm.is_fused() {
+        &FUSED
     } else {
         &MODULE
     };

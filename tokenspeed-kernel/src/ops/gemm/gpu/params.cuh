@@ -1,7 +1,9 @@
-// The arguments that every GEMM kernel takes: out = alpha · scales · A · Bᵀ + bias.
+// The arguments that every GEMM kernel takes: out = alpha · scales · A · Bᵀ + bias, which
+// SwiGLU and a residual may follow.
 #pragma once
 
 #include <tokenspeed/elements.cuh>
+#include <tokenspeed/math.cuh>
 #include <tokenspeed/tensors.cuh>
 
 using namespace tokenspeed;
@@ -14,6 +16,13 @@ constexpr int SCALE_BLOCK = 128;
 constexpr bool IS_B_TRANSPOSED = true;
 #else
 constexpr bool IS_B_TRANSPOSED = false;
+#endif
+
+// Only a module that is built with -DFUSED has the code for SwiGLU and a residual.
+#ifdef FUSED
+constexpr bool IS_FUSED = true;
+#else
+constexpr bool IS_FUSED = false;
 #endif
 
 // `Operand` of params.rs: a batch of matrices. The stride of a dimension of size 1 is 0.
@@ -42,6 +51,23 @@ struct Params {
     int b_scale_step;
     float alpha;
     int has_block_scales;
+    Operand residual;  // null if absent
+    int has_swiglu;
+    int out_n;  // half of n with SwiGLU
+
+    TS_DEVICE bool is_gated() const { return IS_FUSED && has_swiglu; }
+    TS_DEVICE bool has_residual() const { return IS_FUSED && residual.data; }
+    TS_DEVICE int out_columns() const { return IS_FUSED ? out_n : n; }
+
+    // The row of B that is a tile's column `in_tile`; n or more if there is none. With SwiGLU, the
+    // tile's first half has gates, and its second half the ups of the same outputs.
+    template <int WIDTH>
+    TS_DEVICE int b_row(int first_column, int in_tile) const {
+        if (!is_gated()) return first_column + in_tile;
+        const int output = first_column / 2 + in_tile % (WIDTH / 2);
+        if (output >= out_n) return n;
+        return in_tile < WIDTH / 2 ? output : out_n + output;
+    }
 
     // The arguments of one product of the batch.
     TS_DEVICE Params select_batch(u32 index) const {
@@ -76,12 +102,18 @@ struct Params {
         return reinterpret_cast<typename Out::Bits*>(out.row(row));
     }
 
-    // Applies the epilogue to one accumulator and stores it, unless it lies outside the output.
+    // Zero if there is none, and outside the output.
     template <class Out>
-    TS_DEVICE void store(int row, int column, float acc) const {
-        if (row >= m || column >= n) return;
-        const float value =
-            acc * row_factor(row) * column_factor(column) + column_bias<Out>(column);
+    TS_DEVICE float residual_at(int row, int column) const {
+        if (!has_residual() || row >= m || column >= out_n) return 0.f;
+        return Out::widen(reinterpret_cast<const typename Out::Bits*>(residual.row(row))[column]);
+    }
+
+    // Adds the residual to an output and stores it, unless it lies outside.
+    template <class Out>
+    TS_DEVICE void store(int row, int column, float value) const {
+        if (row >= m || column >= out_columns()) return;
+        if (has_residual()) value += residual_at<Out>(row, column);
         out_row<Out>(row)[column] = Out::narrow(value);
     }
 

@@ -32,6 +32,9 @@ cuda_struct! {
         pub b_scale_step: i32,
         pub alpha: f32,
         has_block_scales: i32,
+        pub residual: Operand,
+        has_swiglu: i32,
+        out_n: i32,
     }
 }
 
@@ -95,7 +98,7 @@ pub struct Gemm {
     /// Of `A` and `B`.
     pub dtype: DType,
     pub is_b_transposed: bool,
-    /// Whether `A`, `B` and the output all are.
+    /// Whether all its matrices are.
     pub is_contiguous: bool,
 }
 
@@ -115,8 +118,13 @@ impl Gemm {
             n: op.n() as i32,
             k: op.k() as i32,
             alpha: op.alpha(),
+            has_swiglu: op.has_swiglu().into(),
+            out_n: op.out().dims()[1] as i32,
             ..Params::default()
         };
+        if let Some(residual) = op.residual() {
+            params.residual = Operand::matrix(device, residual)?;
+        }
         if let Some(bias) = op.bias() {
             params.bias = bias.cuda_address(device)?;
         }
@@ -137,7 +145,10 @@ impl Gemm {
             is_b_transposed,
             is_contiguous: op.a().is_contiguous()
                 && op.b().is_contiguous()
-                && op.out().is_contiguous(),
+                && op.out().is_contiguous()
+                && op
+                    .residual()
+                    .is_none_or(|residual| residual.is_contiguous()),
         })
     }
 
@@ -152,6 +163,7 @@ impl Gemm {
             n,
             k,
             alpha: 1.0,
+            out_n: n,
             ..Params::default()
         };
         Ok(Self {
@@ -172,6 +184,24 @@ impl Gemm {
 
     pub fn has_block_scales(&self) -> bool {
         self.params.has_block_scales != 0
+    }
+
+    /// The output's columns.
+    pub fn out_n(&self) -> usize {
+        self.params.out_n as usize
+    }
+
+    pub fn has_swiglu(&self) -> bool {
+        self.params.has_swiglu != 0
+    }
+
+    pub fn has_residual(&self) -> bool {
+        self.params.residual.data != 0
+    }
+
+    /// Whether it needs a module that is built with -DFUSED.
+    pub fn is_fused(&self) -> bool {
+        self.has_swiglu() || self.has_residual()
     }
 
     /// For kernels that read 16 bytes at a time.

@@ -1,6 +1,6 @@
 // GEMM in true fp32, by fused multiply-adds: tensor cores would round the inputs to tf32.
-// module: simt sm_80
-// module: simt_transposed sm_80 -DB_TRANSPOSED
+// module: simt sm_80 -DFUSED
+// module: simt_transposed sm_80 -DFUSED -DB_TRANSPOSED
 
 #include <tokenspeed/reduce.cuh>
 
@@ -55,11 +55,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) simt_mm_tiled(Params p)
     const int load_row = threadIdx.x / 2;
     const int load_k = threadIdx.x % 2 * 4;
     const bool is_aligned = p.rows_are_aligned(sizeof(float));
+    const int b_row = p.b_row<TILE>(first_column, load_row);
 
     float4 next[OPERANDS];
     const auto load_next = [&](int k) {
         next[A] = load_four(p.a, first_row + load_row, p.m, k + load_k, p, is_aligned);
-        next[B] = load_four_of_b(first_column + load_row, k + load_k, p, is_aligned);
+        next[B] = load_four_of_b(b_row, k + load_k, p, is_aligned);
     };
 
     float acc[OWN][OWN] = {};
@@ -97,15 +98,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) simt_mm_tiled(Params p)
         stage ^= 1;
     }
 
+    const auto in_tile = [&](int j) { return j / 4 * HALF_TILE + 4 * thread_column + j % 4; };
 #pragma unroll
     for (int j = 0; j < OWN; ++j) {
-        const int column = first_column + j / 4 * HALF_TILE + 4 * thread_column + j % 4;
-        const float bias = p.column_bias<Fp32>(column);
+        const float bias = p.column_bias<Fp32>(p.b_row<TILE>(first_column, in_tile(j)));
 #pragma unroll
-        for (int i = 0; i < OWN; ++i) {
-            const int row = first_row + i / 4 * HALF_TILE + 4 * thread_row + i % 4;
-            if (row < p.m && column < p.n)
-                p.out_row<Fp32>(row)[column] = acc[i][j] * p.alpha + bias;
+        for (int i = 0; i < OWN; ++i) acc[i][j] = acc[i][j] * p.alpha + bias;
+    }
+#pragma unroll
+    for (int i = 0; i < OWN; ++i) {
+        const int row = first_row + i / 4 * HALF_TILE + 4 * thread_row + i % 4;
+#pragma unroll
+        for (int j = 0; j < OWN; ++j) {
+            if (!p.is_gated()) {
+                p.store<Fp32>(row, first_column + in_tile(j), acc[i][j]);
+            } else if (j < OWN / 2) {
+                const float up = acc[i][j + OWN / 2];
+                p.store<Fp32>(row, first_column / 2 + in_tile(j), silu(acc[i][j]) * up);
+            }
         }
     }
 }
@@ -127,7 +137,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) simt_mm_dots(Params p) {
         float4 a[TILE];
         float4 b[TILE];
 #pragma unroll
-        for (int i = 0; i < TILE; ++i) b[i] = load_four_of_b(first_column + i, k, p, is_aligned);
+        for (int i = 0; i < TILE; ++i) {
+            b[i] = load_four_of_b(p.b_row<TILE>(first_column, i), k, p, is_aligned);
+        }
 #pragma unroll
         for (int i = 0; i < TILE; ++i) a[i] = load_four(p.a, first_row + i, p.m, k, p, is_aligned);
 #pragma unroll
@@ -144,10 +156,18 @@ extern "C" __global__ void __launch_bounds__(THREADS) simt_mm_dots(Params p) {
         if (lane_index() == 0) warp_sums[warp_index()][i] = sum;
     }
     __syncthreads();
-    if (threadIdx.x < OUTPUTS) {
-        float total = 0;
+    if (threadIdx.x >= OUTPUTS) return;
+
+    float total = 0;
 #pragma unroll
-        for (int warp = 0; warp < WARPS; ++warp) total += warp_sums[warp][threadIdx.x];
-        p.store<Fp32>(first_row + threadIdx.x / TILE, first_column + threadIdx.x % TILE, total);
+    for (int warp = 0; warp < WARPS; ++warp) total += warp_sums[warp][threadIdx.x];
+    const int row = first_row + threadIdx.x / TILE;
+    const int in_tile = threadIdx.x % TILE;
+    total = total * p.alpha + p.column_bias<Fp32>(p.b_row<TILE>(first_column, in_tile));
+    const float up = __shfl_down_sync((1u << OUTPUTS) - 1, total, TILE / 2);
+    if (!p.is_gated()) {
+        p.store<Fp32>(row, first_column + in_tile, total);
+    } else if (in_tile < TILE / 2) {
+        p.store<Fp32>(row, first_column / 2 + in_tile, silu(total) * up);
     }
 }

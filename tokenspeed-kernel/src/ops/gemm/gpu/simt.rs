@@ -56,7 +56,7 @@ impl FromStr for Method {
     tags = ["portability", "determinism", "measured_on_hopper"],
     min_arch = 80,
     dtypes(fp32),
-    supports = ["bias", "alpha", "strided", "b_transposed"],
+    supports = ["bias", "alpha", "swiglu", "residual", "strided", "b_transposed"],
     configs = ["tiled", "dots"],
 )]
 fn simt_mm(device: &Device, op: Mm<'_>) -> Result<()> {

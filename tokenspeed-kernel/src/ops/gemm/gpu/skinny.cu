@@ -3,7 +3,10 @@
 // A block owns up to 32 whole rows of B, so that even a small N keeps every SM loading, and no sums
 // cross blocks. Its warps take K blocks in turn, and each streams them through a ring of its own,
 // of 2, 3 or 4 stages. A stage holds the K block of the rows of B, and then of A.
+//
+// With SwiGLU, a block's rows of B are gates and their ups in turn.
 // module: skinny sm_80 sm_89 sm_90
+// module: skinny_fused sm_80 sm_89 sm_90 -DFUSED
 
 #include <tokenspeed/async_copy.cuh>
 #include <tokenspeed/cache.cuh>
@@ -30,16 +33,35 @@ static_assert(2 * K_BLOCK_VECTORS == WARP_SIZE, "half a warp copies a row");
 static_assert(PARTIAL_PITCH * sizeof(float) <= K_BLOCK_BYTES,
               "a warp's ring has room for its sums");
 
+// Rows in global memory, which lie in pairs.
+struct RowPairs {
+    const u8* first;
+    u64 within_pair_bytes;
+    u64 between_pairs_bytes;
+
+    static TS_DEVICE RowPairs neighbours(const Operand& matrix, int first_row) {
+        return {matrix.row(first_row), matrix.pitch_bytes, 2 * matrix.pitch_bytes};
+    }
+    static TS_DEVICE RowPairs of_b(const Params& p, int first_column) {
+        if (!p.is_gated()) return neighbours(p.b, first_column);
+        return {p.b.row(first_column / 2), p.out_n * p.b.pitch_bytes, p.b.pitch_bytes};
+    }
+
+    TS_DEVICE const u8* row(u32 index) const {
+        return first + index % 2 * within_pair_bytes + index / 2 * between_pairs_bytes;
+    }
+};
+
 // Copies one K block of `rows` rows, under a cache policy if one is given. cp.async runs at half
 // its rate unless 128 bytes land on one line, so rows are swizzled and not padded.
 template <int MAX_ROWS, class... Policy>
-TS_DEVICE void copy_k_block(u32 tile, const u8* matrix, u64 pitch_bytes, int rows, size_t row_bytes,
+TS_DEVICE void copy_k_block(u32 tile, const RowPairs& matrix, int rows, size_t row_bytes,
                             u32 k_block, Policy... policy) {
     const int vector = threadIdx.x % K_BLOCK_VECTORS;
     const int half_warp = threadIdx.x / K_BLOCK_VECTORS % 2;
     const u32 offset = k_block * K_BLOCK_BYTES + VECTOR_BYTES * vector;
     const bool is_inside = offset < row_bytes;
-    const u8* from = matrix + half_warp * pitch_bytes + (is_inside ? offset : 0);
+    const u8* from = matrix.first + half_warp * matrix.within_pair_bytes + (is_inside ? offset : 0);
 #pragma unroll
     for (int row = 0; row < MAX_ROWS; row += 2) {
         // A branch at every row would cost more than the predicated copies that it skips.
@@ -50,7 +72,7 @@ TS_DEVICE void copy_k_block(u32 tile, const u8* matrix, u64 pitch_bytes, int row
             swizzled<K_BLOCK_BYTES>(half_warp, vector) ^ (row % SWIZZLE_ROWS * VECTOR_BYTES);
         if (row + half_warp < rows)
             copy_async(tile + in_row_pair + row * K_BLOCK_BYTES, from, is_inside, policy...);
-        from += 2 * pitch_bytes;
+        from += matrix.between_pairs_bytes;
     }
 }
 
@@ -96,16 +118,6 @@ TS_DEVICE void multiply_k_block(float (&acc)[MAX_B_FRAGMENTS][A_FRAGMENTS][4], u
     }
 }
 
-TS_DEVICE void wait_for_oldest_stage(int stages) {
-    if (stages == 2) {
-        wait_for_copies<1>();
-    } else if (stages == 3) {
-        wait_for_copies<2>();
-    } else {
-        wait_for_copies<3>();
-    }
-}
-
 template <class T, int MAX_M>
 TS_DEVICE void skinny_mm(const Params& batch, const Staging& staging) {
     using Out = typename T::Out;
@@ -125,11 +137,15 @@ TS_DEVICE void skinny_mm(const Params& batch, const Staging& staging) {
     const u32 stage_bytes = (b_rows + p.m) * K_BLOCK_BYTES;
     const u32 ring_bytes = staging.stages * stage_bytes;
     const u32 ring = shared_address(shared) + warp * ring_bytes;
-    const u8* b = p.b.row(first_column);
+    const RowPairs a = RowPairs::neighbours(p.a, 0);
+    const RowPairs b = RowPairs::of_b(p, first_column);
+    // The output that the lane has a part in, and its row of B.
+    const int column = p.is_gated() ? (first_column + lane) / 2 : first_column + lane;
+    const bool is_up = p.is_gated() && lane % 2 == 1;
+    const int b_row = is_up ? p.out_n + column : column;
 
     if (staging.prefetch_bytes && threadIdx.x < b_rows) {
-        prefetch_to_l2(b + threadIdx.x * p.b.pitch_bytes,
-                       min(row_bytes, size_t(staging.prefetch_bytes)));
+        prefetch_to_l2(b.row(threadIdx.x), min(row_bytes, size_t(staging.prefetch_bytes)));
     }
     wait_for_previous_kernel();
 
@@ -140,15 +156,16 @@ TS_DEVICE void skinny_mm(const Params& batch, const Staging& staging) {
     float row_factor;
     float column_factor;
     float bias;
+    // Of the warp's first row.
+    float residual;
     // The stage to fill. The next in the ring is the one to multiply.
     u32 stage_offset = 0;
 #pragma unroll 1
     for (int k_block = warp - lead; k_block < k_blocks; k_block += warps) {
         if (const int ahead = k_block + lead; ahead < k_blocks) {
             const u32 stage = ring + stage_offset;
-            copy_k_block<MAX_B_ROWS>(stage, b, p.b.pitch_bytes, b_rows, row_bytes, ahead, b_policy);
-            copy_k_block<MAX_M>(stage + b_rows * K_BLOCK_BYTES, p.a.data, p.a.pitch_bytes, p.m,
-                                row_bytes, ahead);
+            copy_k_block<MAX_B_ROWS>(stage, b, b_rows, row_bytes, ahead, b_policy);
+            copy_k_block<MAX_M>(stage + b_rows * K_BLOCK_BYTES, a, p.m, row_bytes, ahead);
         }
         commit_copies();
         stage_offset = stage_offset + stage_bytes == ring_bytes ? 0 : stage_offset + stage_bytes;
@@ -156,16 +173,17 @@ TS_DEVICE void skinny_mm(const Params& batch, const Staging& staging) {
         // The epilogue's terms are loaded while the first K blocks are on their way.
         const bool has_filled_ring = k_block == warp - warps;
         if (has_filled_ring) {
-            bias = p.column_bias<Out>(first_column + lane);
-            column_factor = p.column_factor(first_column + lane);
+            bias = p.column_bias<Out>(b_row);
+            column_factor = p.column_factor(b_row);
             row_factor = p.row_factor(lane);
+            residual = p.residual_at<Out>(warp, column);
         }
         // No earlier, or what the next kernel prefetches would leave L2 before it is used.
         const bool has_issued_all_copies = k_block + lead + warps >= k_blocks;
         if (has_issued_all_copies) let_next_kernel_start();
         if (k_block < 0) continue;
 
-        wait_for_oldest_stage(staging.stages);
+        wait_for_oldest_copies(staging.stages);
         __syncwarp();
         if (b_rows > MMA_M) {
             multiply_k_block<T, 2>(acc, ring + stage_offset, b_rows, p.m);
@@ -186,8 +204,9 @@ TS_DEVICE void skinny_mm(const Params& batch, const Staging& staging) {
 #pragma unroll
             for (int element = 0; element < 4; ++element) {
                 const int row = MMA_N * j + lane % 4 * 2 + element % 2;
-                const int column = MMA_M * i + element / 2 * 8 + lane / 4;
-                if (row < p.m) partials_of(warp)[PARTIAL_PITCH * row + column] = acc[i][j][element];
+                const int in_block = MMA_M * i + element / 2 * 8 + lane / 4;
+                if (row < p.m)
+                    partials_of(warp)[PARTIAL_PITCH * row + in_block] = acc[i][j][element];
             }
         }
     }
@@ -202,7 +221,9 @@ TS_DEVICE void skinny_mm(const Params& batch, const Staging& staging) {
                 total += partials_of(first_warp + i)[PARTIAL_PITCH * row + lane];
         }
         total = total * __shfl_sync(ALL_LANES, row_factor, row) * column_factor + bias;
-        if (lane < b_rows) p.out_row<Out>(row)[first_column + lane] = Out::narrow(total);
+        if (p.is_gated()) total = silu(total) * __shfl_down_sync(ALL_LANES, total, 1);
+        if (p.has_residual()) total += row == warp ? residual : p.residual_at<Out>(row, column);
+        if (lane < b_rows && !is_up) p.out_row<Out>(row)[column] = Out::narrow(total);
     }
 }
 

@@ -16,6 +16,8 @@ use crate::{
 
 static MODULE: Module = embed_ptx!("skinny", sm_80, sm_89, sm_90);
 static PORTABLE: Module = embed_ptx!("skinny", sm_80);
+static FUSED: Module = embed_ptx!("skinny_fused", sm_80, sm_89, sm_90);
+static PORTABLE_FUSED: Module = embed_ptx!("skinny_fused", sm_80);
 
 // These are the constants of the same names in skinny.cu.
 const K_BLOCK_BYTES: usize = 256;
@@ -75,6 +77,23 @@ struct Config {
     is_portable: bool,
 }
 
+impl Config {
+    /// A few waves of small rings run all at once, so that no block is left to run alone at the end.
+    fn choose(device: &Device, all_b_rows: usize, m: usize) -> Self {
+        let info = device.info();
+        let rings = Rings::new(4, 2);
+        let waves = all_b_rows.div_ceil(MAX_B_ROWS * info.processors);
+        if waves == 1 || waves * rings.bytes(MAX_B_ROWS, m) > info.shared_bytes {
+            return Self::default();
+        }
+        Self {
+            max_b_rows: Some(MAX_B_ROWS),
+            rings: Some(rings),
+            is_portable: false,
+        }
+    }
+}
+
 impl FromStr for Config {
     type Err = Error;
 
@@ -109,7 +128,7 @@ impl FromStr for Config {
     min_arch = 80,
     dtypes(fp16, bf16, fp8),
     constraints(M <= 16, K % 8 == 0),
-    supports = ["bias", "alpha", "scales", "strided"],
+    supports = ["bias", "alpha", "scales", "swiglu", "residual", "strided"],
     configs = [
         "r32w4s2", "r32w4s3", "r32w8s2", "r32w16s2", "r16w4s3", "r16w8s2", "r8w8s2", "portable",
     ],
@@ -135,9 +154,12 @@ fn skinny_bmm(device: &Device, op: Bmm<'_>) -> Result<()> {
 
 fn run(device: &Device, gemm: &Gemm) -> Result<()> {
     gemm.check_alignment()?;
-    let config: Config = device.config_as()?.unwrap_or_default();
     let info = device.info();
     let [batch, m, n, _] = gemm.sizes();
+    let all_b_rows = batch * n;
+    let config = device
+        .config_as()?
+        .unwrap_or_else(|| Config::choose(device, all_b_rows, m));
 
     // Whole waves of equal blocks.
     let default_max_b_rows = if m <= MAX_NARROW_M {
@@ -146,9 +168,11 @@ fn run(device: &Device, gemm: &Gemm) -> Result<()> {
         MAX_B_ROWS
     };
     let max_b_rows = config.max_b_rows.unwrap_or(default_max_b_rows);
-    let all_b_rows = batch * n;
     let waves = all_b_rows.div_ceil(max_b_rows * info.processors);
-    let b_rows = all_b_rows.div_ceil(waves * info.processors).min(n);
+    let mut b_rows = all_b_rows.div_ceil(waves * info.processors).min(n);
+    if gemm.has_swiglu() {
+        b_rows = b_rows.next_multiple_of(2);
+    }
 
     let rings = config
         .rings
@@ -157,10 +181,11 @@ fn run(device: &Device, gemm: &Gemm) -> Result<()> {
     check_shared_memory(device, shared_bytes)?;
     let staging = Staging::new(device, b_rows, all_b_rows, rings.stages);
 
-    let module = if config.is_portable {
-        &PORTABLE
-    } else {
-        &MODULE
+    let module = match (config.is_portable, gemm.is_fused()) {
+        (false, false) => &MODULE,
+        (false, true) => &FUSED,
+        (true, false) => &PORTABLE,
+        (true, true) => &PORTABLE_FUSED,
     };
     // Code that converts fp8 by hand has only the kernel for the most rows.
     let converts_by_hand =

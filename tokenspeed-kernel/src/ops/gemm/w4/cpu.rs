@@ -5,6 +5,7 @@ use crate::{
     DType, Device, Element, Result, RowsMut, bf16, f16, kernel,
     ops::{
         dots::{ROWS, dots},
+        gemm::epilogue::cpu::Epilogue,
         simd::{Simd, run_tasks, widen_into, with_simd},
     },
 };
@@ -20,7 +21,7 @@ const MIN_THREADED_WEIGHTS: usize = 1 << 18;
     priority = 10,
     tags = ["portability", "determinism"],
     device = "cpu",
-    supports = ["group_size", "zero_points", "mxfp4", "bias", "strided"],
+    supports = ["group_size", "zero_points", "mxfp4", "bias", "swiglu", "residual", "strided"],
     configs = ["avx512", "avx2", "portable"],
 )]
 fn cpu_mm_w4(device: &Device, op: MmW4<'_>) -> Result<()> {
@@ -30,12 +31,11 @@ fn cpu_mm_w4(device: &Device, op: MmW4<'_>) -> Result<()> {
     }
 }
 
-struct Product<'a, T> {
+struct Product<'a> {
     a: &'a [f32],
     weights: HostWeights<'a>,
-    bias: Option<&'a [T]>,
     /// Tasks write columns of it, which cannot be split off.
-    out: RowsMut<'a, T>,
+    sums: RowsMut<'a, f32>,
     n: usize,
     k: usize,
 }
@@ -46,27 +46,38 @@ fn multiply<T: Element>(device: &Device, op: MmW4<'_>) -> Result<()> {
     for (row, wide) in op.a().as_rows::<T>()?.iter().zip(a.chunks_exact_mut(k)) {
         widen_into(row, wide);
     }
-    let product = Product::<T> {
-        a: &a,
-        weights: HostWeights::new(op.b(), op.scales(), op.zero_points(), op.group_size())?,
-        bias: op.bias().map(|bias| bias.as_slice()).transpose()?,
-        out: op.into_out().into_rows()?,
-        n,
-        k,
+    let weights = HostWeights::new(op.b(), op.scales(), op.zero_points(), op.group_size())?;
+    let epilogue = Epilogue {
+        bias: op.bias().cloned(),
+        has_swiglu: op.has_swiglu(),
+        residual: op.residual().cloned(),
+        out: op.into_out(),
     };
-
-    let tasks = n.div_ceil(COLUMNS_PER_TASK);
-    let is_threaded = n * k >= MIN_THREADED_WEIGHTS;
-    with_simd!(device, |simd| run_tasks(tasks, is_threaded, &|task| {
-        simd.vectorize(
-            #[inline(always)]
-            || product.multiply_columns(simd, task * COLUMNS_PER_TASK),
-        );
-        Ok(())
-    }))
+    epilogue.follow::<T>(device, |sums| {
+        let product = Product {
+            a: &a,
+            weights,
+            sums,
+            n,
+            k,
+        };
+        product.multiply(device)
+    })
 }
 
-impl<T: Element> Product<'_, T> {
+impl Product<'_> {
+    fn multiply(&self, device: &Device) -> Result<()> {
+        let tasks = self.n.div_ceil(COLUMNS_PER_TASK);
+        let is_threaded = self.n * self.k >= MIN_THREADED_WEIGHTS;
+        with_simd!(device, |simd| run_tasks(tasks, is_threaded, &|task| {
+            simd.vectorize(
+                #[inline(always)]
+                || self.multiply_columns(simd, task * COLUMNS_PER_TASK),
+            );
+            Ok(())
+        }))
+    }
+
     #[inline(always)]
     fn multiply_columns<S: Simd>(&self, simd: S, first: usize) {
         let k = self.k;
@@ -79,9 +90,8 @@ impl<T: Element> Product<'_, T> {
             for (row, a) in self.a.chunks_exact(k).enumerate() {
                 let sums = dots(simd, a, |next| &weights[next * k..]);
                 for (column, sum) in (first..end).zip(sums) {
-                    let bias = self.bias.map_or(0.0, |bias| bias[column].widen());
                     // SAFETY: the column is below N, and belongs to this task alone.
-                    unsafe { *self.out.start_of(row).add(column) = T::narrow(sum + bias) };
+                    unsafe { *self.sums.start_of(row).add(column) = sum };
                 }
             }
         }

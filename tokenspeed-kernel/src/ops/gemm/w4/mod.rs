@@ -9,10 +9,11 @@ mod cpu;
 #[cfg(feature = "builtin")]
 mod gpu;
 
-use crate::{
-    DType, DeviceInfo, Error, Fill, Op, Problem, Purpose, Repetition, Result, Shape, View, ViewMut,
-    shape,
+use super::{
+    epilogue::{REPETITIONS, check_halves, out_width},
+    mm::mnk,
 };
+use crate::{DType, DeviceInfo, Error, Fill, Op, Problem, Purpose, Result, Shape, View, ViewMut};
 
 const GROUP_SIZES: [usize; 3] = [32, 64, 128];
 const DEFAULT_GROUP_SIZE: usize = 128;
@@ -32,7 +33,10 @@ const GENERATED_ZERO_POINTS: Fill = Fill::Uniform(-8.0, 9.0);
 /// The GPU kernels keep the weights in a layout of their own, so call them through
 /// [`selection::prepare`](crate::selection::prepare). What it returns serves every M.
 ///
-/// The options that a kernel may declare are `group_size`, `zero_points`, `mxfp4`, `bias` and `strided`.
+/// [SwiGLU](Self::int4_swiglu) and a [residual](Self::with_residual) may follow, in that order.
+///
+/// The options that a kernel may declare are `group_size`, `zero_points`, `mxfp4`, `bias`, `swiglu`,
+/// `residual` and `strided`.
 ///
 /// ```
 /// use tokenspeed_kernel::{DType, Device, View, ViewMut, f16, ops::gemm::{MmW4, mm_w4}};
@@ -48,8 +52,9 @@ const GENERATED_ZERO_POINTS: Fill = Fill::Uniform(-8.0, 9.0);
 #[derive(Debug, Op)]
 #[op(family = "gemm", mode = "mm_w4", dtypes(fp16, bf16), manual_new)]
 #[op(check = check_format(K, is_mxfp4, group_size), may_be_zero(N))]
+#[op(check = check_halves(N, has_swiglu, 1))]
 #[op(reference = reference::expected, flops = 2 * M * N * K, shapes_with = shapes)]
-#[op(regimes = regimes::REGIMES, repetitions = &[Repetition::of(&["M"]), Repetition::of(&["N"])])]
+#[op(regimes = regimes::REGIMES, repetitions = REPETITIONS)]
 #[size(M)]
 #[size(N)]
 #[size(K)]
@@ -66,8 +71,8 @@ pub struct MmW4<'a> {
         fill = GENERATED_SCALES, weight,
     )]
     scales: View<'a>,
-    /// `out[M,N]`.
-    #[output(dims = [..M, N], strided)]
+    /// `out[M,N]`. With SwiGLU it has N / 2 columns.
+    #[output(dims = [..M, out_width(N, has_swiglu)], strided)]
     out: ViewMut<'a>,
     /// The zero points, of int8, with the dims of `scales`.
     #[input(
@@ -83,6 +88,11 @@ pub struct MmW4<'a> {
     is_mxfp4: bool,
     #[option(manual)]
     group_size: Option<usize>,
+    #[option(name = "swiglu", manual)]
+    has_swiglu: bool,
+    /// A tensor like the output, which is added to it last.
+    #[input(dims = [..M, out_width(N, has_swiglu)], strided)]
+    residual: Option<View<'a>>,
 }
 
 impl<'a> MmW4<'a> {
@@ -96,11 +106,7 @@ impl<'a> MmW4<'a> {
         group_size: usize,
         out: ViewMut<'a>,
     ) -> Result<Self> {
-        let op = Self {
-            group_size: (group_size != DEFAULT_GROUP_SIZE).then_some(group_size),
-            ..Self::unchecked(a, b, scales, out)
-        };
-        op.checked()
+        Self::unchecked(a, b, scales, out).in_groups_of(group_size)
     }
 
     /// A product with fp4 weights, of which each 32 have a scale of e8m0.
@@ -110,6 +116,41 @@ impl<'a> MmW4<'a> {
             ..Self::unchecked(a, b, scales, out)
         };
         op.checked()
+    }
+
+    /// [`int4`](Self::int4), followed by [SwiGLU](super::Mm::swiglu) into `out[M,N/2]`.
+    pub fn int4_swiglu(
+        a: View<'a>,
+        b: View<'a>,
+        scales: View<'a>,
+        group_size: usize,
+        out: ViewMut<'a>,
+    ) -> Result<Self> {
+        let op = Self {
+            has_swiglu: true,
+            ..Self::unchecked(a, b, scales, out)
+        };
+        op.in_groups_of(group_size)
+    }
+
+    /// [`mxfp4`](Self::mxfp4), followed by [SwiGLU](super::Mm::swiglu) into `out[M,N/2]`.
+    pub fn mxfp4_swiglu(
+        a: View<'a>,
+        b: View<'a>,
+        scales: View<'a>,
+        out: ViewMut<'a>,
+    ) -> Result<Self> {
+        let op = Self {
+            is_mxfp4: true,
+            has_swiglu: true,
+            ..Self::unchecked(a, b, scales, out)
+        };
+        op.checked()
+    }
+
+    fn in_groups_of(mut self, group_size: usize) -> Result<Self> {
+        self.group_size = (group_size != DEFAULT_GROUP_SIZE).then_some(group_size);
+        self.checked()
     }
 
     fn unchecked(a: View<'a>, b: View<'a>, scales: View<'a>, out: ViewMut<'a>) -> Self {
@@ -122,12 +163,19 @@ impl<'a> MmW4<'a> {
             bias: None,
             is_mxfp4: false,
             group_size: None,
+            has_swiglu: false,
+            residual: None,
         }
     }
 
     /// Whether the weights are mxfp4, and not int4.
     pub fn is_mxfp4(&self) -> bool {
         self.is_mxfp4
+    }
+
+    /// Whether SwiGLU follows the product.
+    pub fn has_swiglu(&self) -> bool {
+        self.has_swiglu
     }
 
     /// The weights that share a scale.
@@ -189,7 +237,6 @@ fn check_format(k: usize, is_mxfp4: bool, group_size: Option<usize>) -> Result<(
 }
 
 fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
-    let mnk = |(m, n, k): (usize, usize, usize)| shape!(M = m, N = n, K = k);
     match purpose {
         Purpose::Bench if device.id.is_cuda() => [1, 16, 512].map(|m| mnk((m, 4096, 4096))).into(),
         Purpose::Bench => vec![mnk((1, 2048, 2048))],
@@ -207,6 +254,11 @@ fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
                 .with("zero_points", true),
             mnk((3, 70, 1104)).with("mxfp4", true),
             mnk((100, 192, 288)).with("mxfp4", true).with("bias", true),
+            mnk((5, 134, 256)).with("swiglu", true).with("bias", true),
+            mnk((70, 272, 128))
+                .with("swiglu", true)
+                .with("residual", true),
+            mnk((9, 131, 640)).with("residual", true),
         ],
     }
 }

@@ -13,6 +13,7 @@ use crate::{
     ops::{
         define::{FP32_ROUNDING, sizes},
         doubles::Doubles,
+        gemm::epilogue,
     },
 };
 
@@ -42,25 +43,12 @@ pub(super) fn expected(inputs: &Inputs<'_>) -> Result<Vec<Expected>> {
         sums_on_host(inputs, mnk)?
     };
 
-    let biases = inputs.get("bias").map_or(Ok(vec![0.0]), Tensor::to_f64)?;
     let share = relative_error(k, problem.dtype);
-    let of_rounded_product = |(product, norm): (&f64, &f32)| {
-        let largest = product.abs() + share * f64::from(*norm);
-        problem.dtype.rounding_error(largest) as f32
-    };
-    let products = sums.products.par_iter().zip(&sums.norms);
-    let has_bias = inputs.get("bias").is_ok();
-    let intermediate_errors = has_bias.then(|| products.map(of_rounded_product).collect());
-
-    let outputs = sums.products.par_iter_mut().zip(&mut sums.norms);
-    outputs.enumerate().for_each(|(at, (value, error))| {
-        *value += biases[at % biases.len()];
-        *error = (share * f64::from(*error) + FP32_ROUNDING * value.abs()) as f32;
-    });
-    let out = Expected::new("out", sums.products, sums.norms);
-    Ok(vec![out.with_intermediate_errors(
-        intermediate_errors.unwrap_or_default(),
-    )])
+    let norms = sums.norms.par_iter_mut();
+    norms.for_each(|norm| *norm = (share * f64::from(*norm)) as f32);
+    let product = Expected::new("out", sums.products, sums.norms);
+    let out = epilogue::reference::expected(inputs, product, problem.dtype)?;
+    Ok(vec![out])
 }
 
 fn sums_on_host(inputs: &Inputs<'_>, [m, n, k]: [usize; 3]) -> Result<Sums> {

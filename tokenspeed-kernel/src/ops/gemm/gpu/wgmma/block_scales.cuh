@@ -3,10 +3,11 @@
 
 #include "schedule.cuh"
 
-// Volatile, so that it is issued where it stands, long before its value is needed.
+// Volatile, so that it is issued where it stands, long before its value is needed. A miss in L2
+// waits behind all the ring's loads, so it fetches the scales of many later K blocks too.
 TS_DEVICE float load_scale(const float* from) {
     float value;
-    asm volatile("ld.global.f32 %0, [%1];" : "=f"(value) : "l"(from));
+    asm volatile("ld.global.L2::256B.f32 %0, [%1];" : "=f"(value) : "l"(from));
     return value;
 }
 
@@ -18,7 +19,10 @@ struct BlockScales {
     static constexpr int QUAD = 4;
     // Whether the tiles start so that none has a part of one more block of B than it must.
     static constexpr bool IS_ALIGNED = SCALE_BLOCK % WIDTH == 0 || WIDTH % SCALE_BLOCK == 0;
-    static constexpr int B_BLOCKS = ceil_div(WIDTH, SCALE_BLOCK) + !IS_ALIGNED;
+    // The columns that have one scale of B. For SwiGLU, each half of a tile has its own.
+    static constexpr int SPAN = IS_FUSED ? WIDTH / 2 : SCALE_BLOCK;
+    static constexpr int B_BLOCKS = ceil_div(WIDTH, SPAN) + !IS_ALIGNED;
+    static_assert(!IS_FUSED || SCALE_BLOCK % SPAN == 0, "a half lies within one block");
     // The scales of a lane's two rows, and then those of B's blocks.
     static constexpr int SOURCES = 2 + B_BLOCKS;
 
@@ -37,12 +41,15 @@ struct BlockScales {
 
     TS_DEVICE BlockScales(const Params& p, const Schedule& schedule, const Job& job, int warp) {
         const int upper_row = job.first_row + MMA_M * warp + lane_index() / QUAD;
-        const u32 first_b_block = u32(job.first_column) / SCALE_BLOCK;
         const u32 last_b_block = u32(p.n - 1) / SCALE_BLOCK;
+        const auto b_block = [&](int span) {
+            const u32 b_row = p.b_row<WIDTH>(job.first_column, span * SPAN);
+            return min(b_row / SCALE_BLOCK, last_b_block);
+        };
 #pragma unroll
         for (int i = 0; i < SOURCES; ++i) {
             sources[i] = i < 2 ? p.a_scales.row(u32(min(upper_row + 8 * i, p.m - 1)))
-                               : p.b_scales.row(min(first_b_block + i - 2, last_b_block));
+                               : p.b_scales.row(b_block(i - 2));
             // Opaque, or the main loop would work the address out again for each load.
             asm("" : "+l"(sources[i]));
         }
@@ -97,7 +104,7 @@ struct BlockScales {
         constexpr int GRAIN = WIDTH & -WIDTH;
         const int column = index / 4 * MMA_N;
         const int half = index / 2 % 2;
-        const int block = column / SCALE_BLOCK;
+        const int block = column / SPAN;
         if constexpr (IS_ALIGNED) {
             return factors.of[block][half];
         } else {

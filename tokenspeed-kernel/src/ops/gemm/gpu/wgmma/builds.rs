@@ -66,10 +66,15 @@ static FP8_BLOCK: [Build; 5] = [
 ];
 static FP16_TRANSPOSED: [Build; 1] = [build!("wgmma_fp16_kn_256", [64, 128, 192, 256])];
 static BF16_TRANSPOSED: [Build; 1] = [build!("wgmma_bf16_kn_256", [64, 128, 192, 256])];
+static FP16_FUSED: [Build; 1] = [build!("wgmma_fp16_fused", FUSED_WIDTHS)];
+static BF16_FUSED: [Build; 1] = [build!("wgmma_bf16_fused", FUSED_WIDTHS)];
+static FP8_FUSED: [Build; 1] = [build!("wgmma_fp8_fused", FUSED_WIDTHS)];
+static FP8_BLOCK_FUSED: [Build; 1] = [build!("wgmma_block_fused", FUSED_WIDTHS)];
+const FUSED_WIDTHS: [usize; 4] = [32, 64, 128, 256];
 
-/// The kernels that take the same operands.
+/// What is multiplied.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Family {
+pub enum Operands {
     Fp16,
     Bf16,
     Fp8,
@@ -78,8 +83,8 @@ pub enum Family {
     Bf16WithTransposedB,
 }
 
-impl Family {
-    pub fn of(gemm: &Gemm) -> Result<Self> {
+impl Operands {
+    fn of(gemm: &Gemm) -> Result<Self> {
         match (gemm.dtype, gemm.is_b_transposed) {
             (DType::F16, false) => Ok(Self::Fp16),
             (DType::F16, true) => Ok(Self::Fp16WithTransposedB),
@@ -92,15 +97,41 @@ impl Family {
             ))),
         }
     }
+}
+
+/// The kernels that differ only in their tiles' width.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Family {
+    pub operands: Operands,
+    /// Whether they have the code for SwiGLU and a residual.
+    pub is_fused: bool,
+}
+
+impl Family {
+    pub fn of(gemm: &Gemm) -> Result<Self> {
+        if gemm.is_fused() && gemm.is_b_transposed {
+            return Err(Error::unsupported(
+                "needs b stored as [N, K] for swiglu or a residual",
+            ));
+        }
+        Ok(Self {
+            operands: Operands::of(gemm)?,
+            is_fused: gemm.is_fused(),
+        })
+    }
 
     fn builds(self) -> &'static [Build] {
-        match self {
-            Self::Fp16 => &FP16,
-            Self::Bf16 => &BF16,
-            Self::Fp8 => &FP8,
-            Self::Fp8WithBlockScales => &FP8_BLOCK,
-            Self::Fp16WithTransposedB => &FP16_TRANSPOSED,
-            Self::Bf16WithTransposedB => &BF16_TRANSPOSED,
+        match (self.operands, self.is_fused) {
+            (Operands::Fp16, false) => &FP16,
+            (Operands::Fp16, true) => &FP16_FUSED,
+            (Operands::Bf16, false) => &BF16,
+            (Operands::Bf16, true) => &BF16_FUSED,
+            (Operands::Fp8, false) => &FP8,
+            (Operands::Fp8, true) => &FP8_FUSED,
+            (Operands::Fp8WithBlockScales, false) => &FP8_BLOCK,
+            (Operands::Fp8WithBlockScales, true) => &FP8_BLOCK_FUSED,
+            (Operands::Fp16WithTransposedB, _) => &FP16_TRANSPOSED,
+            (Operands::Bf16WithTransposedB, _) => &BF16_TRANSPOSED,
         }
     }
 
@@ -115,24 +146,34 @@ impl Family {
     }
 
     pub fn is_fp8(self) -> bool {
-        matches!(self, Self::Fp8 | Self::Fp8WithBlockScales)
+        self.operands == Operands::Fp8 || self.has_block_scales()
+    }
+
+    pub fn has_block_scales(self) -> bool {
+        self.operands == Operands::Fp8WithBlockScales
     }
 
     pub fn is_b_transposed(self) -> bool {
-        matches!(self, Self::Fp16WithTransposedB | Self::Bf16WithTransposedB)
+        use Operands::{Bf16WithTransposedB, Fp16WithTransposedB};
+        matches!(self.operands, Fp16WithTransposedB | Bf16WithTransposedB)
     }
 
-    /// Whether a tile may start at any row of `B`, and have those for its own rows. It may not if
-    /// `B` has block scales, nor if TMA counts that coordinate in 16 bytes.
+    /// Whether a tile may start at any row of `B`. It may not if `B` has block scales, nor if TMA
+    /// counts that coordinate in 16 bytes.
     pub fn has_free_b_rows(self) -> bool {
-        matches!(self, Self::Fp16 | Self::Bf16 | Self::Fp8)
+        !self.has_block_scales() && !self.is_b_transposed()
+    }
+
+    /// Whether a tile's rows may come from `B`.
+    pub fn may_swap(self) -> bool {
+        self.has_free_b_rows() && !self.is_fused
     }
 
     /// `k_blocks_per_stage` of wgmma.cu.
     pub fn k_blocks_per_stage(self, width: usize) -> usize {
-        match (self, width) {
-            (Self::Fp8 | Self::Fp8WithBlockScales, ..=32) => 4,
-            (_, ..=64) => 2,
+        match width {
+            ..=32 if self.is_fp8() => 4,
+            ..=64 => 2,
             _ => 1,
         }
     }
@@ -145,7 +186,7 @@ impl Family {
             0
         };
         let sums = width / 2 * (1 + partial_sums);
-        let has_registers = sums <= 128 && width <= 200 && self != Self::Fp8WithBlockScales;
+        let has_registers = sums <= 128 && width <= 200 && !self.has_block_scales();
         if has_registers { MAX_CONSUMERS } else { 2 }
     }
 }

@@ -4,6 +4,8 @@
 // The rounded values go through shared memory, in swizzled rows of 64 columns of the output.
 #pragma once
 
+#include <tokenspeed/async_copy.cuh>
+#include <tokenspeed/cache.cuh>
 #include <tokenspeed/sync.cuh>
 #include <tokenspeed/tma.cuh>
 
@@ -60,7 +62,7 @@ struct Terms {
         // Each lane loads the terms of one of 32 columns, and gets those of its own by shuffles.
 #pragma unroll
         for (int first = 0; first < WIDTH; first += WARP_SIZE) {
-            const int column = first_column + first + lane_index();
+            const int column = p.b_row<WIDTH>(first_column, first + lane_index());
             const float loaded_bias = is_swapped ? 0.f : p.column_bias<Out>(column);
             float loaded_factor = 1.f;
             if constexpr (HAS_SCALES) {
@@ -82,6 +84,16 @@ struct Terms {
         }
     }
 };
+
+// Asks L2 for the residual of a warp's slab. Its rows are whole vectors.
+template <int WIDTH>
+TS_DEVICE void prefetch_residual(const Params& p, int first_row, int first_column) {
+    const int row = first_row + lane_index();
+    if (lane_index() >= MMA_M || row >= p.m) return;
+    const int first = first_column >> p.is_gated();
+    const int columns = min(WIDTH >> p.is_gated(), p.out_n - first);
+    prefetch_to_l2(p.residual.row(row) + first * sizeof(u16), columns * sizeof(u16));
+}
 
 // Stores one tile's slab of 16 rows.
 template <class Out, int WIDTH>
@@ -107,6 +119,38 @@ struct SlabWriter {
             const int first = min(column / 2 + 2 * i, WIDTH / 2 - 2);
             pairs[i] = Out::narrow_pair(acc[first], acc[first + 1]);
         }
+    }
+
+    // The same, after adding the values that `load_matrices` gave for those columns.
+    static TS_DEVICE void add_and_narrow(u32 (&pairs)[4], const float (&acc)[WIDTH / 2], int column,
+                                         uint4 matrices) {
+        const u32 terms[] = {matrices.x, matrices.y, matrices.z, matrices.w};
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            const int first = column / 2 + 2 * i;
+            pairs[i] = Out::narrow_pair(acc[first] + Out::widen(terms[i]),
+                                        acc[first + 1] + Out::widen(terms[i] >> 16));
+        }
+    }
+
+    // Loads the slab's residual to where its outputs will be staged.
+    TS_DEVICE void stage_residual(u32 boxes) const {
+        constexpr int VECTORS_PER_ROW = WIDTH / VECTOR_ELEMENTS;
+        constexpr int BOX_VECTORS = BOX_COLUMNS / VECTOR_ELEMENTS;
+#pragma unroll 4
+        for (int i = lane_index(); i < MMA_M * VECTORS_PER_ROW; i += WARP_SIZE) {
+            const int row = i / VECTORS_PER_ROW;
+            const int vector = i % VECTORS_PER_ROW;
+            const int m = first_row() + row;
+            const int n = job.first_column + vector * VECTOR_ELEMENTS;
+            const bool is_inside = m < p.m && n < p.out_n;
+            const u8* from = is_inside ? p.residual.row(m) + n * sizeof(u16) : p.residual.data;
+            const u32 box = boxes + vector / BOX_VECTORS * BOX_BYTES;
+            copy_async(box + swizzled<SWIZZLE_BYTES>(row, vector % BOX_VECTORS), from, is_inside);
+        }
+        commit_copies();
+        wait_for_copies<0>();
+        __syncwarp();
     }
 
     TS_DEVICE u8* address_of(int m, int n) const {
@@ -152,14 +196,20 @@ struct SlabWriter {
         const u32 boxes = staging + warp_in_group() * BOX_COUNT * BOX_BYTES;
         const bool has_all_rows = MMA_M * (warp + 1) <= schedule.tile_rows;
         const bool uses_tma = WHOLE_BOXES > 0 && schedule.store == BOXES && has_all_rows;
+        if (p.has_residual()) stage_residual(boxes);
 #pragma unroll
         for (int column = 0; column < WIDTH; column += 2 * MMA_N) {
             const int in_box = column % BOX_COLUMNS;
             const u32 box = boxes + column / BOX_COLUMNS * BOX_BYTES;
             const int vector = in_box / VECTOR_ELEMENTS + lane / 16;
+            const u32 staged = box + swizzled<SWIZZLE_BYTES>(lane % 16, vector);
             u32 pairs[4];
-            narrow(pairs, acc, column);
-            store_matrices(box + swizzled<SWIZZLE_BYTES>(lane % 16, vector), pairs);
+            if (p.has_residual()) {
+                add_and_narrow(pairs, acc, column, load_matrices(staged));
+            } else {
+                narrow(pairs, acc, column);
+            }
+            store_matrices(staged, pairs);
 
             const bool ends_box = in_box + 2 * MMA_N == BOX_COLUMNS && column + 2 * MMA_N <= WIDTH;
             if (ends_box && uses_tma) {
@@ -174,7 +224,7 @@ struct SlabWriter {
         // A lane copies one vector of every fourth row.
         constexpr int ROW_STEP = WARP_SIZE / 8;
         const int2 rows = {job.first_own_row, min(job.first_row + schedule.tile_rows, p.m)};
-        const int2 columns = {job.first_column, min(job.first_column + WIDTH, p.n)};
+        const int2 columns = {job.first_column, min(job.first_column + WIDTH, p.out_columns())};
 #pragma unroll 1
         for (int box = uses_tma ? WHOLE_BOXES : 0; box < BOX_COUNT; ++box) {
             const auto from = [&](int i) {
@@ -184,6 +234,19 @@ struct SlabWriter {
             const int n = job.first_column + box * BOX_COLUMNS + lane % 8 * VECTOR_ELEMENTS;
             copy_vectors<MMA_M / ROW_STEP, ROW_STEP>(from, first_row() + lane / 8, rows, n,
                                                      columns);
+        }
+    }
+
+    // A lane has each gate's up, half a tile further on.
+    TS_DEVICE void write_gated(const float (&acc)[WIDTH / 2]) const {
+        if constexpr (IS_FUSED) {
+            float outputs[WIDTH / 4];
+#pragma unroll
+            for (int i = 0; i < WIDTH / 4; ++i) outputs[i] = silu(acc[i]) * acc[WIDTH / 4 + i];
+            Job narrower = job;
+            narrower.first_column /= 2;
+            const SlabWriter<Out, WIDTH / 2> writer = {p, schedule, map, narrower, warp, staging};
+            writer.write_unswapped(outputs);
         }
     }
 

@@ -57,7 +57,7 @@ struct Block {
     const Maps& maps;
 
     TS_DEVICE bool is_swapped() const {
-        return !IS_B_TRANSPOSED && !BLOCK_SCALES && schedule.is_swapped;
+        return !IS_B_TRANSPOSED && !BLOCK_SCALES && !IS_FUSED && schedule.is_swapped;
     }
 
     // Waits until the barriers are initialised in this block, and in those that the thread signals.
@@ -126,6 +126,7 @@ struct Block {
             constexpr bool HAS_CHANNEL_SCALES = IS_FP8 && !BLOCK_SCALES;
             const int first_row = job.first_row + MMA_M * warp;
             const Terms<Out, HAS_CHANNEL_SCALES> terms(p, is_swapped(), first_row);
+            if (p.has_residual()) prefetch_residual<WIDTH>(p, first_row, job.first_column);
             float acc[WIDTH / 2] = {};
             fence_registers(acc);
             if constexpr (IS_FP8) {
@@ -146,6 +147,8 @@ struct Block {
             const Writer writer = {p, schedule, maps.out, job, warp, staging};
             if (is_swapped()) {
                 writer.write_swapped(acc);
+            } else if (p.is_gated()) {
+                writer.write_gated(acc);
             } else {
                 writer.write_unswapped(acc);
             }
@@ -164,7 +167,7 @@ struct Block {
         compute_now(job.first_column);
         wait_for_barriers(schedule.multicast);
         follow_previous_kernel();
-        if (elect_one()) produce<T>(ring, map, side, job);
+        if (elect_one()) produce<T>(ring, map, side, job, p.is_gated());
     }
 
     TS_DEVICE void set_up(const Stages& ring, int warp) const {

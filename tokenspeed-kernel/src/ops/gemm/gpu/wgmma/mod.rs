@@ -23,7 +23,7 @@ pub use self::{
     plan::Capacity,
     tiling::MAX_SPLITS,
 };
-use super::params::Gemm;
+use super::params::{Gemm, Operand};
 use crate::{
     Device, Error, Result,
     cuda::Launch,
@@ -47,7 +47,9 @@ use crate::{
     max_arch = 90,
     dtypes(fp16, bf16, fp8),
     constraints(K % 8 == 0),
-    supports = ["bias", "alpha", "scales", "block_scales", "strided", "b_transposed"],
+    supports = [
+        "bias", "alpha", "scales", "block_scales", "swiglu", "residual", "strided", "b_transposed",
+    ],
     configs = [
         "128x256c1k1", "128x256c2k1", "128x224c1k1", "128x192c1k1", "128x176c1k1", "128x160c1k1",
         "128x128c1k1", "128x128c1k2", "128x64c1k1", "128x64c1k2", "64x128c1k1", "64x128c1k2",
@@ -71,7 +73,7 @@ fn wgmma_mm(device: &Device, op: Mm<'_>) -> Result<()> {
     max_arch = 90,
     dtypes(fp16, bf16, fp8),
     constraints(M >= 2, M <= 16, N >= 6400, K % 8 == 0),
-    supports = ["bias", "alpha", "scales", "strided"],
+    supports = ["bias", "alpha", "scales", "swiglu", "residual", "strided"],
 )]
 fn wgmma_wide_mm(device: &Device, op: Mm<'_>) -> Result<()> {
     run(device, &Gemm::of_mm(device, &op)?)
@@ -88,7 +90,7 @@ fn wgmma_wide_mm(device: &Device, op: Mm<'_>) -> Result<()> {
     max_arch = 90,
     dtypes(fp8),
     constraints(M >= 5, M <= 16, N < 3072, K % 16 == 0),
-    supports = ["bias", "alpha", "scales", "strided"],
+    supports = ["bias", "alpha", "scales", "swiglu", "residual", "strided"],
 )]
 fn wgmma_narrow_mm(device: &Device, op: Mm<'_>) -> Result<()> {
     run(device, &Gemm::of_mm(device, &op)?)
@@ -113,6 +115,11 @@ fn wgmma_bmm(device: &Device, op: Bmm<'_>) -> Result<()> {
 
 fn run(device: &Device, gemm: &Gemm) -> Result<()> {
     gemm.check_alignment()?;
+    if gemm.has_residual() && !has_whole_vectors(gemm, gemm.params.residual) {
+        return Err(Error::unsupported(
+            "needs a residual whose rows are whole, aligned vectors of 16 bytes",
+        ));
+    }
     let product = Product::new(gemm)?;
     let card = Card::of(device)?;
     let unfit = || Error::unsupported("that tiling cannot take this problem");
@@ -161,7 +168,13 @@ fn input_maps(device: &Device, gemm: &Gemm, plan: &Plan) -> Result<[TensorMap; 2
     let a = params
         .a
         .tensor_map_spec(element_bytes, [k, m, batch], [block_k, a_rows]);
-    let b = params.b.tensor_map_spec(element_bytes, b_dims, b_box);
+    let mut b = params.b.tensor_map_spec(element_bytes, b_dims, b_box);
+    if gemm.has_swiglu() {
+        // The halves of `B` are two matrices, and a box has the same rows of both.
+        b.dims = [k, n / 2, 2];
+        b.strides[1] = n / 2 * b.strides[0];
+        b.box_dims = [block_k, b_rows / 2, 2];
+    }
     let a = a.encode_without_read_ahead(device)?;
     let b = b.encode_without_read_ahead(device)?;
     Ok(if plan.tiling.is_swapped {
@@ -171,13 +184,18 @@ fn input_maps(device: &Device, gemm: &Gemm, plan: &Plan) -> Result<[TensorMap; 2
     })
 }
 
+/// Whether every tile of a matrix like the output is whole, aligned vectors. The last tile moves back
+/// to end where the rows do, so their length decides where it starts.
+fn has_whole_vectors(gemm: &Gemm, matrix: Operand) -> bool {
+    let is_aligned = matrix.alignment_bits().is_multiple_of(VECTOR_BYTES as u64);
+    is_aligned && gemm.out_n().is_multiple_of(PACK_WIDTH)
+}
+
 fn output_map(device: &Device, gemm: &Gemm, plan: &Plan) -> Result<(Store, Option<TensorMap>)> {
-    let [batch, m, n, _] = gemm.sizes();
+    let [batch, m, ..] = gemm.sizes();
+    let n = gemm.out_n();
     let out = gemm.params.out;
-    // The last tile moves back to end at N, so that decides where it starts.
-    let is_aligned =
-        n.is_multiple_of(PACK_WIDTH) && out.alignment_bits().is_multiple_of(VECTOR_BYTES as u64);
-    if !is_aligned {
+    if !has_whole_vectors(gemm, out) {
         return Ok((Store::Elements, None));
     }
 

@@ -5,7 +5,7 @@
 //! Nothing is timed at run time, so a product gets the same tiling, and the same bits, on every run.
 
 use super::{
-    builds::{Family, K_BLOCK_BYTES, WGMMA_M},
+    builds::{K_BLOCK_BYTES, WGMMA_M},
     plan::{BOX_COLUMNS, Capacity, MMA_M, Plan},
     tiling::{Cluster, Product, Tiling},
 };
@@ -104,7 +104,7 @@ fn candidates(product: Product, capacity: &Capacity) -> Vec<Tiling> {
     let family = product.family;
     let mut tilings = Vec::new();
     for is_swapped in [false, true] {
-        if is_swapped && !family.has_free_b_rows() {
+        if is_swapped && !family.may_swap() {
             continue;
         }
         let [all_rows, all_columns] = product.extents(is_swapped);
@@ -207,7 +207,7 @@ fn k_block_cycles(plan: &Plan) -> f64 {
         one_warpgroup += PROMOTION_CYCLES_PER_STAGE / k_blocks_per_stage;
         one_warpgroup += PROMOTION_CYCLES_PER_COLUMN * width;
     }
-    if family == Family::Fp8WithBlockScales {
+    if family.has_block_scales() {
         tensor_cores += plan.consumers as f64 * BLOCK_SCALE_CYCLES;
         if !plan.tiling.width.is_power_of_two() {
             one_warpgroup += SCALE_CHOICE_CYCLES_PER_COLUMN * width;

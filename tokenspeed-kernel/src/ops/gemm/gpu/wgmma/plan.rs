@@ -78,7 +78,7 @@ impl Plan {
         let consumers = tiling.rows.div_ceil(WGMMA_M);
         let is_built = family.module(tiling.width).is_some()
             && consumers <= family.max_consumers(tiling.width)
-            && (family.has_free_b_rows() || !tiling.is_swapped);
+            && (family.may_swap() || !tiling.is_swapped);
         if !is_built {
             return None;
         }
@@ -115,7 +115,7 @@ impl Plan {
         };
 
         let memory = SharedMemory::new(&tiling, k_blocks_per_stage, jobs > clusters, capacity)?;
-        let columns = if family.is_b_transposed() {
+        let columns = if family.is_b_transposed() || family.is_fused {
             tiling.width
         } else {
             tiling.width.min(all_columns)

@@ -95,9 +95,11 @@ struct Releaser {
     }
 };
 
-// Loads one side of every tile, from that of `job` on. One thread calls this.
+// Loads one side of every tile, from that of `job` on. One thread calls this. With SwiGLU, the map
+// has the halves of B as two matrices, and a box spans both.
 template <class T, int WIDTH, int K_BLOCKS>
-TS_DEVICE void produce(Ring<WIDTH, K_BLOCKS> ring, const TensorMap& map, Side side, Job job) {
+TS_DEVICE void produce(Ring<WIDTH, K_BLOCKS> ring, const TensorMap& map, Side side, Job job,
+                       bool is_gated) {
     constexpr int BLOCK_K = K_BLOCK_BYTES / sizeof(typename T::Bits);
     constexpr u16 BOTH_BLOCKS = 0b11;
     const Schedule& schedule = ring.schedule;
@@ -122,7 +124,7 @@ TS_DEVICE void produce(Ring<WIDTH, K_BLOCKS> ring, const TensorMap& map, Side si
     u32 index = blockIdx.y;
 #pragma unroll 1
     while (true) {
-        const int first = side == ROWS ? job.first_row : job.first_column;
+        const int first = side == ROWS ? job.first_row : job.first_column >> is_gated;
 #pragma unroll 1
         for (int step = first_step; step < end_step; ++step) {
             const int stage = ring.acquire_empty();

@@ -79,7 +79,7 @@ impl Schedule {
         let Plan { tiling, memory, .. } = plan;
         let [all_rows, all_columns] = plan.product.extents(tiling.is_swapped);
         let last_first_column = if plan.product.family.has_free_b_rows() {
-            all_columns - plan.columns
+            all_columns.saturating_sub(plan.columns)
         } else {
             (plan.tiles[1] - 1) * tiling.width
         };

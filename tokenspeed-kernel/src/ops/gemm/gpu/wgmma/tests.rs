@@ -1,7 +1,7 @@
 //! The choice of a tiling, which needs no GPU.
 
 use super::{
-    builds::{Family, WGMMA_M},
+    builds::{Family, Operands, WGMMA_M},
     model::{Rates, fastest_plan},
     plan::{Capacity, Plan},
     tiling::{Cluster, Product},
@@ -13,7 +13,11 @@ pub const H200: Capacity = Capacity {
     resident_clusters: [132, 66, 39, 30, 22, 17, 15, 15],
 };
 
-fn product(family: Family, [m, n, k]: [usize; 3]) -> Product {
+fn product(operands: Operands, [m, n, k]: [usize; 3]) -> Product {
+    let family = Family {
+        operands,
+        is_fused: false,
+    };
     let block_k = if family.is_fp8() { 128 } else { 64 };
     Product {
         family,
@@ -52,7 +56,7 @@ fn tiles_fill_the_waves_of_whatever_card_there_is() {
     };
     for capacity in [H200, pcie] {
         for m in (600..8192).step_by(379) {
-            let plan = chosen(product(Family::Bf16, [m, 14336, 8192]), &capacity);
+            let plan = chosen(product(Operands::Bf16, [m, 14336, 8192]), &capacity);
             assert!(useful_share(&plan, &capacity) > 0.88, "{plan:?}");
         }
     }
@@ -60,7 +64,7 @@ fn tiles_fill_the_waves_of_whatever_card_there_is() {
 
 #[test]
 fn few_outputs_split_k_but_only_into_clusters_that_fit() {
-    let narrow = product(Family::Bf16, [24, 512, 16384]);
+    let narrow = product(Operands::Bf16, [24, 512, 16384]);
     let plan = chosen(narrow, &H200);
     assert!(plan.tiling.cluster.splits() >= 4, "{plan:?}");
     assert!(plan.clusters <= H200.resident(plan.tiling.cluster));
@@ -75,15 +79,15 @@ fn few_outputs_split_k_but_only_into_clusters_that_fit() {
 #[test]
 fn every_product_gets_a_plan_that_fits_shared_memory() {
     let sizes = [1, 7, 64, 131, 4099, 1 << 20];
-    for family in [
-        Family::Fp16,
-        Family::Fp8,
-        Family::Fp8WithBlockScales,
-        Family::Bf16WithTransposedB,
+    for operands in [
+        Operands::Fp16,
+        Operands::Fp8,
+        Operands::Fp8WithBlockScales,
+        Operands::Bf16WithTransposedB,
     ] {
         for m in sizes {
             for n in sizes {
-                let memory = chosen(product(family, [m, n, 16 * n]), &H200).memory;
+                let memory = chosen(product(operands, [m, n, 16 * n]), &H200).memory;
                 assert!(memory.total_bytes <= H200.shared_bytes, "{memory:?}");
                 assert!(memory.stages > memory.borrowers, "{memory:?}");
             }
@@ -96,7 +100,11 @@ fn every_configuration_takes_a_bf16_product() {
     let kernel = registry().unwrap().kernel("wgmma_mm").unwrap();
     for config in kernel.configs() {
         for sizes in [[1, 8, 8], [4096, 4096, 4096]] {
-            let plan = Plan::new(product(Family::Bf16, sizes), config.parse().unwrap(), &H200);
+            let plan = Plan::new(
+                product(Operands::Bf16, sizes),
+                config.parse().unwrap(),
+                &H200,
+            );
             assert!(plan.is_some(), "{config} at {sizes:?}");
         }
     }

@@ -37,6 +37,10 @@
 // module: wgmma_block_256 sm_90a -DTYPE=Fp8 -DHAS_BLOCK_SCALES -DW0=208 -DW1=224 -DW2=240 -DW3=256
 // module: wgmma_fp16_kn_256 sm_90a -DTYPE=Fp16 -DB_TRANSPOSED -DW0=64 -DW1=128 -DW2=192 -DW3=256
 // module: wgmma_bf16_kn_256 sm_90a -DTYPE=Bf16 -DB_TRANSPOSED -DW0=64 -DW1=128 -DW2=192 -DW3=256
+// module: wgmma_fp16_fused sm_90a -DTYPE=Fp16 -DFUSED -DW0=32 -DW1=64 -DW2=128 -DW3=256
+// module: wgmma_bf16_fused sm_90a -DTYPE=Bf16 -DFUSED -DW0=32 -DW1=64 -DW2=128 -DW3=256
+// module: wgmma_fp8_fused sm_90a -DTYPE=Fp8 -DFUSED -DW0=32 -DW1=64 -DW2=128 -DW3=256
+// module: wgmma_block_fused sm_90a -DTYPE=Fp8 -DHAS_BLOCK_SCALES -DFUSED -DW0=32 -DW1=64 -DW2=128 -DW3=256
 // clang-format on
 
 #include "kernel.cuh"

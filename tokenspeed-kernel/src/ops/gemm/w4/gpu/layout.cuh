@@ -1,7 +1,10 @@
 // The prepared weights, and how a thread turns them into the fragments of an MMA.
 //
 // They are tiles of 64 rows by 128 of K, and those of the same rows follow each other. 128 threads
-// read a tile, and each warp has 16 of its rows. A tile holds, in this order:
+// read a tile, and each warp has a slab: 16 of its rows. A slab's upper 8 rows are from the first
+// half of N and its lower 8 from the second, so one thread has a gate of SwiGLU and its up.
+//
+// A tile holds, in this order:
 //   - for each half of its K, a vector for each thread. Each of its four words is one fragment,
 //     whose register i has the nibbles i and i + 4;
 //   - for each group, a word for each quad of threads, with the scales of the quad's two rows;
@@ -15,6 +18,10 @@ using namespace tokenspeed;
 constexpr int TILE_ROWS = 64;
 constexpr int TILE_K = 128;
 constexpr int TILE_THREADS = 128;
+constexpr int SLABS_PER_TILE = TILE_ROWS / MMA_M;
+// What they have of each half of N.
+constexpr int TILE_COLUMNS = TILE_ROWS / 2;
+constexpr int SLAB_COLUMNS = MMA_M / 2;
 constexpr int HALVES = 2;
 constexpr int HALF_K = TILE_K / HALVES;
 constexpr int MMA_K = MMA_K_BYTES / sizeof(u16);
@@ -128,37 +135,81 @@ struct Fp4 {
     }
 };
 
-// Reads a thread's share of one half of a tile in shared memory. `thread` counts within the 128.
+// The scales and offsets of a quad's two rows, with the upper row's in the low half.
+struct Group {
+    u32 scales;
+    u32 offsets;
+};
+
+// A thread's view of a tile in shared memory, or with THREADS of one warp, of a slab.
 // IS_PLAIN promises `weights.is_plain()`, which saves a fifth of the instructions.
-template <class Levels, bool IS_PLAIN = false>
-TS_DEVICE void dequantize_half(uint4 (&fragments)[FRAGMENTS_PER_HALF], const Weights& weights,
-                               u32 tile, u32 thread, int half) {
-    using T = typename Levels::T;
-    constexpr u32 LOW_TWICE = 0x1010;
-    constexpr u32 HIGH_TWICE = 0x3232;
+template <int THREADS, bool IS_PLAIN = false>
+struct StagedTile {
+    static constexpr int SHARE = TILE_THREADS / THREADS;
 
-    const u32 vector_at = tile + (half * TILE_THREADS + thread) * VECTOR_BYTES;
-    const uint4 vector = *shared_pointer<const uint4>(vector_at);
-    const u32 words[FRAGMENTS_PER_HALF] = {vector.x, vector.y, vector.z, vector.w};
-#pragma unroll
-    for (int i = 0; i < FRAGMENTS_PER_HALF; ++i) {
-        const int k = half * HALF_K + (IS_PLAIN ? 0 : i * MMA_K);
-        const u32 group = k / MIN_GROUP_SIZE >> weights.group_shift;
-        const u32 scales_at =
-            tile + NIBBLES_BYTES + group * GROUP_BYTES + thread / QUAD * sizeof(u32);
-        const u32 scales = Levels::scales(*shared_pointer<const u32>(scales_at));
-        u32 offsets = Levels::DEFAULT_OFFSETS;
+    const Weights& weights;
+    u32 address;
+    // Counted within THREADS.
+    u32 thread;
+
+    template <class Levels>
+    TS_DEVICE Group group_at(int k) const {
+        const u32 index = k / MIN_GROUP_SIZE >> weights.group_shift;
+        const u32 at = address + NIBBLES_BYTES / SHARE + index * (GROUP_BYTES / SHARE) +
+                       thread / QUAD * sizeof(u32);
+        Group group = {Levels::scales(*shared_pointer<const u32>(at)), Levels::DEFAULT_OFFSETS};
         if (Levels::HAS_OFFSETS && !IS_PLAIN && weights.offsets_start) {
-            offsets = *shared_pointer<const u32>(scales_at + weights.offsets_start);
+            group.offsets = *shared_pointer<const u32>(at + weights.offsets_start / SHARE);
         }
-
-        // The even registers are of the quad's upper row.
-        const auto pair = [&](int index) {
-            const u32 of_row = index % 2 == 0 ? LOW_TWICE : HIGH_TWICE;
-            const u32 levels =
-                Levels::levels(words[i] >> (4 * index), __byte_perm(offsets, 0, of_row));
-            return Format<T>::fma_pair(levels, __byte_perm(scales, 0, of_row), NEGATIVE_ZEROS);
-        };
-        fragments[i] = {pair(0), pair(1), pair(2), pair(3)};
+        return group;
     }
-}
+
+    // The levels of one half of K, whose weights all have these offsets.
+    template <class Levels>
+    TS_DEVICE void unpack_half(uint4 (&fragments)[FRAGMENTS_PER_HALF], int half,
+                               u32 offsets) const {
+        const uint4 vector = nibbles(half);
+        const u32 words[] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+        for (int i = 0; i < FRAGMENTS_PER_HALF; ++i) {
+            fragments[i] = unpack<Levels>(words[i], offsets);
+        }
+    }
+
+    // The weights of one half of K.
+    template <class Levels>
+    TS_DEVICE void dequantize_half(uint4 (&fragments)[FRAGMENTS_PER_HALF], int half) const {
+        const uint4 vector = nibbles(half);
+        const u32 words[] = {vector.x, vector.y, vector.z, vector.w};
+#pragma unroll
+        for (int i = 0; i < FRAGMENTS_PER_HALF; ++i) {
+            const Group group = group_at<Levels>(half * HALF_K + (IS_PLAIN ? 0 : i * MMA_K));
+            const uint4 levels = unpack<Levels>(words[i], group.offsets);
+            const auto scaled = [&](u32 pair, int index) {
+                const u32 scales = for_register(group.scales, index);
+                return Format<typename Levels::T>::fma_pair(pair, scales, NEGATIVE_ZEROS);
+            };
+            fragments[i] = {scaled(levels.x, 0), scaled(levels.y, 1), scaled(levels.z, 2),
+                            scaled(levels.w, 3)};
+        }
+    }
+
+    TS_DEVICE uint4 nibbles(int half) const {
+        return *shared_pointer<const uint4>(address + (half * THREADS + thread) * VECTOR_BYTES);
+    }
+
+    template <class Levels>
+    static TS_DEVICE uint4 unpack(u32 word, u32 offsets) {
+        const auto pair = [&](int index) {
+            return Levels::levels(word >> (4 * index), for_register(offsets, index));
+        };
+        return {pair(0), pair(1), pair(2), pair(3)};
+    }
+
+    // The value of the register's row, twice. A fragment's even registers are of the upper row.
+    static TS_DEVICE u32 for_register(u32 of_both_rows, int index) {
+        constexpr u32 LOW_TWICE = 0x1010;
+        constexpr u32 HIGH_TWICE = 0x3232;
+        return __byte_perm(of_both_rows, 0, index % 2 == 0 ? LOW_TWICE : HIGH_TWICE);
+    }
+};

@@ -12,13 +12,9 @@
 #include <tokenspeed/dependent_launch.cuh>
 #include <tokenspeed/sync.cuh>
 
-#include "params.cuh"
+#include "epilogue.cuh"
 
 constexpr int STAGES = 4;
-constexpr int A_ROW_BYTES = TILE_K * sizeof(u16);
-constexpr int A_ROW_VECTORS = A_ROW_BYTES / VECTOR_BYTES;
-constexpr int VECTOR_ELEMENTS = VECTOR_BYTES / sizeof(u16);
-constexpr int RUNS_PER_TOKEN = TILE_ROWS / RUN;
 
 // Past K there are zeros. The rows of tokens that do not exist keep what they held.
 TS_DEVICE void load_a(const Params& p, u32 to, int first_token, int tokens, u32 k_tile) {
@@ -54,10 +50,11 @@ template <class Levels, int WIDTH>
 TS_DEVICE void multiply_stage(float (&acc)[WIDTH / 2], const Weights& weights, u32 stage) {
     using T = typename Levels::T;
     constexpr int VECTORS_PER_STEP = MMA_K_BYTES / VECTOR_BYTES;
+    const StagedTile<TILE_THREADS> tile = {weights, stage + WIDTH * A_ROW_BYTES, threadIdx.x};
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) {
         uint4 fragments[FRAGMENTS_PER_HALF];
-        dequantize_half<Levels>(fragments, weights, stage + WIDTH * A_ROW_BYTES, threadIdx.x, half);
+        tile.dequantize_half<Levels>(fragments, half);
         // One load of A serves two steps along K.
 #pragma unroll
         for (int i = 0; i < FRAGMENTS_PER_HALF; i += 2) {
@@ -115,24 +112,31 @@ TS_DEVICE void mma_mm_w4(const Params& p, const Splits& splits) {
     const bool is_split = gridDim.y > 1;
     float* sums = is_split ? splits.sums + size_t(blockIdx.x) * gridDim.y * TILE_SUMS
                            : reinterpret_cast<float*>(shared);
-    store_sums(acc, sums + blockIdx.y * TILE_SUMS + warp_index() * MMA_M, TILE_ROWS, tokens);
+    float* own_sums = sums + blockIdx.y * TILE_SUMS + warp_index() * SLAB_COLUMNS;
+    store_sums(acc, own_sums, TILE_COLUMNS, TILE_ROWS, tokens);
     if (!is_split) {
         __syncthreads();
     } else if (!is_last_block(splits.counters + blockIdx.x, gridDim.y)) {
         return;
     }
 
-    const int column = row_tile * TILE_ROWS + threadIdx.x % RUNS_PER_TOKEN * RUN;
-    const float4 biases = load_biases<T>(p, column);
+    const int in_tile = threadIdx.x % RUNS_PER_TILE * RUN;
+    const Epilogue<T> epilogue(p, row_tile * TILE_COLUMNS + in_tile);
+    const auto load_run = [&](const float* from) {
+        const float4* run = reinterpret_cast<const float4*>(from);
+        return is_split ? __ldcg(run) : *run;
+    };
 #pragma unroll 1
-    for (int run = threadIdx.x; run < tokens * RUNS_PER_TOKEN; run += TILE_THREADS) {
-        float4 total = biases;
+    for (int token = threadIdx.x / RUNS_PER_TILE; token < tokens;
+         token += TILE_THREADS / RUNS_PER_TILE) {
+        RunPair total = epilogue.biases;
 #pragma unroll 4
         for (int split = 0; split < gridDim.y; ++split) {
-            const float4* part = reinterpret_cast<const float4*>(sums + split * TILE_SUMS) + run;
-            add_to(total, is_split ? __ldcg(part) : *part);
+            const float* part = sums + split * TILE_SUMS + token * TILE_ROWS + in_tile;
+            total.first.add(load_run(part));
+            total.second.add(load_run(part + TILE_COLUMNS));
         }
-        store_run<T>(p, first_token + run / RUNS_PER_TOKEN, column, total);
+        epilogue.store(first_token + token, total);
     }
 }
 
@@ -142,7 +146,5 @@ TS_DEVICE void mma_mm_w4(const Params& p, const Splits& splits) {
         mma_mm_w4<LEVELS, WIDTH>(p, splits);                   \
     }
 
-KERNEL(8)
-KERNEL(16)
 KERNEL(32)
 KERNEL(64)

@@ -3,6 +3,7 @@
 use super::{
     super::MmW4,
     params::{Modules, Params},
+    skinny,
     weights::{TILE_K, TILE_ROWS, Tiles, prepare},
 };
 use crate::{
@@ -22,7 +23,7 @@ static MODULES: Modules = Modules {
 
 /// `STAGES` of mma.cu.
 const STAGES: usize = 4;
-const MIN_WIDTH: usize = 8;
+const MIN_WIDTH: usize = 32;
 const MAX_WIDTH: usize = 64;
 /// With fewer, a multiprocessor has too few warps to hide their latencies.
 const BLOCKS_PER_PROCESSOR: usize = 4;
@@ -44,11 +45,15 @@ cuda_struct! {
     priority = 10,
     tags = ["portability", "determinism"],
     min_arch = 80,
-    supports = ["group_size", "zero_points", "mxfp4", "bias", "strided"],
+    supports = ["group_size", "zero_points", "mxfp4", "bias", "swiglu", "residual", "strided"],
     prepare = prepare,
 )]
 fn mma_mm_w4(device: &Device, op: MmW4<'_>, tiles: &Tiles) -> Result<()> {
-    run(device, &op, &Params::new(device, &op, tiles)?)
+    let params = Params::new(device, &op, tiles)?;
+    match skinny::plan(device, &params, None) {
+        Some(plan) => skinny::run(device, &op, &params, plan),
+        None => run(device, &op, &params),
+    }
 }
 
 pub fn run(device: &Device, op: &MmW4<'_>, params: &Params) -> Result<()> {

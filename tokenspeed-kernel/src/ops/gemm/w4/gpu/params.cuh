@@ -1,5 +1,4 @@
-// What both kernels take, and how they finish. The weights are an MMA's rows, and tokens its
-// columns.
+// What the kernels take. The weights are an MMA's rows, and tokens its columns.
 #pragma once
 
 #include <tokenspeed/swizzle.cuh>
@@ -9,23 +8,40 @@
 
 static_assert(HALF_K * sizeof(u16) == SWIZZLE_BYTES, "half a tile's K is a swizzled row of A");
 
+constexpr int A_ROW_BYTES = TILE_K * sizeof(u16);
+constexpr int A_ROW_VECTORS = A_ROW_BYTES / VECTOR_BYTES;
+constexpr int VECTOR_ELEMENTS = VECTOR_BYTES / sizeof(u16);
+
 // `Params` of params.rs.
 struct Params {
     Weights weights;
     int m;
     int n;
     int k;
+    int half_n;          // where the second half starts
     u32 is_a_aligned;    // its rows are whole vectors
-    u32 is_out_aligned;  // its rows are whole runs
+    u32 has_whole_runs;  // in each half of the rows of the output and the residual
+    u32 has_swiglu;
     Matrix<u16> out;
     const u16* bias;  // may be null
     Matrix<const u16> a;
+    Matrix<const u16> residual;  // may be null
 };
 
 // `Splits` of mma.rs. The pointers are null unless gridDim.y splits K.
 struct Splits {
     float* sums;
     u32* counters;
+};
+
+// `Rings` of skinny.rs.
+struct Rings {
+    // Each block has so many, and the first `longer_blocks` have one more.
+    u32 slabs;
+    u32 longer_blocks;
+    u32 stages;
+    u32 stage_bytes;
+    u32 slab_bytes;
 };
 
 // `Schedule` of wgmma.rs. The grid is the splits, by the blocks along N, by those along M.
@@ -45,43 +61,3 @@ struct KRange {
         : first(p.weights.k_tiles * split / splits),
           end(p.weights.k_tiles * (split + 1) / splits) {}
 };
-
-// A thread finishes a run of so many neighbouring outputs.
-constexpr int RUN = 4;
-
-TS_DEVICE void add_to(float4& sum, float4 other) {
-    sum = {sum.x + other.x, sum.y + other.y, sum.z + other.z, sum.w + other.w};
-}
-
-template <class T>
-TS_DEVICE float4 load_biases(const Params& p, int column) {
-    const auto at = [&](int i) { return T::widen(p.bias[min(column + i, p.n - 1)]); };
-    return p.bias ? float4{at(0), at(1), at(2), at(3)} : float4{};
-}
-
-template <class T>
-TS_DEVICE void store_run(const Params& p, int token, int column, float4 values) {
-    if (column >= p.n) return;
-    u16* to = p.out.row(token) + column;
-    const u32 pairs[] = {T::narrow_pair(values.x, values.y), T::narrow_pair(values.z, values.w)};
-    if (p.is_out_aligned) {
-        *reinterpret_cast<uint2*>(to) = {pairs[0], pairs[1]};
-        return;
-    }
-#pragma unroll
-    for (int i = 0; i < RUN; ++i) {
-        if (column + i < p.n) to[i] = pairs[i / 2] >> (i % 2 * 16);
-    }
-}
-
-// Writes a warp's accumulators as rows of `pitch` sums, one for each of the first `tokens`.
-template <int COUNT>
-TS_DEVICE void store_sums(const float (&acc)[COUNT], float* sums, u32 pitch, int tokens) {
-    const int first_token = lane_index() % QUAD * 2;
-    float* first = sums + first_token * pitch + lane_index() / QUAD;
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) {
-        const int token = i / 4 * MMA_N + i % 2;
-        if (first_token + token < tokens) first[token * pitch + i / 2 % 2 * 8] = acc[i];
-    }
-}

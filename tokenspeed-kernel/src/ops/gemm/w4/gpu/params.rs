@@ -1,7 +1,8 @@
-//! The argument that both kernels take.
+//! The argument that the kernels take.
 
 use super::{
     super::MmW4,
+    plan::Product,
     weights::{Tiles, Weights},
 };
 use crate::{
@@ -11,7 +12,7 @@ use crate::{
     ops::launch::HALF_BYTES,
 };
 
-/// `RUN` of params.cuh: the outputs that a thread stores at once.
+/// `RUN` of epilogue.cuh: the outputs that a thread stores at once.
 const RUN: usize = 4;
 
 cuda_struct! {
@@ -21,11 +22,14 @@ cuda_struct! {
         m: i32,
         n: i32,
         k: i32,
+        half_n: i32,
         is_a_aligned: u32,
-        is_out_aligned: u32,
+        has_whole_runs: u32,
+        has_swiglu: u32,
         out: Matrix,
         bias: u64,
         pub a: Matrix,
+        residual: Matrix,
     }
 }
 
@@ -34,18 +38,41 @@ impl Params {
         let [m, n, k] = op.sizes();
         let a = Matrix::new(device, op.a())?;
         let out = Matrix::new(device, op.out())?;
-        let out_bits = out.data | ((out.pitch | n as u64) * HALF_BYTES as u64);
+        let residual = op.residual().map(|residual| Matrix::new(device, residual));
+        let residual = residual.transpose()?.unwrap_or_default();
+        let has_aligned_runs = |matrix: Matrix| {
+            let bits = matrix.data | (matrix.pitch * HALF_BYTES as u64);
+            bits.is_multiple_of((RUN * HALF_BYTES) as u64)
+        };
+        let has_whole_runs =
+            n.is_multiple_of(2 * RUN) && has_aligned_runs(out) && has_aligned_runs(residual);
         Ok(Self {
             weights: tiles.argument(device)?,
             m: m as i32,
             n: n as i32,
             k: k as i32,
+            half_n: n.div_ceil(2) as i32,
             is_a_aligned: (a.is_aligned(HALF_BYTES) && k.is_multiple_of(PACK_WIDTH)).into(),
-            is_out_aligned: out_bits.is_multiple_of((RUN * HALF_BYTES) as u64).into(),
+            has_whole_runs: has_whole_runs.into(),
+            has_swiglu: op.has_swiglu().into(),
             out,
             bias: op.bias().map_or(Ok(0), |bias| bias.cuda_address(device))?,
             a,
+            residual,
         })
+    }
+
+    pub fn product(&self) -> Product {
+        Product {
+            m: self.m as usize,
+            n: self.n as usize,
+            k_tiles: self.weights.k_tiles as usize,
+            tile_bytes: self.weights.tile_bytes as usize,
+        }
+    }
+
+    pub fn is_a_aligned(&self) -> bool {
+        self.is_a_aligned != 0
     }
 }
 

@@ -13,7 +13,7 @@ struct Source {
 };
 
 // One group of one row, as it is stored. Outside the matrix, its scale is 0.
-struct Group {
+struct StoredGroup {
     u16 scale;
     u16 offset;
     // The bits to flip in each of its nibbles.
@@ -21,7 +21,7 @@ struct Group {
 };
 
 struct Fp4Groups {
-    static TS_DEVICE Group at(const Source& source, size_t index) {
+    static TS_DEVICE StoredGroup at(const Source& source, size_t index) {
         constexpr u16 SMALLEST_SCALE = 0x0040;
         constexpr u16 NAN_BITS = 0x7fc0;
         const u32 exponent = static_cast<const u8*>(source.scales)[index];
@@ -33,10 +33,10 @@ struct Fp4Groups {
 
 template <class T>
 struct Int4Groups {
-    static TS_DEVICE Group at(const Source& source, size_t index) {
+    static TS_DEVICE StoredGroup at(const Source& source, size_t index) {
         constexpr u16 SIGN = 0x8000;
         // Flipping the top bit adds 8 to a level.
-        Group group = {static_cast<const u16*>(source.scales)[index], 0, 0b1000};
+        StoredGroup group = {static_cast<const u16*>(source.scales)[index], 0, 0b1000};
         int zero_point = source.zero_points ? source.zero_points[index] : 0;
         // bf16 cannot hold the offsets of the highest zero points. Their complements negate a
         // weight.
@@ -54,7 +54,9 @@ template <class Groups>
 TS_DEVICE void prepare(const Source& source, const Weights& weights) {
     const u32 row_tile = blockIdx.x / weights.k_tiles;
     const u32 k_tile = blockIdx.x % weights.k_tiles;
-    const int upper_row = row_tile * TILE_ROWS + warp_index() * MMA_M + lane_index() / QUAD;
+    const int half_n = ceil_div(source.n, 2);
+    const int upper_row =
+        row_tile * TILE_COLUMNS + warp_index() * SLAB_COLUMNS + lane_index() / QUAD;
     const int group_size = MIN_GROUP_SIZE << weights.group_shift;
     const int groups_per_row = ceil_div(source.k, group_size);
     u8* tile = weights.tile(row_tile, k_tile);
@@ -66,9 +68,9 @@ TS_DEVICE void prepare(const Source& source, const Weights& weights) {
         u32 scales = 0;
         u32 offsets = 0;
         for (int lower = 0; lower < 2; ++lower) {
-            const size_t row = upper_row + 8 * lower;
-            if (row >= source.n || group_index >= groups_per_row) continue;
-            const Group group = Groups::at(source, row * groups_per_row + group_index);
+            const size_t row = size_t(upper_row) + lower * half_n;
+            if (upper_row >= half_n || row >= source.n || group_index >= groups_per_row) continue;
+            const StoredGroup group = Groups::at(source, row * groups_per_row + group_index);
             scales |= u32(group.scale) << (16 * lower);
             offsets |= u32(group.offset) << (16 * lower);
 

@@ -5,11 +5,12 @@ use super::{
     model::fastest_plan,
     params,
     plan::{Plan, Product},
+    skinny,
     weights::{self, TILE_K},
-    wgmma,
+    wgmma::{self, Config},
 };
 use crate::{
-    Result,
+    Device, Result,
     launch::check_struct,
     ops::{
         gemm::gpu::wgmma::tests::{H200, h200_rates},
@@ -42,6 +43,7 @@ fn the_structs_match_the_cuda_source() -> Result<()> {
     check_struct::<weights::Weights>(&file("layout.cuh"))?;
     check_struct::<params::Params>(&file("params.cuh"))?;
     check_struct::<mma::Splits>(&file("params.cuh"))?;
+    check_struct::<skinny::Rings>(&file("params.cuh"))?;
     check_struct::<wgmma::Schedule>(&file("params.cuh"))
 }
 
@@ -70,10 +72,39 @@ fn few_outputs_split_k() {
 fn every_configuration_takes_small_and_large_products() {
     let kernel = registry().unwrap().kernel("wgmma_mm_w4").unwrap();
     for config in kernel.configs() {
+        let Config::Tiled(tiling) = config.parse().unwrap() else {
+            continue;
+        };
         for sizes in [[1, 8, 8], [4096, 4096, 4096]] {
             let product = product(sizes, TILE_BYTES[0]);
-            let plan = Plan::new(product, config.parse().unwrap(), &H200);
+            let plan = Plan::new(product, tiling, &H200);
             assert!(plan.is_some(), "{config} at {sizes:?}");
+        }
+    }
+}
+
+#[test]
+fn few_tokens_get_blocks_that_fit_any_card_and_each_have_work() {
+    // An H100, an A100 and an RTX 4090.
+    for (processors, shared_bytes) in [(132, 232_448), (108, 166_912), (128, 101_376)] {
+        let mut device = Device::cpu().info().clone();
+        device.processors = processors;
+        device.shared_bytes = shared_bytes;
+        for tile_bytes in TILE_BYTES {
+            for sizes in [
+                [1, 1, 2],
+                [16, 131, 330],
+                [16, 8192, 8192],
+                [9, 1 << 20, 256],
+            ] {
+                let product = product(sizes, tile_bytes);
+                let limits = skinny::Limits::choose(product, &device).unwrap();
+                let plan = skinny::Plan::new(product, limits, &device).unwrap();
+                assert!(plan.shared_bytes() <= shared_bytes, "{plan:?}");
+                assert!(plan.warps <= product.k_tiles, "{plan:?}");
+                let slabs_per_block = plan.slabs as f64 / plan.blocks as f64;
+                assert!((1.0..=4.0).contains(&slabs_per_block), "{plan:?}");
+            }
         }
     }
 }

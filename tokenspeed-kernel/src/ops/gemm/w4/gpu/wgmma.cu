@@ -17,7 +17,7 @@
 #include <tokenspeed/wgmma.cuh>
 
 #include "../../gpu/wgmma/cluster.cuh"
-#include "params.cuh"
+#include "epilogue.cuh"
 
 constexpr int MAX_STAGES = 16;
 constexpr int MAX_SPLITS = 8;
@@ -108,11 +108,12 @@ struct Block {
 #pragma unroll 1
         do {
             const u32 stage = address_of(next.stage);
+            const StagedTile<TILE_THREADS, IS_PLAIN> tile = {p.weights, tile_in(stage, consumer),
+                                                             thread};
             full(next.stage).wait(next.parity);
 #pragma unroll
             for (int half = 0; half < HALVES; ++half) {
-                dequantize_half<Levels, IS_PLAIN>(fragments[half], p.weights,
-                                                  tile_in(stage, consumer), thread, half);
+                tile.template dequantize_half<Levels>(fragments[half], half);
                 const u64 of_a = k_major_descriptor(stage + half * HALF_BYTES);
                 fence_registers(fragments[half]);
                 wgmma_fence();
@@ -132,20 +133,41 @@ struct Block {
         fence_registers(acc);
     }
 
+    // Adds the runs at these addresses in every block of the cluster.
+    static TS_DEVICE void add_splits(RunPair& total, u32 first, u32 second) {
+        // So many blocks' loads are issued before the first is needed.
+        constexpr int AT_ONCE = MAX_SPLITS / 2;
+#pragma unroll 1
+        for (u32 block = 0; block < gridDim.x; block += AT_ONCE) {
+            float4 parts[AT_ONCE][2] = {};
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; ++i) {
+                if (block + i >= gridDim.x) continue;
+                parts[i][0] = load_remote(address_in_block(first, block + i));
+                parts[i][1] = load_remote(address_in_block(second, block + i));
+            }
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; ++i) {
+                total.first.add(parts[i][0]);
+                total.second.add(parts[i][1]);
+            }
+        }
+    }
+
     // The sums take the place of the ring. The blocks of a cluster take turns at the tokens.
     TS_DEVICE void finish(const float (&acc)[WIDTH / 2], u32 warp) const {
         // The consumers' threads cover so many tokens at once.
-        constexpr int TOKENS_PER_PASS = WARPGROUP_SIZE * RUN / TILE_ROWS;
+        constexpr int TOKENS_PER_PASS = WARPGROUP_SIZE / RUNS_PER_TILE;
         const u32 splits = gridDim.x;
         const u32 threads = schedule.consumers * WARPGROUP_SIZE;
-        const u32 runs_per_token = threads / TOKENS_PER_PASS;
-        const u32 pitch = schedule.consumers * TILE_ROWS + SUMS_PADDING;
-        const u32 in_block = threadIdx.x % runs_per_token * RUN;
-        const int column = first_row_tile() * TILE_ROWS + in_block;
-        const float4 biases = load_biases<T>(p, column);
+        const u32 columns = schedule.consumers * TILE_COLUMNS;
+        const u32 runs = columns / RUN;
+        const u32 pitch = 2 * columns + SUMS_PADDING;
+        const u32 in_block = threadIdx.x % runs * RUN;
+        const Epilogue<T> epilogue(p, first_row_tile() * TILE_COLUMNS + in_block);
 
         named_barrier_sync(CONSUMERS_BARRIER, threads);
-        store_sums(acc, shared_pointer<float>(ring()) + warp * MMA_M, pitch, WIDTH);
+        store_sums(acc, shared_pointer<float>(ring()) + warp * SLAB_COLUMNS, columns, pitch, WIDTH);
         if (splits > 1) {
             cluster_sync();
         } else {
@@ -154,29 +176,28 @@ struct Block {
 
         // The tokens before it are another block's.
         const int first_own = blockIdx.z * WIDTH - first_token();
-        const int first = first_own + blockIdx.x * TOKENS_PER_PASS + threadIdx.x / runs_per_token;
-#pragma unroll 1
-        for (int token = first; token < schedule.loaded_tokens; token += splits * TOKENS_PER_PASS) {
-            const u32 address = ring() + (token * pitch + in_block) * sizeof(float);
-            float4 total = biases;
-            if (splits == 1) {
-                add_to(total, *shared_pointer<const float4>(address));
-            } else {
-                // All loads are issued before the first is needed.
-                float4 parts[MAX_SPLITS] = {};
-#pragma unroll
-                for (int split = 0; split < MAX_SPLITS; ++split) {
-                    if (split < splits)
-                        parts[split] = load_remote(address_in_block(address, split));
-                }
-#pragma unroll
-                for (const float4& part : parts) add_to(total, part);
+        const int first = first_own + blockIdx.x * TOKENS_PER_PASS + threadIdx.x / runs;
+        const auto address_of = [&](int token, int half) {
+            return ring() + (token * pitch + half * columns + in_block) * sizeof(float);
+        };
+        if (splits == 1) {
+#pragma unroll 2
+            for (int token = first; token < schedule.loaded_tokens; token += TOKENS_PER_PASS) {
+                RunPair total = epilogue.biases;
+                total.first.add(*shared_pointer<const float4>(address_of(token, 0)));
+                total.second.add(*shared_pointer<const float4>(address_of(token, 1)));
+                epilogue.store(first_token() + token, total);
             }
-            store_run<T>(p, first_token() + token, column, total);
+            return;
         }
 
+#pragma unroll 1
+        for (int token = first; token < schedule.loaded_tokens; token += splits * TOKENS_PER_PASS) {
+            RunPair total = epilogue.biases;
+            add_splits(total, address_of(token, 0), address_of(token, 1));
+            epilogue.store(first_token() + token, total);
+        }
         // A block must outlive the others' loads from it.
-        if (splits == 1) return;
         cluster_arrive();
         cluster_wait();
     }

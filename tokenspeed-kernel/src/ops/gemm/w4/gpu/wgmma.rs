@@ -1,10 +1,13 @@
 //! The Hopper kernel.
 
+use std::str::FromStr;
+
 use super::{
     super::MmW4,
     mma, model,
     params::{Modules, Params},
-    plan::{Plan, Product},
+    plan::{Plan, Tiling},
+    skinny,
     weights::{TILE_K, Tiles, prepare},
 };
 use crate::{
@@ -32,7 +35,26 @@ cuda_struct! {
     }
 }
 
-/// A configuration is a block's most tokens, its consumer warpgroups, and the parts of K.
+#[derive(Clone, Copy)]
+pub enum Config {
+    Tiled(Tiling),
+    Skinny(skinny::Limits),
+}
+
+impl FromStr for Config {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        if name.starts_with('r') {
+            name.parse().map(Self::Skinny)
+        } else {
+            name.parse().map(Self::Tiled)
+        }
+    }
+}
+
+/// A configuration is a block's most tokens, its consumer warpgroups, and the parts of K. For the
+/// code for few tokens, it is a block's most rows of weights, its warps, and each one's stages.
 #[kernel(
     family = "gemm",
     mode = "mm_w4",
@@ -41,30 +63,36 @@ cuda_struct! {
     tags = ["latency", "throughput", "determinism"],
     min_arch = 90,
     max_arch = 90,
-    supports = ["group_size", "zero_points", "mxfp4", "bias", "strided"],
+    supports = ["group_size", "zero_points", "mxfp4", "bias", "swiglu", "residual", "strided"],
     configs = [
         "t32c2k4", "t64c1k1", "t64c1k2", "t64c1k4", "t64c1k8", "t64c2k1", "t64c2k2", "t64c2k3",
         "t64c2k4", "t64c2k6", "t64c2k8", "t64c3k2", "t64c4k1", "t64c4k2", "t64c4k4", "t64c4k8",
         "t96c2k2", "t128c2k1", "t128c2k4", "t128c3k1", "t192c2k1", "t256c1k1", "t256c2k1", "t256c2k2",
+        "r64w16s2", "r64w8s3", "r32w8s2", "r16w4s4",
     ],
     prepare = prepare,
 )]
 fn wgmma_mm_w4(device: &Device, op: MmW4<'_>, tiles: &Tiles) -> Result<()> {
     let params = Params::new(device, &op, tiles)?;
-    let [m, n, k] = op.sizes();
-    let product = Product {
-        m,
-        n,
-        k_tiles: params.weights.k_tiles as usize,
-        tile_bytes: params.weights.tile_bytes as usize,
+    let config = device.config_as()?;
+    let skinny_plan = match config {
+        Some(Config::Tiled(_)) => None,
+        Some(Config::Skinny(limits)) => skinny::plan(device, &params, Some(limits)),
+        None => skinny::plan(device, &params, None),
     };
+    if let Some(plan) = skinny_plan {
+        return skinny::run(device, &op, &params, plan);
+    }
+
+    let [m, _, k] = op.sizes();
+    let product = params.product();
     let card = Card::of(device)?;
-    let plan = match device.config_as()? {
-        Some(tiling) => Some(
+    let plan = match config {
+        Some(Config::Tiled(tiling)) => Some(
             Plan::new(product, tiling, &card.capacity)
                 .ok_or_else(|| Error::unsupported("that tiling cannot take this problem"))?,
         ),
-        None => model::choose(device, product, &card)?,
+        _ => model::choose(device, product, &card)?,
     };
     let a_spec = |plan: &Plan| TensorMapSpec {
         address: params.a.data,
