@@ -3,9 +3,10 @@
 DeepGEMM gets the scales of A in its own layout, which is made before the timing. The bench has no way to allow that,
 so peers/deepgemm.py is slower by a transposition.
 
-Usage: block_scales_against_deepgemm.py PATH/TO/tokenspeed-bench SHAPES.json
+Usage: block_scales_against_deepgemm.py PATH/TO/tokenspeed-bench SHAPES.csv
 """
 
+import csv
 import json
 import multiprocessing
 import statistics
@@ -76,8 +77,8 @@ def our_times(bench: str, all_sizes: list[Sizes]) -> dict[Sizes, float]:
 
 
 def main(bench: str, shapes_file: str) -> None:
-    shapes = json.loads(Path(shapes_file).read_text())
-    all_sizes = sorted((shape["M"], shape["N"], shape["K"]) for shape in shapes)
+    shapes = csv.DictReader(Path(shapes_file).read_text().splitlines())
+    all_sizes = sorted((int(shape["M"]), int(shape["N"]), int(shape["K"])) for shape in shapes)
     with multiprocessing.get_context("spawn").Pool() as pool:
         pool.map(compile_deepgemm, all_sizes, chunksize=1)
 
