@@ -94,7 +94,7 @@ pub fn kernel(options: TokenStream, item: TokenStream) -> TokenStream {
 /// |---|---|
 /// | `#[size]` | A `usize` that the caller states, and that shapes have. |
 /// | `#[scalar(generated = expression)]` | A value that shapes leave out, such as an epsilon. |
-/// | `#[option]` | A `bool`, a `Choice`, or a number or an `Option` of one, which a kernel must support. It takes `default = …`, `name = "…"`, `required` to be an argument of `new`, and for a float `generated = expression`. |
+/// | `#[option]` | A `bool`, a `Choice`, or a number or an `Option` of one, which a kernel must support. It takes `default = …`, `name = "…"`, `required` to be an argument of `new`, and for a float `generated = expression`. With `hint` it only describes the inputs' values, and every kernel takes it. |
 ///
 /// `manual` on an operand or a scalar leaves out its getter and its `with_…` method.
 #[proc_macro_derive(Op, attributes(op, size, input, output, in_place, scalar, option))]

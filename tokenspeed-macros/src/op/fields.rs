@@ -70,6 +70,8 @@ pub struct ScalarField {
     pub default: Option<Expr>,
     /// Whether `new` takes it.
     pub is_required: bool,
+    /// An option that no result depends on, so that every kernel takes it.
+    pub is_hint: bool,
     pub is_manual: bool,
 }
 
@@ -340,6 +342,7 @@ impl ScalarField {
             generated: None,
             default: None,
             is_required: kind != ScalarKind::Option,
+            is_hint: false,
             is_manual: false,
         };
         if !matches!(attribute.meta, Meta::Path(_)) {
@@ -367,11 +370,12 @@ impl ScalarField {
             ("default", Option) => self.default = Some(assigned(input)?),
             ("name", Option) => self.name = word(input, "")?,
             ("required", Option) => self.is_required = true,
+            ("hint", Option) => self.is_hint = true,
             (other, kind) => {
                 let known = match kind {
                     Plain => "generated, manual",
                     Size => "manual",
-                    Option => "default, generated, name, required, manual",
+                    Option => "default, generated, name, required, hint, manual",
                 };
                 return Err(unknown_option(option.span(), other, known));
             }

@@ -255,8 +255,10 @@ fn dims(op: &Declaration, dims: &Dims) -> TokenStream {
     quote!(Listed(#text, &[#(#dims),*]))
 }
 
-fn option_key(ScalarField { ty, name, .. }: &ScalarField) -> TokenStream {
-    quote_spanned!(ty.span()=> <#ty as ::tokenspeed_kernel::ScalarValue>::KEY.named(#name))
+fn option_key(scalar: &ScalarField) -> TokenStream {
+    let ScalarField { ty, name, .. } = scalar;
+    let of_inputs = scalar.is_hint.then(|| quote!(.of_inputs()));
+    quote_spanned!(ty.span()=> <#ty as ::tokenspeed_kernel::ScalarValue>::KEY.named(#name) #of_inputs)
 }
 
 fn scalar_decl(op: &Declaration, scalar: &ScalarField) -> TokenStream {

@@ -3,6 +3,7 @@
 use super::{
     Heads,
     heads::{check_heads, generated_scale, scale_option},
+    lengths,
 };
 use crate::{
     DType, DeviceInfo, Error, Expected, Fill, Inputs, Key, Op, Problem, Purpose, Repetition,
@@ -40,6 +41,7 @@ const OF_SEQUENCES: Repetition =
 #[op(aliases = ["attn.decode", "attention.mha_decode_with_kvcache"])]
 #[op(keys = [Key::flag("ragged").of_inputs(), Key::fixed("max_seqlen_q", 1)])]
 #[op(check = check_pages(pages, pages_per_sequence, page_size, seq_len))]
+#[op(check = lengths::check_longest(seq_len, longest_len))]
 #[op(check = check_heads(num_q_heads, num_kv_heads, scale))]
 #[op(reference = reference, flops_with = flops, bytes_with = moved_bytes, shapes_with = shapes)]
 #[op(regimes = super::regimes::OF_DECODE, repetitions = &[OF_SEQUENCES])]
@@ -49,8 +51,8 @@ const OF_SEQUENCES: Repetition =
 #[size(num_kv_heads, default = num_q_heads)]
 #[size(head_dim)]
 #[size(page_size, default = 64)]
-#[size(pages_per_sequence, generated = seq_len.div_ceil(page_size))]
-#[size(pages, generated = batch * pages_per_sequence)]
+#[size(pages_per_sequence, generated = lengths::bound(seq_len, longest_len, len_deviation).div_ceil(page_size))]
+#[size(pages, generated = batch * pages_per_sequence.min(seq_len.div_ceil(page_size) + 1))]
 pub struct Decode<'a> {
     /// `q[batch, query heads, head dim]`.
     #[input(dims = [batch, num_q_heads, head_dim], strided)]
@@ -78,6 +80,13 @@ pub struct Decode<'a> {
     window: Option<usize>,
     #[option(generated = generated_scale(head_dim), manual)]
     scale: Option<f32>,
+    /// The longest length, if the caller states it. It lets a capture replay an uneven batch, and
+    /// no result may depend on it.
+    #[option(hint)]
+    longest_len: Option<usize>,
+    /// The standard deviation of the lengths, likewise.
+    #[option(hint)]
+    len_deviation: Option<usize>,
 }
 
 impl<'a> Decode<'a> {
@@ -102,6 +111,8 @@ impl<'a> Decode<'a> {
             seq_len: seq_len.max(1),
             window: None,
             scale: None,
+            longest_len: None,
+            len_deviation: None,
         };
         op.checked()
     }
@@ -135,7 +146,7 @@ fn check_pages(
     seq_len: usize,
 ) -> Result<()> {
     let most = pages.max(pages_per_sequence);
-    if most * page_size > MAX_SIZE {
+    if most.saturating_mul(page_size) > MAX_SIZE {
         return Err(Error::invalid(format!(
             "{most} pages of {page_size} are above the limit of {MAX_SIZE} tokens"
         )));
@@ -148,29 +159,33 @@ fn check_pages(
     Ok(())
 }
 
-fn scatter_pages(_: &Problem, pages: &mut [f64]) -> Result<()> {
-    permute(pages);
-    Ok(())
-}
+fn scatter_pages(problem: &Problem, table: &mut [f64]) -> Result<()> {
+    let shape = &problem.shape;
+    let [batch, mean, page_size] = sizes(shape, ["batch", "seq_len", "page_size"])?;
+    let width = table.len() / batch;
+    if width == mean.div_ceil(page_size) {
+        permute(table);
+        return Ok(());
+    }
 
-fn fill_lengths(problem: &Problem, values: &mut [f64]) -> Result<()> {
-    for (value, len) in values.iter_mut().zip(lengths(&problem.shape)?) {
-        *value = len as f64;
+    // An uneven batch has fewer pages than its table has entries. The unused ones name page 0.
+    let lengths = lengths::of_shape(shape)?;
+    // A regime may have narrowed the table, which it then fills itself.
+    let used = Vec::from_iter(lengths.iter().map(|len| len.div_ceil(page_size).min(width)));
+    let mut pages = table[..used.iter().sum()].to_vec();
+    permute(&mut pages);
+    table.fill(0.0);
+    for (row, count) in table.chunks_exact_mut(width).zip(used) {
+        row[..count].copy_from_slice(&pages.split_off(pages.len() - count));
     }
     Ok(())
 }
 
-/// The lengths of a generated problem. Ragged ones start with a full and an empty sequence.
-fn lengths(shape: &Shape) -> Result<impl Iterator<Item = usize>> {
-    /// Knuth's multiplicative hash, which scatters neighbouring numbers.
-    const SCATTER: usize = 2_654_435_761;
-    let [batch, len] = sizes(shape, ["batch", "seq_len"])?;
-    let is_ragged = shape.flag("ragged");
-    Ok((0..batch).map(move |sequence| match sequence {
-        1 if is_ragged => 0,
-        2.. if is_ragged => sequence * SCATTER % (len + 1),
-        _ => len,
-    }))
+fn fill_lengths(problem: &Problem, values: &mut [f64]) -> Result<()> {
+    for (value, len) in values.iter_mut().zip(lengths::of_shape(&problem.shape)?) {
+        *value = len as f64;
+    }
+    Ok(())
 }
 
 fn reference(inputs: &Inputs<'_>) -> Result<Vec<Expected>> {
@@ -200,10 +215,10 @@ fn visible_keys(shape: &Shape) -> Result<f64> {
     let [batch, len] = sizes(shape, ["batch", "seq_len"])?;
     let heads = Heads::of_shape(shape)?;
     let keys = |len| heads.visible(len).len() as f64;
-    Ok(if shape.flag("ragged") {
-        lengths(shape)?.map(keys).sum()
-    } else {
+    Ok(if lengths::are_even(shape) {
         batch as f64 * keys(len)
+    } else {
+        lengths::of_shape(shape)?.into_iter().map(keys).sum()
     })
 }
 
@@ -233,9 +248,14 @@ fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
     };
     let llama = |(batch, len)| of(batch, len, [32, 8, 128]);
     match purpose {
-        Purpose::Bench if device.id.is_cuda() => [(1, 1024), (1, 32768), (8, 4096), (64, 2048)]
-            .map(llama)
-            .into(),
+        Purpose::Bench if device.id.is_cuda() => vec![
+            llama((1, 1024)),
+            llama((1, 32768)),
+            llama((8, 4096)),
+            llama((64, 2048)),
+            llama((64, 2048)).with("len_deviation", 2048),
+            llama((64, 1008)).with("longest_len", 32256),
+        ],
         Purpose::Bench => vec![llama((4, 512))],
         Purpose::Large => vec![of(3, 1000, [8, 8, 128])],
         Purpose::Verify => vec![
@@ -251,6 +271,10 @@ fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
             of(150, 70, [2, 2, 64])
                 .with("ragged", true)
                 .with("page_size", 1),
+            of(9, 200, [4, 2, 256])
+                .with("longest_len", 1100)
+                .with("len_deviation", 340)
+                .with("page_size", 16),
         ],
     }
 }

@@ -194,6 +194,7 @@ fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
                 .with("window", 150)
                 .with("scale", true),
             of(70, 190, [2, 1, 128]).with("max_seqlen", 129),
+            of(2, 150, [2, 1, 256]).with("max_seqlen", 83),
         ],
     }
 }

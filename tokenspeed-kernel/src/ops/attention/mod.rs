@@ -6,6 +6,7 @@ mod decode;
 #[cfg(feature = "builtin")]
 mod gpu;
 mod heads;
+mod lengths;
 mod mha_prefill;
 mod reference;
 mod regimes;
