@@ -1,9 +1,9 @@
 // attention.decode, where the time is that of reading the cache once.
 //
 // The query heads of a kv head are the rows of an MMA. Each warp streams its own chunks of 16 keys
-// through its own ring, so no barrier holds up the loads. Chunks are dealt in turn to the warps of
-// several blocks, the splits, which is even for any length. The last split to finish merges them
-// all.
+// through its own ring, so no barrier holds up the loads. A block has one share of the batch's keys
+// (shares.cuh), and its warps take the chunks in turn. Where a sequence is split among shares, the
+// last block to finish merges them.
 //
 // The first module is for caches whose slots are all evenly spaced, by the same 32-bit stride in
 // both. The second takes any aligned strides, and the third any at all.
@@ -16,9 +16,9 @@
 #include <tokenspeed/sync.cuh>
 #include <tokenspeed/tensors.cuh>
 
+#include "shares.cuh"
 #include "warp.cuh"
 
-constexpr int CHUNK_KEYS = 16;
 constexpr int STAGES = 3;
 constexpr int MAX_THREADS = 256;
 // A unit is up to this many query heads of one kv head.
@@ -32,14 +32,13 @@ struct Params {
     HeadTensor<u16> out;
     Indices page_table;
     u64 table_pitch;
-    Indices seq_lens;
-    float* partials;  // for each unit, split and query
-    u32* counters;    // for each unit
+    Batch batch;
+    float* partials;  // for each block, two segments' queries
+    u32* counters;    // for each block
     HeadParams heads;
     u32 pages;
     u32 page_size;
-    u32 table_width;
-    u32 splits;
+    u64 stated_len;  // only a guess
 };
 
 // Where a token lies in the caches. The offset of one that is not present is 0.
@@ -118,29 +117,26 @@ struct Partial {
     }
 };
 
-// What one block does. Neighbouring blocks read neighbouring heads of the same tokens.
-struct Work {
-    u32 sequence;
-    u32 unit;  // counted over all sequences
-    u32 split;
+// The heads of one block. Neighbouring blocks read neighbouring heads of the same tokens.
+struct Unit {
+    u32 index;
     int kv_head;
     int first_head;  // of the queries
     int queries;
 
-    TS_DEVICE Work(const Params& p) {
+    TS_DEVICE Unit(const Params& p) : index(blockIdx.x) {
         const int group = p.heads.q / p.heads.kv;
-        const int units_per_kv_head = ceil_div(group, UNIT_QUERIES);
-        const int units_per_sequence = p.heads.kv * units_per_kv_head;
-        const u32 unit_in_sequence = blockIdx.x % units_per_sequence;
-        split = blockIdx.x / units_per_sequence % p.splits;
-        sequence = blockIdx.x / units_per_sequence / p.splits;
-        unit = sequence * units_per_sequence + unit_in_sequence;
-        kv_head = unit_in_sequence / units_per_kv_head;
-        const int first_in_group = unit_in_sequence % units_per_kv_head * UNIT_QUERIES;
+        const u32 units_per_kv_head = ceil_div(group, UNIT_QUERIES);
+        kv_head = index / units_per_kv_head;
+        const int first_in_group = index % units_per_kv_head * UNIT_QUERIES;
         first_head = kv_head * group + first_in_group;
         queries = min(UNIT_QUERIES, group - first_in_group);
     }
 };
+
+TS_DEVICE void prefetch_line(const void* address) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
 
 template <class T, int DIM>
 struct Block {
@@ -154,12 +150,12 @@ struct Block {
                   "a warp's ring has room for its partials");
 
     const Params& p;
-    const Work work;
+    const Unit unit;
     u8* shared;
 
     // Where element `at` of the unit's queries goes.
-    TS_DEVICE u16* out_at(int at) const {
-        return p.out.head(work.sequence, work.first_head + at / DIM) + at % DIM;
+    TS_DEVICE u16* out_at(u32 sequence, int at) const {
+        return p.out.head(sequence, unit.first_head + at / DIM) + at % DIM;
     }
 
     // Lane i gives the place in the caches of the chunk's key i % 16. A key that is not present
@@ -167,8 +163,8 @@ struct Block {
     TS_DEVICE void copy_chunk(u32 stage, bool is_present, u32 page, u32 slot_in_page) const {
         const int lane = lane_index();
         const int vector = lane % Attention::ROW_VECTORS;
-        const u16* keys = p.k_cache.head(0, 0, work.kv_head) + vector * VECTOR_ELEMENTS;
-        const u16* values = p.v_cache.head(0, 0, work.kv_head) + vector * VECTOR_ELEMENTS;
+        const u16* keys = p.k_cache.head(0, 0, unit.kv_head) + vector * VECTOR_ELEMENTS;
+        const u16* values = p.v_cache.head(0, 0, unit.kv_head) + vector * VECTOR_ELEMENTS;
         const CachePlace own(p, is_present, page, slot_in_page);
 #pragma unroll
         for (int i = 0; i < CHUNK_KEYS * Attention::ROW_VECTORS / WARP_SIZE; ++i) {
@@ -180,42 +176,51 @@ struct Block {
         }
     }
 
+    // The first pages and the queries can be looked up only once the lengths have arrived. This
+    // fetches those that the block would need if all lengths were the stated one.
+    TS_DEVICE void prefetch_guess() const {
+        constexpr u32 LINE_ELEMENTS = 128 / sizeof(u16);
+        // The threads' keys lie so far apart, and start a little early.
+        constexpr u32 KEY_STEP = 2;
+        const Batch& batch = p.batch;
+        const float place = __fdividef(float(blockIdx.y) * batch.sequences + 0.01f, batch.shares);
+        const u32 sequence = min(u32(place), batch.sequences - 1);
+        const u32 len = p.stated_len;
+        const u32 visible = min(len, batch.window);
+        const u32 first_key = len - visible + u32((place - sequence) * visible);
+        const u32 key = max(first_key, CHUNK_KEYS) - CHUNK_KEYS + KEY_STEP * threadIdx.x;
+        const u32 entry = min(key, batch.max_len - 1) / p.page_size;
+        prefetch_line(p.page_table.skip(sequence * p.table_pitch + entry).words);
+
+        const u32 element = threadIdx.x * LINE_ELEMENTS;
+        if (element >= unit.queries * DIM) return;
+        prefetch_line(p.q.head(sequence, unit.first_head + element / DIM) + element % DIM);
+    }
+
     // Attends to this warp's chunks. Returns whether this lane met a length or a page out of range.
-    TS_DEVICE bool attend_to_chunks(Attention& attention) const {
+    TS_DEVICE bool attend_to_chunks(Attention& attention, const Segment& segment) const {
         const int lane = lane_index();
         const int warp = warp_index();
-        const int warps = blockDim.x / WARP_SIZE;
-        const u32 max_len = p.table_width * p.page_size;
         // In keys, from one of this warp's chunks to its next.
-        const u32 chunk_step = p.splits * warps * CHUNK_KEYS;
+        const u32 chunk_step = blockDim.x / WARP_SIZE * CHUNK_KEYS;
         const u32 ring = shared_address(shared) + warp * RING_BYTES;
-        const Indices table = p.page_table.skip(work.sequence * p.table_pitch);
+        const Indices table = p.page_table.skip(segment.sequence * p.table_pitch);
         const auto page_of = [&](u32 first_key) {
-            return table.load(min(first_key + lane % CHUNK_KEYS, max_len - 1) / p.page_size);
+            const u32 key = min(first_key + lane % CHUNK_KEYS, p.batch.max_len - 1);
+            return table.load(key / p.page_size);
         };
-        follow_previous_kernel();
 
-        // Without a window the first pages are looked up without waiting for the length. The load
-        // is volatile, so that the compiler cannot share it with the one below.
-        u32 start = (work.split * warps + warp) * CHUNK_KEYS;
-        if (p.heads.window != NO_WINDOW) {
-            const int len = *static_cast<const volatile u32*>(p.seq_lens.skip(work.sequence).words);
-            start += max(len, p.heads.window) - p.heads.window;
-        }
+        const u32 start = segment.first_key + warp * CHUNK_KEYS;
+        const u32 end = segment.end_key;
         // Pages are looked up two chunks ahead of their copies.
         Index page = page_of(start);
         Index next_page = page_of(start + chunk_step);
-        // Keeps ptxas from waiting for the length before it has issued those two loads.
-        __syncwarp();
-        const Index given_len = p.seq_lens.load(work.sequence);
-        attention.load_queries(p.q.head(work.sequence, work.first_head), p.q.head_stride,
-                               work.queries);
-        bool is_out_of_range = !given_len.is_below(max_len + 1);
-        const u32 len = is_out_of_range ? 0 : given_len.low;
+        attention.load_queries(p.q.head(segment.sequence, unit.first_head), p.q.head_stride,
+                               unit.queries);
+        bool is_out_of_range = segment.is_out_of_range;
 
-        const int chunks = start < len ? (len - start + chunk_step - 1) / chunk_step : 0;
-        // The rounds before chunk 0 only fill the pipeline. Behind the test that a for loop starts
-        // with, ptxas would delay the loads above until the length has arrived.
+        const int chunks = start < end ? (end - start + chunk_step - 1) / chunk_step : 0;
+        // The rounds before chunk 0 only fill the pipeline.
         int chunk = 1 - STAGES;
 #pragma unroll 1
         do {
@@ -223,8 +228,8 @@ struct Block {
                 const u32 first_key = start + ahead * chunk_step;
                 const u32 key = first_key + lane % CHUNK_KEYS;
                 const bool has_page = page.is_below(p.pages);
-                is_out_of_range |= key < len && !has_page;
-                copy_chunk(ring + ahead % STAGES * STAGE_BYTES, key < len && has_page, page.low,
+                is_out_of_range |= key < end && !has_page;
+                copy_chunk(ring + ahead % STAGES * STAGE_BYTES, key < end && has_page, page.low,
                            key % p.page_size);
                 page = next_page;
                 next_page = page_of(first_key + 2 * chunk_step);
@@ -235,7 +240,7 @@ struct Block {
             wait_for_copies<STAGES - 1>();
             __syncwarp();
             const u32 stage = ring + chunk % STAGES * STAGE_BYTES;
-            const int keys_left = len - start - chunk * chunk_step;
+            const int keys_left = end - start - chunk * chunk_step;
             attention.template attend<CHUNK_KEYS>(stage, stage + KEYS_BYTES, {0, 0},
                                                   {keys_left, keys_left}, p.heads.scale_log2);
             __syncwarp();
@@ -244,7 +249,7 @@ struct Block {
     }
 
     // Leaves the warp's partials in its own ring. An index out of range makes the output NaN.
-    TS_DEVICE void share_partials(const Attention& attention, bool is_out_of_range) const {
+    TS_DEVICE void publish_partials(const Attention& attention, bool is_out_of_range) const {
         const int lane = lane_index();
         const int warp = warp_index();
         float* partials = reinterpret_cast<float*>(shared + warp * RING_BYTES);
@@ -253,7 +258,7 @@ struct Block {
             const int query = lane / QUERY_LANES + 8 * half;
             float* partial = partials + query * PARTIAL_FLOATS;
             const float row_sum = attention.softmax.row_sum(half);
-            if (query >= work.queries) continue;
+            if (query >= unit.queries) continue;
 #pragma unroll
             for (int i = 0; i < DIM / MMA_N; ++i) {
                 const float* pair = attention.acc + 4 * i + 2 * half;
@@ -267,17 +272,17 @@ struct Block {
         }
     }
 
-    TS_DEVICE float* split_partial(u32 split, int query) const {
-        float* of_unit = p.partials + size_t(work.unit) * p.splits * UNIT_QUERIES * PARTIAL_FLOATS;
-        return of_unit + (split * UNIT_QUERIES + query) * PARTIAL_FLOATS;
+    // A share has parts of at most two split sequences: one that ends in it, and one that starts.
+    TS_DEVICE float* partial_of(u32 share, bool starts_there, int query) const {
+        const size_t segment = 2 * (share * gridDim.x + unit.index) + starts_there;
+        return p.partials + (segment * UNIT_QUERIES + query) * PARTIAL_FLOATS;
     }
 
-    // Merges the warps' partials into the output, or into this split's partials if there are
-    // several.
-    TS_DEVICE void merge_warps() const {
+    // Merges the warps' partials into the output, or into the share's if the sequence is split.
+    TS_DEVICE void merge_warps(const Share& share, const Segment& segment) const {
         const int warps = blockDim.x / WARP_SIZE;
 #pragma unroll 1
-        for (int at = 4 * threadIdx.x; at < work.queries * DIM; at += 4 * blockDim.x) {
+        for (int at = 4 * threadIdx.x; at < unit.queries * DIM; at += 4 * blockDim.x) {
             const int query = at / DIM;
             const int element = at % DIM;
             Partial<DIM> merged;
@@ -289,51 +294,70 @@ struct Block {
                 of_warp += RING_BYTES;
             }
 
-            float* partial = split_partial(work.split, query);
-            if (p.splits == 1) {
-                merged.template store_normalized<T>(out_at(at));
-            } else {
-                reinterpret_cast<float4&>(partial[element]) = merged.acc;
+            if (share.has_all_of(segment)) {
+                merged.template store_normalized<T>(out_at(segment.sequence, at));
+                continue;
             }
-            if (p.splits > 1 && element == 0)
+            float* partial = partial_of(share.index, segment.start >= share.start(), query);
+            reinterpret_cast<float4&>(partial[element]) = merged.acc;
+            if (element == 0) {
                 reinterpret_cast<float2&>(partial[DIM]) = {merged.row_max, merged.row_sum};
+            }
         }
     }
 
-    TS_DEVICE void merge_splits() const {
+    // Merges the sequence's segments, if this block is the last to have finished its own.
+    TS_DEVICE void merge_shares(const Share& share, const Segment& segment) const {
+        const u32 first_share = share.first_share_of(segment);
+        const u32 splits = share.last_share_of(segment) - first_share + 1;
+        if (!is_last_block(p.counters + first_share * gridDim.x + unit.index, splits)) return;
+
         // So many splits are loaded before any is merged, to overlap their latencies.
         constexpr int IN_FLIGHT = 16;
 #pragma unroll 1
-        for (int at = 4 * threadIdx.x; at < work.queries * DIM; at += 4 * blockDim.x) {
+        for (int at = 4 * threadIdx.x; at < unit.queries * DIM; at += 4 * blockDim.x) {
             Partial<DIM> merged;
 #pragma unroll 1
-            for (u32 first = 0; first < p.splits; first += IN_FLIGHT) {
+            for (u32 first = 0; first < splits; first += IN_FLIGHT) {
                 float4 accs[IN_FLIGHT];
                 float2 stats[IN_FLIGHT];
 #pragma unroll
                 for (int i = 0; i < IN_FLIGHT; ++i) {
-                    const float* partial = split_partial(min(first + i, p.splits - 1), at / DIM);
+                    const u32 split = min(first + i, splits - 1);
+                    const float* partial = partial_of(first_share + split, split == 0, at / DIM);
                     accs[i] = __ldcg(reinterpret_cast<const float4*>(partial + at % DIM));
                     stats[i] = __ldcg(reinterpret_cast<const float2*>(partial + DIM));
                 }
                 // Past the last split, its repeats get a weight of zero.
 #pragma unroll
                 for (int i = 0; i < IN_FLIGHT; ++i) {
-                    merged.merge(accs[i], {first + i < p.splits ? stats[i].x : minus_infinity(),
-                                           stats[i].y});
+                    merged.merge(accs[i],
+                                 {first + i < splits ? stats[i].x : minus_infinity(), stats[i].y});
                 }
             }
-            merged.template store_normalized<T>(out_at(at));
+            merged.template store_normalized<T>(out_at(segment.sequence, at));
         }
     }
 
     TS_DEVICE void run() const {
-        Attention attention;
-        const bool is_out_of_range = attend_to_chunks(attention);
-        share_partials(attention, __any_sync(ALL_LANES, is_out_of_range));
-        __syncthreads();
-        merge_warps();
-        if (p.splits > 1 && is_last_block(p.counters + work.unit, p.splits)) merge_splits();
+        prefetch_guess();
+        follow_previous_kernel();
+        Share share(p.batch, blockIdx.y);
+#pragma unroll 1
+        do {
+            const Segment segment = share.next();
+            Attention attention;
+            const bool is_out_of_range = attend_to_chunks(attention, segment);
+            publish_partials(attention, __any_sync(ALL_LANES, is_out_of_range));
+            __syncthreads();
+            merge_warps(share, segment);
+            // Either way, no warp fills its ring again before all have read it.
+            if (share.has_all_of(segment)) {
+                __syncthreads();
+            } else {
+                merge_shares(share, segment);
+            }
+        } while (share.has_next());
     }
 };
 
@@ -341,10 +365,12 @@ struct Block {
     extern "C" __global__ void __launch_bounds__(MAX_THREADS) \
         decode_##name##_##DIM(const Params p) {               \
         extern __shared__ __align__(128) u8 shared[];         \
-        Block<T, DIM>{p, Work(p), shared}.run();              \
+        Block<T, DIM>{p, Unit(p), shared}.run();              \
     }
 
 KERNEL(fp16, Fp16, 64)
 KERNEL(fp16, Fp16, 128)
+KERNEL(fp16, Fp16, 256)
 KERNEL(bf16, Bf16, 64)
 KERNEL(bf16, Bf16, 128)
+KERNEL(bf16, Bf16, 256)

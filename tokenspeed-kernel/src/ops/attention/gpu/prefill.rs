@@ -10,6 +10,7 @@ use crate::{
         attention::MhaPrefill,
         launch::{
             HALF_BYTES, STAGE_BARRIER_BYTES, SWIZZLE_ALIGNMENT, SWIZZLE_BYTES, WARPGROUP_SIZE,
+            check_shared_memory,
         },
     },
 };
@@ -70,7 +71,7 @@ impl Params {
     tags = ["portability", "determinism"],
     min_arch = 80,
     dtypes(fp16, bf16),
-    constraints(head_dim == 64 || head_dim == 128),
+    constraints(head_dim == 64 || head_dim == 128 || head_dim == 256),
     supports = ["window", "scale", "strided", "cu_seqlens_dtype"],
 )]
 fn mma_prefill(device: &Device, op: MhaPrefill<'_>) -> Result<()> {
@@ -82,6 +83,7 @@ fn mma_prefill(device: &Device, op: MhaPrefill<'_>) -> Result<()> {
     let dim = op.heads().dim;
     let name = format!("mma_prefill_{}_{dim}", op.q().dtype());
     let shared_bytes = SLOTS * MMA_TILE * dim * HALF_BYTES;
+    check_shared_memory(device, shared_bytes)?;
     let grid = Launch::new(params.blocks(MMA_TILE), MMA_THREADS).shared_bytes(shared_bytes as u32);
     // SAFETY: `MhaPrefill` checked the sizes, the module suits the strides, and the kernel keeps the offsets
     // inside the tensors.

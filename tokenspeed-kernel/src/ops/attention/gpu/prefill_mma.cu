@@ -95,13 +95,15 @@ TS_DEVICE void prefill(const Params& p) {
     }
 }
 
-#define KERNEL(name, T, DIM)                                 \
-    extern "C" __global__ void __launch_bounds__(THREADS, 3) \
-        mma_prefill_##name##_##DIM(const Params p) {         \
-        prefill<T, DIM>(p);                                  \
+#define KERNEL(name, T, DIM)                                                 \
+    extern "C" __global__ void __launch_bounds__(THREADS, DIM > 128 ? 1 : 3) \
+        mma_prefill_##name##_##DIM(const Params p) {                         \
+        prefill<T, DIM>(p);                                                  \
     }
 
 KERNEL(fp16, Fp16, 64)
 KERNEL(fp16, Fp16, 128)
+KERNEL(fp16, Fp16, 256)
 KERNEL(bf16, Bf16, 64)
 KERNEL(bf16, Bf16, 128)
+KERNEL(bf16, Bf16, 256)
