@@ -79,6 +79,16 @@ fn swiglu_and_a_residual_follow_the_bias() {
 }
 
 #[test]
+fn every_hard_input_can_judge_swiglu() {
+    let sandbox = support::Sandbox::new();
+    let shape = "M=5,N=70,K=144,swiglu=true,bias=true,residual=true";
+    for op in ["gemm.mm", "gemm.mm_w4"] {
+        let command = format!("plain-bench verify --device cpu --op {op} --shapes {shape}");
+        sandbox.run(&command).expect(0);
+    }
+}
+
+#[test]
 fn swiglu_needs_halves_of_whole_rows_and_blocks() {
     let refusal = |dtype, shape| {
         let problem = support::ops::op("gemm.mm").problem(dtype, &shape);

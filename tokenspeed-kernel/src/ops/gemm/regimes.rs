@@ -1,5 +1,7 @@
 //! Hard inputs of the products.
 
+use std::ops::RangeInclusive;
+
 use crate::{
     DType, Draft, Regime, Result,
     ops::{
@@ -23,10 +25,22 @@ fn rows_of(draft: &Draft<'_>, size: &str) -> Result<usize> {
     Ok(draft.size("B").unwrap_or(1) * draft.size(size)?)
 }
 
+/// SwiGLU multiplies two products, and the result must fit fp32 too.
+pub(super) fn exponents_of_factors(
+    draft: &Draft<'_>,
+    exponents: RangeInclusive<i32>,
+) -> RangeInclusive<i32> {
+    if draft.problem().shape.flag("swiglu") {
+        exponents.start() / 2..=exponents.end() / 2
+    } else {
+        exponents
+    }
+}
+
 fn wide_range(draft: &mut Draft<'_>) -> Result<()> {
     let dtype = draft.problem().dtype;
-    let of_a = exponents_of(dtype);
-    let mut of_b = exponents_of(dtype);
+    let of_a = exponents_of_factors(draft, exponents_of(dtype));
+    let mut of_b = of_a.clone();
     if dtype == DType::F16 {
         // A sum of K products of normal draws stays below this, and the result must fit fp16.
         let largest_sum = 8.0 * (draft.size("K")? as f64).sqrt() + 24.0;

@@ -26,8 +26,6 @@ const UNIT_QUERIES: usize = 16;
 
 /// What a query's partial has besides its accumulators, in floats.
 const PARTIAL_EXTRA_FLOATS: usize = 4;
-/// With at least so many multiprocessors for each unit, blocks are wide.
-const WIDE_PROCESSORS_PER_UNIT: usize = 4;
 
 cuda_struct! {
     /// `Batch` of shares.cuh.
@@ -96,7 +94,7 @@ impl Config {
         warps: 8,
         blocks_per_processor: 1,
     };
-    /// Evens out many sequences.
+    /// One block covers the other's gaps between sequences.
     const NARROW: Self = Self {
         warps: 4,
         blocks_per_processor: 2,
@@ -104,7 +102,7 @@ impl Config {
 
     fn choose(device: &Device, units: usize, ring_bytes: usize) -> Self {
         let info = device.info();
-        let has_few_units = units <= info.processors / WIDE_PROCESSORS_PER_UNIT;
+        let has_few_units = units <= info.processors;
         let wide_fits = Self::WIDE.warps * ring_bytes <= info.shared_bytes;
         if has_few_units && wide_fits {
             return Self::WIDE;

@@ -2,7 +2,10 @@
 
 use crate::{
     DType, Draft, Regime, Result,
-    ops::hard_values::{make_nan_rows, require, spread_rows},
+    ops::{
+        gemm::regimes::exponents_of_factors,
+        hard_values::{make_nan_rows, require, spread_rows},
+    },
 };
 
 pub(super) const REGIMES: &[Regime] = &[
@@ -18,6 +21,8 @@ fn wide_range(draft: &mut Draft<'_>) -> Result<()> {
         DType::F16 => (-14..=0, -10..=0),
         _ => (-40..=40, -40..=40),
     };
+    let of_a = exponents_of_factors(draft, of_a);
+    let of_scales = exponents_of_factors(draft, of_scales);
     spread_rows(draft, "a", draft.size("M")?, of_a)?;
     spread_rows(draft, "scales", draft.size("N")?, of_scales)
 }

@@ -30,8 +30,11 @@ const SLABS_PER_TILE: usize = 4;
 const SLAB_ROWS: usize = TILE_ROWS / SLABS_PER_TILE;
 const MIN_WIDTH: usize = 8;
 const MAX_WIDTH: usize = 32;
-/// The most tokens at which it is chosen.
-const MAX_CHOSEN_M: usize = 16;
+const USUAL_WARPS: usize = 8;
+/// With more tokens, the tiled code has the faster loop, and this code only the shorter start.
+const MAX_FEW_M: usize = 16;
+/// Up to so many K tiles of one multiprocessor's slabs, the start matters more.
+const MAX_SHORT_SLAB_TILES: usize = 64;
 /// Slabs start on a line, as cp.async runs at half its rate otherwise.
 const SLAB_ALIGNMENT: usize = 128;
 
@@ -76,13 +79,26 @@ impl FromStr for Limits {
 impl Limits {
     /// `None` where the tiled code is faster.
     pub fn choose(product: Product, device: &DeviceInfo) -> Option<Self> {
-        let waves = product.n.div_ceil(TILE_ROWS * device.processors);
-        // Over several waves, a second block per multiprocessor covers the start and end of the first.
-        let warps = if waves == 1 { MAX_WARPS } else { MAX_WARPS / 2 };
-        (product.m <= MAX_CHOSEN_M).then_some(Self {
-            slabs: MAX_SLABS,
+        let limits = |slabs, warps| Self {
+            slabs,
             warps,
             stages: 2,
+        };
+        let slabs_per_processor = product.n.div_ceil(SLAB_ROWS * device.processors);
+        if product.m > MAX_FEW_M {
+            let is_short = slabs_per_processor * product.k_tiles <= MAX_SHORT_SLAB_TILES;
+            return is_short.then(|| limits(MAX_SLABS, USUAL_WARPS));
+        }
+
+        // Two blocks on a multiprocessor cover each other's start and end.
+        let half = MAX_SLABS / 2;
+        Some(if slabs_per_processor > MAX_SLABS {
+            limits(MAX_SLABS, USUAL_WARPS)
+        } else if slabs_per_processor <= half && product.k_tiles > 2 * MAX_WARPS {
+            // A lone block needs the most warps to keep enough of a long K in flight.
+            limits(half, MAX_WARPS)
+        } else {
+            limits(half, USUAL_WARPS)
         })
     }
 }
