@@ -169,7 +169,9 @@ impl OpTable {
         }
         let mut problem = Problem::new(dtype, Shape::new());
         for key in self.keys {
-            if let Some(value) = key.value_in(shape, &problem.shape)? {
+            let is_default = |value| self.schema.is_some_and(|it| it.is_default(key.name, value));
+            let value = key.value_in(shape, &problem.shape)?;
+            if let Some(value) = value.filter(|&value| !is_default(value)) {
                 problem.shape.set(key.name, value);
             }
         }

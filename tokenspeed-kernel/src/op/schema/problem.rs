@@ -73,6 +73,17 @@ impl Schema {
         Ok(call)
     }
 
+    /// Whether `name` is an integer option, and `value` what it has when it is not given.
+    pub(crate) fn is_default(&self, name: &str, value: Value) -> bool {
+        let Value::Size(size) = value else {
+            return false;
+        };
+        self.scalars.iter().any(|scalar| match scalar.kind {
+            ScalarKind::Option { key, off } => key.name == name && off() == size.to_scalar(),
+            _ => false,
+        })
+    }
+
     /// [`Op::operands`](crate::Op::operands).
     pub fn operand_specs(&self, problem: &Problem) -> Result<Vec<OperandSpec>> {
         self.resized_specs(problem, &[])
