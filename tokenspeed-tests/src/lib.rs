@@ -17,6 +17,7 @@ pages! {
     declaring_ops: "docs/declaring-ops.md",
     cuda: "docs/cuda.md",
     ops: "docs/ops.md",
+    attention: "docs/attention.md",
     megakernels: "docs/megakernels.md",
     plugins: "docs/plugins.md",
     profiling: "docs/profiling.md",

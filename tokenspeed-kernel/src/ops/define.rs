@@ -30,6 +30,15 @@ pub fn check_eps(eps: f32) -> Result<()> {
     )))
 }
 
+pub fn check_positive(name: &str, value: f32) -> Result<()> {
+    if value > 0.0 && value.is_finite() {
+        return Ok(());
+    }
+    Err(Error::invalid(format!(
+        "{name} must be positive and finite, not {value}"
+    )))
+}
+
 /// Turns random draws into a random permutation of their indices.
 pub fn permute(draws: &mut [f64]) {
     let mut order = Vec::from_iter(0..draws.len());

@@ -14,6 +14,7 @@ pub mod gemm;
 mod hard_values;
 #[cfg(feature = "builtin")]
 mod host;
+mod kv_cache;
 #[cfg(feature = "builtin")]
 mod launch;
 pub mod mlp;

@@ -6,7 +6,7 @@ use std::{error::Error, fs, path::Path};
 
 use serde_json::json;
 use tokenspeed_bench::Workbench;
-use tokenspeed_kernel::{DType, Device, Purpose, registry, selection};
+use tokenspeed_kernel::{DType, Device, Kernel, Purpose, registry, selection};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let [_, device, folder] = &Vec::from_iter(std::env::args())[..] else {
@@ -22,7 +22,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         for &dtype in op.dtypes().iter().filter(|&&dtype| dtype != DType::F32) {
             for shape in op.shapes(Purpose::Verify, dtype, device.info()) {
                 let problem = op.problem(dtype, &shape)?;
-                if op.cost(&problem)?.bytes > 8e6 {
+                let takes_it = |kernel: &Kernel| kernel.check(device.info(), &problem).is_ok();
+                if op.cost(&problem)?.bytes > 8e6 || !registry()?.kernels_of(op).any(takes_it) {
                     continue;
                 }
                 let (specs, mut workbench) = (

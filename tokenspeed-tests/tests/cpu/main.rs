@@ -1,5 +1,6 @@
 //! Everything that runs without a GPU, through the programs that users run.
 
+mod attention;
 mod bench;
 mod capture;
 mod compare;

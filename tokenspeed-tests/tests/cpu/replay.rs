@@ -231,7 +231,7 @@ fn a_damaged_capture_is_refused_with_its_line() {
 }
 
 #[test]
-fn pythons_decode_records_replay_unless_they_have_several_queries() {
+fn pythons_decode_records_replay() {
     let sandbox = Sandbox::new();
     let decode = |queries: u64| {
         let shape = json!({
@@ -260,19 +260,17 @@ fn pythons_decode_records_replay_unless_they_have_several_queries() {
     sandbox
         .run(&format!("{line} --save s.json"))
         .expect(0)
-        .says("max_seqlen_q must be 1, not 4")
-        .says("Replayed 2 of 3")
+        .says("Replayed 3 of 3")
         .says("bound");
     let shape = |heads, kv_heads, page_size, len| json!({"batch": 2, "head_dim": 64, "num_q_heads": heads, "num_kv_heads": kv_heads, "page_size": page_size, "seq_len": len});
+    let mut speculative = shape(4, 2, 16, 100);
+    speculative["max_seqlen_q"] = 4.into();
     let save = sandbox.json("s.json");
-    assert_eq!(
-        Vec::from_iter(
-            list(&save["results"])
-                .iter()
-                .map(|result| result["shape"].clone())
-        ),
-        [shape(8, 8, 64, 128), shape(4, 2, 16, 100)]
-    );
+    let replayed = Vec::from_iter(list(&save["results"]).iter().map(|result| &result["shape"]));
+    assert_eq!(replayed.len(), 3);
+    for shape in [shape(8, 8, 64, 128), shape(4, 2, 16, 100), speculative] {
+        assert!(replayed.contains(&&shape), "{shape} in {replayed:?}");
+    }
 }
 
 #[test]

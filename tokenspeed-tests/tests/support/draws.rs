@@ -5,10 +5,24 @@ use rand::{
     rngs::SmallRng,
     seq::{IndexedRandom, SliceRandom},
 };
-use tokenspeed_kernel::{DType, KeyKind, OpTable, OperandSpec, Shape, shape};
+use tokenspeed_kernel::{DType, Key, KeyKind, OpTable, OperandSpec, Shape, shape};
 
 /// What the fastest GPU kernels need of a row's start.
 const ALIGNMENT_BYTES: usize = 16;
+
+/// The options that no GPU kernel of ours supports.
+pub const CPU_OPTIONS: [&str; 10] = [
+    "max_seqlen_q",
+    "logit_cap",
+    "sinks",
+    "lse",
+    "fp8_cache",
+    "k_scale",
+    "v_scale",
+    "qk_norm",
+    "norm_eps",
+    "norm_offset",
+];
 
 pub struct Draws {
     random: SmallRng,
@@ -84,10 +98,44 @@ impl Draws {
                 .attention(&[1, 2])
                 .with("batch_size", batch)
                 .with("max_seqlen", n)
-                .with(
-                    "total_q",
-                    n + self.random.random_range(0..=(batch - 1) * n / 2),
-                ),
+                .with("total_q", self.packed_tokens(batch, n)),
+            "attention.mha_extend_with_kvcache" => {
+                let queries = self.up_to(70);
+                let shape = self
+                    .attention(&[1, 3])
+                    .with("batch_size", batch)
+                    .with("max_seqlen_q", queries)
+                    .with("total_q", self.packed_tokens(batch, queries))
+                    .with("is_causal", self.flag());
+                self.cached_lengths(shape, queries)
+            }
+            "attention.mla_decode_with_kvcache" => {
+                let queries = self.up_to(4);
+                let mut shape = shape!(batch_size = batch, q_len = queries);
+                shape.set("num_q_heads", self.pick(&[1, 3, 16]));
+                shape.set("kv_lora_rank", self.pick(&[40, 512]));
+                if self.flag() {
+                    shape.set("window", self.up_to(200));
+                }
+                self.cached_lengths(shape, queries)
+            }
+            "attention.mla_prefill" => {
+                let queries = self.up_to(100);
+                let keys = self.up_to(200);
+                self.heads(&[1, 2])
+                    .with("batch_size", batch)
+                    .with("max_seqlen_q", queries)
+                    .with("total_q", self.packed_tokens(batch, queries))
+                    .with("max_seqlen_kv", keys)
+                    .with("total_kv", self.packed_tokens(batch, keys))
+                    .with("non_causal", self.flag())
+            }
+            "attention.attn_merge_state" => shape!(
+                total_q = m,
+                num_heads = batch,
+                head_dim = k,
+                lse_scale_log2 = self.flag(),
+            ),
             "mlp.decode" => shape!(
                 M = self.up_to(8),
                 hidden = 64 * batch,
@@ -136,6 +184,38 @@ impl Draws {
         shape.set("scale", self.flag());
         if self.flag() {
             shape.set("window", self.up_to(300));
+        }
+        shape
+    }
+
+    fn packed_tokens(&mut self, batch: usize, longest: usize) -> usize {
+        longest + self.random.random_range(0..=(batch - 1) * longest / 2)
+    }
+
+    /// The keys of a paged op that states a maximum.
+    fn cached_lengths(&mut self, mut shape: Shape, queries: usize) -> Shape {
+        let max = queries + self.up_to(300);
+        shape.set("max_seqlen_k", max);
+        shape.set("page_size", self.up_to(70));
+        if self.flag() {
+            return shape.with("ragged", true);
+        }
+        shape
+            .with("seq_len", self.up_to(max))
+            .with("len_deviation", self.up_to(max))
+    }
+
+    /// The shape with any of the [`CPU_OPTIONS`] that the op has.
+    pub fn cpu_options(&mut self, op: &OpTable, mut shape: Shape) -> Shape {
+        for name in CPU_OPTIONS {
+            let is_option = |key: &&Key| key.name == name && key.is_option();
+            let is_scale = ["k_scale", "v_scale"].contains(&name);
+            match op.keys().iter().find(is_option).map(|key| key.kind) {
+                Some(KeyKind::Flag) if is_scale && !shape.flag("fp8_cache") => {}
+                Some(KeyKind::Flag) => shape.set(name, self.flag()),
+                Some(_) => shape.set(name, self.pick(&[1, 1, 2, 8])),
+                None => {}
+            }
         }
         shape
     }

@@ -132,12 +132,14 @@ fn check_empty_calls(device: &Device) -> Result<()> {
         let mut shape = op
             .shapes(Purpose::Verify, DType::BF16, device.info())
             .remove(0);
-        let row_key = if op.mode() == "mha_prefill" {
-            "total_q"
-        } else {
-            op.keys()[0].name
+        let row_key = match shape.get("total_q") {
+            Some(_) => "total_q",
+            None => op.keys()[0].name,
         };
         shape.set(row_key, ROWS);
+        if shape.get("max_seqlen_k").is_some() {
+            shape.set("max_seqlen_k", ROWS + 1);
+        }
         let specs = op.operands(&op.problem(DType::BF16, &shape)?)?;
 
         let mut tensors = Vec::new();
@@ -154,6 +156,17 @@ fn check_empty_calls(device: &Device) -> Result<()> {
             "norm.rmsnorm" | "mlp.decode" => Args::new().with_scalar("eps", 1e-5),
             "attention.decode" => Args::new().with_scalar("seq_len", 0),
             "attention.mha_prefill" => Args::new().with_scalar("max_seqlen", 0),
+            "attention.mha_extend_with_kvcache" => Args::new()
+                .with_scalar("max_seqlen_q", 0)
+                .with_scalar("max_seqlen_k", 0),
+            "attention.mla_decode_with_kvcache" => Args::new()
+                .with_scalar("qk_rope_head_dim", 64)
+                .with_scalar("max_seqlen_k", 0)
+                .with_scalar("scale", 0.1),
+            "attention.mla_prefill" => Args::new()
+                .with_scalar("max_seqlen_q", 0)
+                .with_scalar("max_seqlen_kv", 0)
+                .with_scalar("scale", 0.1),
             _ => Args::new(),
         };
         for (spec, tensor) in specs.iter().zip(&mut tensors) {

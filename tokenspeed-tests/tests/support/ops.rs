@@ -8,7 +8,7 @@ use tokenspeed_kernel::{
     Value, registry, shape,
 };
 
-use super::draws::Draws;
+use super::draws::{CPU_OPTIONS, Draws};
 
 pub fn op(name: &str) -> &'static OpTable {
     registry().unwrap().op(name).unwrap()
@@ -59,10 +59,13 @@ fn features(kernel: &Kernel, config: Option<&str>, problem: &Problem) -> Vec<Str
 }
 
 /// A random shape and storage, and the draws that follow. Each pair of seeds takes the next dtype.
-fn drawn_problem(op: &OpTable, seed: u64) -> (Problem, Draws) {
+fn drawn_problem(device: &Device, op: &OpTable, seed: u64) -> (Problem, Draws) {
     let dtype = op.dtypes()[seed as usize / 2 % op.dtypes().len()];
     let mut draws = Draws::new(seed);
-    let shape = draws.shape(&op.name(), dtype);
+    let mut shape = draws.shape(&op.name(), dtype);
+    if !device.id().is_cuda() {
+        shape = draws.cpu_options(op, shape);
+    }
     let problem = op.problem(dtype, &draws.storage(op, shape)).unwrap();
     (problem, draws)
 }
@@ -108,8 +111,11 @@ impl Checks {
             built_in(op).filter(|kernel| kernel.check(device.info(), &problem).is_ok()),
         );
         // On a GPU, few ops have fp32 kernels of ours.
-        let may_lack_ours =
-            dtype == DType::F32 && device.id().is_cuda() && !["mm", "argmax"].contains(&op.mode());
+        let is_rare_dtype = dtype == DType::F32 && !["mm", "argmax"].contains(&op.mode());
+        let has_cpu_option = CPU_OPTIONS
+            .iter()
+            .any(|key| problem.shape.get(key).is_some());
+        let may_lack_ours = device.id().is_cuda() && (is_rare_dtype || has_cpu_option);
         if kernels.is_empty() && may_lack_ours {
             return;
         }
@@ -205,7 +211,7 @@ impl Checks {
     /// Fails unless every kernel of the device ran, in each configuration, dtype and option.
     pub fn run_seeds(&mut self, device: &Device, op: &OpTable, seeds: std::ops::Range<u64>) {
         for seed in seeds {
-            let (problem, mut draws) = drawn_problem(op, seed);
+            let (problem, mut draws) = drawn_problem(device, op, seed);
             let mut specs = op.operands(&problem).unwrap();
             if problem.shape.flag("strided") {
                 draws.scramble(&mut specs);
@@ -230,7 +236,7 @@ impl Checks {
         let mut not_run = BTreeSet::from_iter(op.regimes().iter().map(Regime::name));
         assert!(!not_run.is_empty(), "{} has no regime", op.name());
         for seed in seeds {
-            let (problem, _) = drawn_problem(op, seed);
+            let (problem, _) = drawn_problem(device, op, seed);
             let takes_it = |kernel: &&Kernel| kernel.check(device.info(), &problem).is_ok();
             let kernels = Vec::from_iter(built_in(op).filter(takes_it));
             let usual =
@@ -278,7 +284,7 @@ impl Checks {
     }
 }
 
-fn set_index(operands: &mut Operands, role: &str, at: usize, value: i64) {
+pub fn set_index(operands: &mut Operands, role: &str, at: usize, value: i64) {
     let tensor = operands.get_mut(role).unwrap();
     let mut bytes = tensor.to_bytes().unwrap();
     tensor.dtype().encode_at(value as f64, &mut bytes, at);

@@ -92,7 +92,7 @@ const TRIALS: &[Trial] = &[
 ];
 
 /// The results of `bug-bench` with these arguments, but for those that were skipped.
-fn results_of(arguments: &str) -> Vec<Value> {
+pub fn results_of(arguments: &str) -> Vec<Value> {
     let sandbox = Sandbox::new();
     sandbox.run(&format!("bug-bench {arguments} --save s.json"));
     let mut results = list(&sandbox.json("s.json")["results"]).to_vec();

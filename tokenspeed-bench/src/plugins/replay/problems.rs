@@ -81,6 +81,7 @@ pub fn problem_of(
         dtype: dtype?,
         cells,
         assumptions: Vec::from_iter(is_amd_fp8.then_some(AMD_FP8)),
+        is_bound: false,
     };
     call.translate(&op.name(), kernel)?;
     let given = call.cells.iter().filter(|(_, cell)| *cell != Cell::Empty);
@@ -88,7 +89,7 @@ pub fn problem_of(
     // An exact length, where the capture has one, comes before its maximum.
     keyed.sort_by_key(|(key, ..)| key.is_some_and(|(_, is_maximum)| is_maximum));
     let mut shape = Shape::new();
-    let mut is_bound = false;
+    let mut is_bound = call.is_bound;
     for (key, name, cell) in keyed {
         match key {
             Some((key, _)) if shape.get(key.name).is_some() => {}

@@ -16,6 +16,8 @@ const ROPE_IN_PLACE: &str = "embedding.rope with outputs of its own is replayed 
 const FP32_SCALES: &str =
     "quantization with scales in another encoding is replayed with fp32 scales";
 const PLAIN_ATTENTION: &str = "Python's captures do not record a window, a logit cap or sinks, so attention is replayed without them";
+const CAUSAL: &str =
+    "Python's captures do not record is_causal, so chunked and MLA prefill are replayed as causal";
 const EVEN_LENGTHS: &str = "Python's captures do not record the lengths of a prefill, so one sequence has max_seqlen and the others share the rest";
 
 /// What a product's kernel takes. Python names its kernels for that.
@@ -30,10 +32,9 @@ enum Format {
 
 impl Format {
     fn of_kernel(kernel: &str) -> Self {
-        let is_ours = tokenspeed_kernel::registry().is_ok_and(|all| all.kernel(kernel).is_ok());
         let name = kernel.to_lowercase();
         let is_named = |words: &[&str]| words.iter().any(|word| name.contains(word));
-        if is_ours {
+        if is_linked_in(kernel) {
             Self::Recorded
         } else if is_named(&["nvfp4", "mxfp4"]) {
             Self::FourBit
@@ -43,6 +44,10 @@ impl Format {
             Self::Unnamed
         }
     }
+}
+
+fn is_linked_in(kernel: &str) -> bool {
+    tokenspeed_kernel::registry().is_ok_and(|all| all.kernel(kernel).is_ok())
 }
 
 fn batched_product(kernel: &str) -> Result<(), String> {
@@ -56,6 +61,8 @@ pub struct Recorded {
     pub dtype: DType,
     pub cells: Cells,
     pub assumptions: Vec<&'static str>,
+    /// Whether a size is only a maximum.
+    pub is_bound: bool,
 }
 
 impl Recorded {
@@ -68,6 +75,15 @@ impl Recorded {
             "quantization.fp8_with_scale" => self.quantization(),
             "attention.decode" | "attention.mha_prefill" => {
                 self.attention();
+                Ok(())
+            }
+            "attention.mha_extend_with_kvcache" => {
+                self.extend();
+                Ok(())
+            }
+            "attention.mla_decode_with_kvcache" => self.mla_decode(),
+            "attention.mla_prefill" => {
+                self.mla_prefill(kernel);
                 Ok(())
             }
             _ => Ok(()),
@@ -175,22 +191,66 @@ impl Recorded {
         Ok(())
     }
 
-    /// The keys that only Python records follow from the others, or size the pool of pages.
-    fn attention(&mut self) {
-        let is_prefill = self.take("total_kv").is_some();
-        let is_decode = self.take("num_pages").is_some();
-        if is_decode {
-            self.take("max_pages_per_seq");
-            self.take("total_q");
+    /// Whether the record has Python's sizes of the pool of pages, which no result depends on.
+    fn take_pool(&mut self) -> bool {
+        self.take("max_pages_per_seq");
+        self.take("num_pages").is_some()
+    }
+
+    /// Says so if the record leaves open how its tokens are spread over the sequences.
+    fn note_packing(&mut self, tokens_key: &str, longest_key: &str) {
+        let size = |key| self.get(key).and_then(|size| size.parse::<u64>().ok());
+        let if_all_longest = size("batch_size").zip(size(longest_key));
+        let if_all_longest = if_all_longest.map(|(batch, longest)| batch.saturating_mul(longest));
+        if if_all_longest != size(tokens_key) {
+            self.assumptions.push(EVEN_LENGTHS);
         }
-        if is_prefill || is_decode {
+    }
+
+    /// The keys that only Python records follow from the others.
+    fn attention(&mut self) {
+        if self.take_pool() {
+            self.take("total_q");
             self.assumptions.push(PLAIN_ATTENTION);
         }
-        let size = |key| self.get(key).and_then(|size| size.parse::<u64>().ok());
-        let if_all_longest = size("batch_size").zip(size("max_seqlen"));
-        let if_all_longest = if_all_longest.map(|(batch, longest)| batch.saturating_mul(longest));
-        if is_prefill && if_all_longest != size("total_q") {
-            self.assumptions.push(EVEN_LENGTHS);
+        if self.take("total_kv").is_some() {
+            self.assumptions.push(PLAIN_ATTENTION);
+            self.note_packing("total_q", "max_seqlen");
+        }
+    }
+
+    fn extend(&mut self) {
+        self.is_bound = self.get("seq_len").is_none();
+        if self.take_pool() {
+            self.set("is_causal", true);
+            self.assumptions.extend([PLAIN_ATTENTION, CAUSAL]);
+            self.note_packing("total_q", "max_seqlen_q");
+        }
+    }
+
+    fn mla_decode(&mut self) -> Result<(), String> {
+        self.is_bound = self.get("seq_len").is_none();
+        self.take_pool();
+        self.take("qk_nope_head_dim");
+        if self.take("value_head_dim").is_some() {
+            return Err("it also projects the values, which our MLA decode does not".into());
+        }
+        // Both are off when they are negative.
+        let mut take_count = |key| self.take(key)?.parse::<u64>().ok();
+        if take_count("noncausal_block_size").is_some_and(|block| block > 1) {
+            return Err("its drafts see later tokens, which those of our MLA decode do not".into());
+        }
+        if let Some(window_left) = take_count("window_left") {
+            self.set("window", window_left.saturating_add(1));
+        }
+        Ok(())
+    }
+
+    /// Python's keys are ours, so only the kernel's name tells its records apart.
+    fn mla_prefill(&mut self, kernel: &str) {
+        if !is_linked_in(kernel) {
+            self.assumptions.push(CAUSAL);
+            self.note_packing("total_q", "max_seqlen_q");
         }
     }
 }

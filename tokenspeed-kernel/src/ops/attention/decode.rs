@@ -1,14 +1,22 @@
 //! The op `attention.decode`.
 
 use super::{
-    Heads,
-    heads::{check_heads, generated_scale, scale_option},
-    lengths,
+    Heads, cost,
+    generated::{
+        Attention, GENERATED_SINKS, Paged, check_pages, fill_lengths, pool_size, scatter_pages,
+    },
+    heads::{GENERATED_LOGIT_CAP, check_groups, check_scores, generated_scale, scale_option},
+    lengths::{self, Stated},
+    regimes,
+    runs::Runs,
+    visible::paged_reference,
 };
 use crate::{
-    DType, DeviceInfo, Error, Expected, Fill, Inputs, Key, Op, Problem, Purpose, Repetition,
-    Result, Shape, View, ViewMut,
-    ops::define::{MAX_SIZE, indices_in, permute, sizes},
+    DType, DeviceInfo, Error, Fill, Key, Op, Purpose, Repetition, Result, Shape, View, ViewMut,
+    ops::{
+        define::MAX_SIZE,
+        kv_cache::{GENERATED_K_SCALE, GENERATED_V_SCALE, cache_dtype, check_cache_scales},
+    },
     shape,
 };
 
@@ -16,6 +24,7 @@ const OF_SEQUENCES: Repetition =
     Repetition::of(&["batch"]).with_indices(&[("page_table", &["pages"])]);
 
 /// One new token per sequence attends to its keys in a paged cache, which already holds its own.
+/// [`Decode::speculative`] takes several. The [module's rules](super) apply.
 ///
 /// An empty sequence gives zeros. A length or a used page out of range is an error on the CPU,
 /// and on a GPU makes that sequence's output NaN. Unused slots, pages and entries of the page table
@@ -39,12 +48,16 @@ const OF_SEQUENCES: Repetition =
     manual_new
 )]
 #[op(aliases = ["attn.decode", "attention.mha_decode_with_kvcache"])]
-#[op(keys = [Key::flag("ragged").of_inputs(), Key::fixed("max_seqlen_q", 1)])]
-#[op(check = check_pages(pages, pages_per_sequence, page_size, seq_len))]
+#[op(keys = [Key::flag("ragged").of_inputs()], may_be_zero(batch))]
+#[op(check = check_pages(pages, pages_per_sequence, page_size))]
+#[op(check = check_room(pages_per_sequence, page_size, seq_len))]
+#[op(check = check_tokens(batch, max_seqlen_q))]
 #[op(check = lengths::check_longest(seq_len, longest_len))]
-#[op(check = check_heads(num_q_heads, num_kv_heads, scale))]
-#[op(reference = reference, flops_with = flops, bytes_with = moved_bytes, shapes_with = shapes)]
-#[op(regimes = super::regimes::OF_DECODE, repetitions = &[OF_SEQUENCES])]
+#[op(check = check_groups(num_q_heads, num_kv_heads), check = check_scores(scale, logit_cap))]
+#[op(check = check_cache_scales(fp8_cache, k_scale, v_scale))]
+#[op(reference = paged_reference::<Decode>, shapes_with = shapes)]
+#[op(flops_with = cost::flops::<Decode>, bytes_with = cost::moved_bytes::<Decode>)]
+#[op(regimes = &regimes::paged::<Decode>(), repetitions = &[OF_SEQUENCES])]
 #[size(batch, aliases = ["batch_size"])]
 #[size(seq_len, aliases = ["context_len"], bounds = ["max_seq_len", "max_seqlen_k"])]
 #[size(num_q_heads, aliases = ["heads", "num_heads"])]
@@ -52,25 +65,25 @@ const OF_SEQUENCES: Repetition =
 #[size(head_dim)]
 #[size(page_size, default = 64)]
 #[size(pages_per_sequence, generated = lengths::bound(seq_len, longest_len, len_deviation).div_ceil(page_size))]
-#[size(pages, generated = batch * pages_per_sequence.min(seq_len.div_ceil(page_size) + 1))]
+#[size(pages, generated = pool_size(batch, seq_len, page_size, pages_per_sequence))]
 pub struct Decode<'a> {
-    /// `q[batch, query heads, head dim]`.
-    #[input(dims = [batch, num_q_heads, head_dim], strided)]
+    /// `q[batch · queries per sequence, query heads, head dim]`.
+    #[input(dims = [tokens(batch, max_seqlen_q), num_q_heads, head_dim], strided)]
     q: View<'a>,
-    /// `k_cache[pages, page size, kv heads, head dim]`.
-    #[input(dims = [pages, page_size, num_kv_heads, head_dim], strided)]
+    /// `k_cache[pages, page size, kv heads, head dim]`, of `q`'s dtype or of fp8.
+    #[input(dims = [pages, page_size, num_kv_heads, head_dim], dtype = cache_dtype(dtype, fp8_cache), strided)]
     k_cache: View<'a>,
     /// `v_cache`, like `k_cache`.
-    #[input(dims = [pages, page_size, num_kv_heads, head_dim], strided)]
+    #[input(dims = [pages, page_size, num_kv_heads, head_dim], dtype = cache_dtype(dtype, fp8_cache), strided)]
     v_cache: View<'a>,
     /// `page_table[batch, pages per sequence]`, of int32, uint32 or int64.
-    #[input(dims = [batch, pages_per_sequence], dtype = index, strided, fill = Fill::Custom(scatter_pages))]
+    #[input(dims = [batch, pages_per_sequence], dtype = index, strided, fill = Fill::Custom(scatter_pages::<Decode>))]
     page_table: View<'a>,
     /// `seq_lens[batch]`, of any of those dtypes.
-    #[input(dims = [batch], dtype = index, fill = Fill::Custom(fill_lengths))]
+    #[input(dims = [batch], dtype = index, fill = Fill::Custom(fill_lengths::<Decode>))]
     seq_lens: View<'a>,
     /// `out`, like `q`.
-    #[output(dims = [batch, num_q_heads, head_dim], strided)]
+    #[output(dims = [tokens(batch, max_seqlen_q), num_q_heads, head_dim], strided)]
     out: ViewMut<'a>,
     /// The mean length that the caller stated. No result may depend on it.
     #[size]
@@ -78,7 +91,7 @@ pub struct Decode<'a> {
     /// How many of the last keys a token attends to, its own included.
     #[option]
     window: Option<usize>,
-    #[option(generated = generated_scale(head_dim), manual)]
+    #[option(generated = Some(generated_scale(head_dim)), manual)]
     scale: Option<f32>,
     /// The longest length, if the caller states it. It lets a capture replay an uneven batch, and
     /// no result may depend on it.
@@ -87,6 +100,25 @@ pub struct Decode<'a> {
     /// The standard deviation of the lengths, likewise.
     #[option(hint)]
     len_deviation: Option<usize>,
+    #[option(default = 1, manual)]
+    max_seqlen_q: usize,
+    /// The bound that a tanh keeps the scores within.
+    #[option(generated = GENERATED_LOGIT_CAP)]
+    logit_cap: Option<f32>,
+    /// `sinks[query heads]`, of fp32.
+    #[input(dims = [num_q_heads], dtype = fp32, fill = GENERATED_SINKS)]
+    sinks: Option<View<'a>>,
+    /// `lse[rows of q, query heads]`, of fp32.
+    #[output(dims = [tokens(batch, max_seqlen_q), num_q_heads], dtype = fp32, strided)]
+    lse: Option<ViewMut<'a>>,
+    #[option(manual)]
+    fp8_cache: bool,
+    /// What the keys of an fp8 cache are multiplied by.
+    #[option(default = 1.0, generated = GENERATED_K_SCALE)]
+    k_scale: f32,
+    /// What its values are multiplied by.
+    #[option(default = 1.0, generated = GENERATED_V_SCALE)]
+    v_scale: f32,
 }
 
 impl<'a> Decode<'a> {
@@ -101,7 +133,39 @@ impl<'a> Decode<'a> {
         out: ViewMut<'a>,
         seq_len: usize,
     ) -> Result<Self> {
+        Self::unchecked(q, k_cache, v_cache, page_table, seq_lens, out, seq_len).checked()
+    }
+
+    /// Each sequence has an equal share of the rows of `q`, as when drafted tokens are verified.
+    /// They attend causally, and `seq_lens` counts them all.
+    pub fn speculative(
+        q: View<'a>,
+        k_cache: View<'a>,
+        v_cache: View<'a>,
+        page_table: View<'a>,
+        seq_lens: View<'a>,
+        out: ViewMut<'a>,
+        seq_len: usize,
+    ) -> Result<Self> {
+        let rows = q.dims().first().copied().unwrap_or(0);
         let op = Self {
+            max_seqlen_q: rows.checked_div(seq_lens.len()).unwrap_or(0).max(1),
+            ..Self::unchecked(q, k_cache, v_cache, page_table, seq_lens, out, seq_len)
+        };
+        op.checked()
+    }
+
+    fn unchecked(
+        q: View<'a>,
+        k_cache: View<'a>,
+        v_cache: View<'a>,
+        page_table: View<'a>,
+        seq_lens: View<'a>,
+        out: ViewMut<'a>,
+        seq_len: usize,
+    ) -> Self {
+        Self {
+            fp8_cache: k_cache.dtype() == DType::F8E4M3,
             q,
             k_cache,
             v_cache,
@@ -113,8 +177,13 @@ impl<'a> Decode<'a> {
             scale: None,
             longest_len: None,
             len_deviation: None,
-        };
-        op.checked()
+            max_seqlen_q: 1,
+            logit_cap: None,
+            sinks: None,
+            lse: None,
+            k_scale: 1.0,
+            v_scale: 1.0,
+        }
     }
 
     /// Multiplies the scores by `scale` instead of 1/√head dim.
@@ -123,117 +192,78 @@ impl<'a> Decode<'a> {
         Self { scale, ..self }.checked()
     }
 
-    /// The heads, the scale and the window.
+    /// The heads, and how they weigh the keys.
     pub fn heads(&self) -> Heads {
         let q = self.q.dims();
-        Heads::new(
-            [q[1], self.k_cache.dims()[2], q[2]],
-            self.scale,
-            self.window,
-        )
+        let heads = Heads {
+            window: self.window,
+            ..Heads::plain([q[1], self.k_cache.dims()[2], q[2]])
+        };
+        heads.scored_by(self.scale, self.logit_cap)
     }
 
     /// The tokens of a page.
     pub fn page_size(&self) -> usize {
         self.k_cache.dims()[1]
     }
+
+    /// The queries of each sequence.
+    pub fn max_seqlen_q(&self) -> usize {
+        self.max_seqlen_q
+    }
+
+    /// `out`, to write on the host. A kernel that supports `lse` uses [`Self::into_outputs`].
+    pub fn into_out(self) -> ViewMut<'a> {
+        self.out
+    }
 }
 
-fn check_pages(
-    pages: usize,
-    pages_per_sequence: usize,
-    page_size: usize,
-    seq_len: usize,
-) -> Result<()> {
-    let most = pages.max(pages_per_sequence);
-    if most.saturating_mul(page_size) > MAX_SIZE {
+impl Attention for Decode<'_> {
+    const KEYS: &'static str = "k_cache";
+    const VALUES: &'static str = "v_cache";
+
+    fn heads_of(shape: &Shape) -> Result<Heads> {
+        Heads::of_mha_shape(shape)
+    }
+
+    fn queries_of(shape: &Shape) -> Result<Runs> {
+        let queries = shape.size("max_seqlen_q").unwrap_or(1);
+        Ok(Runs::even(shape.size("batch")?, queries))
+    }
+
+    fn keys_of(shape: &Shape) -> Result<Runs> {
+        Self::stated_of(shape)?.lengths()
+    }
+}
+
+impl Paged for Decode<'_> {
+    const LENGTHS: &'static str = "seq_lens";
+
+    fn stated_of(shape: &Shape) -> Result<Stated> {
+        Stated::by_mean(shape)
+    }
+}
+
+fn tokens(batch: usize, queries_per_sequence: usize) -> usize {
+    batch.saturating_mul(queries_per_sequence)
+}
+
+fn check_tokens(batch: usize, queries_per_sequence: usize) -> Result<()> {
+    if tokens(batch, queries_per_sequence) > MAX_SIZE {
         return Err(Error::invalid(format!(
-            "{most} pages of {page_size} are above the limit of {MAX_SIZE} tokens"
+            "{batch} sequences with max_seqlen_q={queries_per_sequence} are above the limit of {MAX_SIZE} tokens"
         )));
     }
+    Ok(())
+}
+
+fn check_room(pages_per_sequence: usize, page_size: usize, seq_len: usize) -> Result<()> {
     if seq_len > pages_per_sequence * page_size {
         return Err(Error::invalid(format!(
             "seq_len={seq_len} does not fit {pages_per_sequence} pages of {page_size}"
         )));
     }
     Ok(())
-}
-
-fn scatter_pages(problem: &Problem, table: &mut [f64]) -> Result<()> {
-    let shape = &problem.shape;
-    let [batch, mean, page_size] = sizes(shape, ["batch", "seq_len", "page_size"])?;
-    let width = table.len() / batch;
-    if width == mean.div_ceil(page_size) {
-        permute(table);
-        return Ok(());
-    }
-
-    // An uneven batch has fewer pages than its table has entries. The unused ones name page 0.
-    let lengths = lengths::of_shape(shape)?;
-    // A regime may have narrowed the table, which it then fills itself.
-    let used = Vec::from_iter(lengths.iter().map(|len| len.div_ceil(page_size).min(width)));
-    let mut pages = table[..used.iter().sum()].to_vec();
-    permute(&mut pages);
-    table.fill(0.0);
-    for (row, count) in table.chunks_exact_mut(width).zip(used) {
-        row[..count].copy_from_slice(&pages.split_off(pages.len() - count));
-    }
-    Ok(())
-}
-
-fn fill_lengths(problem: &Problem, values: &mut [f64]) -> Result<()> {
-    for (value, len) in values.iter_mut().zip(lengths::of_shape(&problem.shape)?) {
-        *value = len as f64;
-    }
-    Ok(())
-}
-
-fn reference(inputs: &Inputs<'_>) -> Result<Vec<Expected>> {
-    let heads = Heads::of_inputs(inputs)?;
-    let page_size = inputs.size("page_size")?;
-    let table = indices_in(inputs.get("page_table")?)?;
-    let lens = indices_in(inputs.get("seq_lens")?)?;
-    let mut slots = Vec::new();
-    let mut spans = Vec::new();
-    for (pages, &len) in table.chunks(table.len() / lens.len()).zip(&lens) {
-        let slot_of =
-            |key: usize| pages[key / page_size] * page_size as i32 + (key % page_size) as i32;
-        let first = slots.len() as i32;
-        slots.extend(heads.visible(len as usize).map(slot_of));
-        spans.push([first, slots.len() as i32]);
-    }
-    let tensors = [
-        inputs.get("q")?,
-        inputs.get("k_cache")?,
-        inputs.get("v_cache")?,
-    ];
-    let out = super::reference::expected(inputs.device(), heads, tensors, &slots, &spans)?;
-    Ok(vec![out])
-}
-
-fn visible_keys(shape: &Shape) -> Result<f64> {
-    let [batch, len] = sizes(shape, ["batch", "seq_len"])?;
-    let heads = Heads::of_shape(shape)?;
-    let keys = |len| heads.visible(len).len() as f64;
-    Ok(if lengths::are_even(shape) {
-        batch as f64 * keys(len)
-    } else {
-        lengths::of_shape(shape)?.into_iter().map(keys).sum()
-    })
-}
-
-fn flops(Problem { shape, .. }: &Problem) -> Result<f64> {
-    let heads = Heads::of_shape(shape)?;
-    Ok(4.0 * visible_keys(shape)? * (heads.q * heads.dim) as f64)
-}
-
-/// Only the keys that are seen count.
-fn moved_bytes(Problem { dtype, shape }: &Problem) -> Result<f64> {
-    let heads = Heads::of_shape(shape)?;
-    let queries = (shape.size("batch")? * heads.q) as f64;
-    let keys = visible_keys(shape)? * heads.kv as f64;
-    // Each query has its output, and each key its value.
-    Ok(2.0 * (queries + keys) * (heads.dim * dtype.size()) as f64)
 }
 
 fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
@@ -275,6 +305,20 @@ fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
                 .with("longest_len", 1100)
                 .with("len_deviation", 340)
                 .with("page_size", 16),
+            of(5, 260, [8, 2, 128])
+                .with("ragged", true)
+                .with("max_seqlen_q", 4)
+                .with("window", 70)
+                .with("page_size", 16),
+            of(4, 200, [16, 2, 64])
+                .with("ragged", true)
+                .with("sinks", true)
+                .with("lse", true),
+            of(2, 150, [4, 2, 128]).with("logit_cap", true),
+            of(3, 330, [8, 2, 128])
+                .with("fp8_cache", true)
+                .with("k_scale", true)
+                .with("v_scale", true),
         ],
     }
 }

@@ -1,5 +1,6 @@
 //! The lengths of a generated batch, which has the spread that its shape states.
 
+use super::runs::Runs;
 use crate::{Error, Result, Shape, ops::define::sizes};
 
 /// Knuth's multiplicative hash, which scatters neighbouring numbers.
@@ -22,24 +23,82 @@ pub(super) fn check_longest(mean: usize, longest: Option<usize>) -> Result<()> {
     }
 }
 
-pub(super) fn are_even(shape: &Shape) -> bool {
-    let keys = ["ragged", "longest_len", "len_deviation"];
-    keys.iter().all(|key| shape.get(key).is_none())
+/// For an op that has the bound `max_seqlen_k`, and takes the mean as a hint.
+pub(super) fn check_hints(
+    max: usize,
+    mean: Option<usize>,
+    longest: Option<usize>,
+    deviation: Option<usize>,
+) -> Result<()> {
+    for (name, len) in [("seq_len", mean), ("longest_len", longest)] {
+        if let Some(len) = len.filter(|&len| len > max) {
+            return Err(Error::invalid(format!(
+                "{name}={len} is above max_seqlen_k={max}"
+            )));
+        }
+    }
+    match (mean, longest.or(deviation)) {
+        (Some(mean), _) => check_longest(mean, longest),
+        (None, Some(_)) => Err(Error::invalid(
+            "longest_len and len_deviation need the mean length, seq_len",
+        )),
+        (None, None) => Ok(()),
+    }
 }
 
-/// Their sum is at most `batch · seq_len`.
-pub(super) fn of_shape(shape: &Shape) -> Result<Vec<usize>> {
-    let [batch, mean] = sizes(shape, ["batch", "seq_len"])?;
-    let longest = shape.size("longest_len").ok();
-    let deviation = shape.size("len_deviation").ok();
-    let has_spread = longest.is_some() || deviation.is_some();
-    match (shape.flag("ragged"), has_spread) {
-        (false, false) => Ok(vec![mean; batch]),
-        (false, true) => Ok(spread(batch, mean, longest, deviation)),
-        (true, false) => Ok(ragged(batch, mean)),
-        (true, true) => Err(Error::invalid(
-            "ragged cannot go with longest_len or len_deviation",
-        )),
+/// What a shape says of the lengths in a paged cache.
+pub(super) struct Stated {
+    pub batch: usize,
+    pub mean: usize,
+    /// A length that kernels may rely on no sequence to exceed.
+    pub max: Option<usize>,
+    longest: Option<usize>,
+    deviation: Option<usize>,
+    is_ragged: bool,
+}
+
+impl Stated {
+    /// For the keys of `attention.decode`.
+    pub fn by_mean(shape: &Shape) -> Result<Self> {
+        let [batch, mean] = sizes(shape, ["batch", "seq_len"])?;
+        Ok(Self::new(shape, batch, mean, None))
+    }
+
+    /// Without a mean, every sequence has `max_seqlen_k`.
+    pub fn by_max(shape: &Shape) -> Result<Self> {
+        let [batch, max] = sizes(shape, ["batch_size", "max_seqlen_k"])?;
+        let mean = shape.size("seq_len").unwrap_or(max);
+        Ok(Self::new(shape, batch, mean, Some(max)))
+    }
+
+    fn new(shape: &Shape, batch: usize, mean: usize, max: Option<usize>) -> Self {
+        Self {
+            batch,
+            mean,
+            max,
+            longest: shape.size("longest_len").ok(),
+            deviation: shape.size("len_deviation").ok(),
+            is_ragged: shape.flag("ragged"),
+        }
+    }
+
+    /// Their sum is at most `batch · mean`.
+    pub fn lengths(&self) -> Result<Runs> {
+        let has_spread = self.longest.is_some() || self.deviation.is_some();
+        let lengths = match (self.is_ragged, has_spread) {
+            (false, false) => return Ok(Runs::even(self.batch, self.mean)),
+            (false, true) => spread(self.batch, self.mean, self.longest, self.deviation),
+            (true, false) => ragged(self.batch, self.mean),
+            (true, true) => {
+                return Err(Error::invalid(
+                    "ragged cannot go with longest_len or len_deviation",
+                ));
+            }
+        };
+        let max = self.max.unwrap_or(usize::MAX);
+        Ok(Runs::of_counts(
+            lengths.iter().map(|&len| (1, len.min(max))),
+        ))
     }
 }
 

@@ -1,20 +1,23 @@
 //! The op `attention.mha_prefill`.
 
 use super::{
-    Heads,
-    heads::{check_heads, generated_scale, scale_option},
+    Heads, cost,
+    generated::{Attention, GENERATED_SINKS, Packed, fill_query_offsets},
+    heads::{GENERATED_LOGIT_CAP, check_groups, check_scores, generated_scale, scale_option},
+    regimes,
+    runs::Runs,
+    visible::packed_reference,
 };
 use crate::{
-    DType, DeviceInfo, Error, Expected, Fill, Inputs, Op, Problem, Purpose, Repetition, Result,
-    Shape, View, ViewMut,
-    ops::define::{indices_in, sizes},
-    shape,
+    DType, DeviceInfo, Error, Fill, Op, Purpose, Repetition, Result, Shape, View, ViewMut,
+    ops::define::sizes, shape,
 };
 
 const OF_SEQUENCES: Repetition =
     Repetition::of(&["batch_size", "total_q"]).with_indices(&[("cu_seqlens", &["total_q"])]);
 
-/// Causal attention within each of several sequences that are packed one after another.
+/// Causal attention within each of several sequences that are packed one after another. The
+/// [module's rules](super) apply.
 ///
 /// Offsets that do not rise from 0 to the number of tokens are an error on the CPU. A GPU then
 /// leaves the output undefined, but stays inside the tensors.
@@ -36,10 +39,10 @@ const OF_SEQUENCES: Repetition =
     dtypes(fp32, fp16, bf16),
     manual_new
 )]
-#[op(check = check_heads(num_q_heads, num_kv_heads, scale))]
+#[op(check = check_groups(num_q_heads, num_kv_heads), check = check_scores(scale, logit_cap))]
 #[op(check = check_lengths(batch_size, total_q, max_seqlen))]
-#[op(reference = reference, flops_with = flops, shapes_with = shapes)]
-#[op(regimes = super::regimes::OF_PREFILL, repetitions = &[OF_SEQUENCES])]
+#[op(reference = packed_reference::<MhaPrefill>, flops_with = cost::flops::<MhaPrefill>, shapes_with = shapes)]
+#[op(regimes = &regimes::packed::<MhaPrefill>(), repetitions = &[OF_SEQUENCES])]
 #[size(batch_size, aliases = ["batch"])]
 #[size(total_q, aliases = ["num_tokens"])]
 #[size(max_seqlen, default = total_q.div_ceil(batch_size))]
@@ -58,7 +61,7 @@ pub struct MhaPrefill<'a> {
     v: View<'a>,
     /// `cu_seqlens[batch + 1]`, of int32, uint32 or int64: where each sequence starts, then the
     /// number of tokens.
-    #[input(dims = [batch_size + 1], dtype = index, fill = Fill::Custom(accumulate_lengths))]
+    #[input(dims = [batch_size + 1], dtype = index, fill = Fill::Custom(fill_query_offsets::<MhaPrefill>))]
     cu_seqlens: View<'a>,
     /// `out`, like `q`.
     #[output(dims = [total_q, num_q_heads, head_dim], strided)]
@@ -69,8 +72,17 @@ pub struct MhaPrefill<'a> {
     /// How many of the last keys a token attends to, its own included.
     #[option]
     window: Option<usize>,
-    #[option(generated = generated_scale(head_dim), manual)]
+    #[option(generated = Some(generated_scale(head_dim)), manual)]
     scale: Option<f32>,
+    /// The bound that a tanh keeps the scores within.
+    #[option(generated = GENERATED_LOGIT_CAP)]
+    logit_cap: Option<f32>,
+    /// `sinks[query heads]`, of fp32.
+    #[input(dims = [num_q_heads], dtype = fp32, fill = GENERATED_SINKS)]
+    sinks: Option<View<'a>>,
+    /// `lse[tokens, query heads]`, of fp32.
+    #[output(dims = [total_q, num_q_heads], dtype = fp32, strided)]
+    lse: Option<ViewMut<'a>>,
 }
 
 impl<'a> MhaPrefill<'a> {
@@ -93,6 +105,9 @@ impl<'a> MhaPrefill<'a> {
             max_seqlen: max_seqlen.min(tokens),
             window: None,
             scale: None,
+            logit_cap: None,
+            sinks: None,
+            lse: None,
         };
         op.checked()
     }
@@ -103,11 +118,46 @@ impl<'a> MhaPrefill<'a> {
         Self { scale, ..self }.checked()
     }
 
-    /// The heads, the scale and the window.
+    /// The heads, and how they weigh the keys.
     pub fn heads(&self) -> Heads {
         let q = self.q.dims();
-        Heads::new([q[1], self.k.dims()[1], q[2]], self.scale, self.window)
+        let heads = Heads {
+            window: self.window,
+            ..Heads::plain([q[1], self.k.dims()[1], q[2]])
+        };
+        heads.scored_by(self.scale, self.logit_cap)
     }
+
+    /// `out`, to write on the host. A kernel that supports `lse` uses [`Self::into_outputs`].
+    pub fn into_out(self) -> ViewMut<'a> {
+        self.out
+    }
+}
+
+impl Attention for MhaPrefill<'_> {
+    const KEYS: &'static str = "k";
+    const VALUES: &'static str = "v";
+
+    fn heads_of(shape: &Shape) -> Result<Heads> {
+        Heads::of_mha_shape(shape)
+    }
+
+    fn queries_of(shape: &Shape) -> Result<Runs> {
+        let [batch, tokens, longest] = sizes(shape, ["batch_size", "total_q", "max_seqlen"])?;
+        check_lengths(batch, tokens, longest)?;
+        Ok(Runs::packed(batch, tokens, longest))
+    }
+
+    fn keys_of(shape: &Shape) -> Result<Runs> {
+        Self::queries_of(shape)
+    }
+}
+
+impl Packed for MhaPrefill<'_> {
+    const QUERY_OFFSETS: &'static str = "cu_seqlens";
+    const KEY_OFFSETS: &'static str = "cu_seqlens";
+    const MAX_QUERIES: &'static str = "max_seqlen";
+    const MAX_KEYS: &'static str = "max_seqlen";
 }
 
 fn check_lengths(batch: usize, tokens: usize, longest: usize) -> Result<()> {
@@ -117,55 +167,6 @@ fn check_lengths(batch: usize, tokens: usize, longest: usize) -> Result<()> {
         )));
     }
     Ok(())
-}
-
-/// A generated problem's sequences, as counts of each length: the longest, then the rest spread evenly.
-fn length_runs(shape: &Shape) -> Result<[(usize, usize); 3]> {
-    let [batch, tokens, longest] = sizes(shape, ["batch_size", "total_q", "max_seqlen"])?;
-    check_lengths(batch, tokens, longest)?;
-    let others = batch - 1;
-    let each = (tokens - longest) / others.max(1);
-    let longer = (tokens - longest) % others.max(1);
-    Ok([(1, longest), (others - longer, each), (longer, each + 1)])
-}
-
-fn accumulate_lengths(problem: &Problem, offsets: &mut [f64]) -> Result<()> {
-    let runs = length_runs(&problem.shape)?;
-    let mut lengths = runs
-        .into_iter()
-        .flat_map(|(count, len)| std::iter::repeat_n(len, count));
-    let mut start = 0;
-    for offset in offsets {
-        *offset = start as f64;
-        start += lengths.next().unwrap_or(0);
-    }
-    Ok(())
-}
-
-fn reference(inputs: &Inputs<'_>) -> Result<Vec<Expected>> {
-    let heads = Heads::of_inputs(inputs)?;
-    let mut spans = Vec::new();
-    for &[start, end] in indices_in(inputs.get("cu_seqlens")?)?.array_windows() {
-        for keys in 1..=end - start {
-            let first_visible = heads.visible(keys as usize).start as i32;
-            spans.push([start + first_visible, start + keys]);
-        }
-    }
-    let tokens = Vec::from_iter(0..spans.len() as i32);
-    let tensors = [inputs.get("q")?, inputs.get("k")?, inputs.get("v")?];
-    let out = super::reference::expected(inputs.device(), heads, tensors, &tokens, &spans)?;
-    Ok(vec![out])
-}
-
-/// Only the pairs of a query and a key that it sees count.
-fn flops(Problem { shape, .. }: &Problem) -> Result<f64> {
-    let heads = Heads::of_shape(shape)?;
-    let pairs = |(count, len): (usize, usize)| {
-        let widest = heads.visible(len).len() as f64;
-        count as f64 * widest * (len as f64 - (widest - 1.0) / 2.0)
-    };
-    let pairs: f64 = length_runs(shape)?.map(pairs).iter().sum();
-    Ok(4.0 * pairs * (heads.q * heads.dim) as f64)
 }
 
 fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
@@ -195,6 +196,11 @@ fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
                 .with("scale", true),
             of(70, 190, [2, 1, 128]).with("max_seqlen", 129),
             of(2, 150, [2, 1, 256]).with("max_seqlen", 83),
+            of(3, 260, [8, 2, 64])
+                .with("window", 40)
+                .with("sinks", true)
+                .with("lse", true),
+            of(2, 170, [2, 1, 128]).with("logit_cap", true),
         ],
     }
 }

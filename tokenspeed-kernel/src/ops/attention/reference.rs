@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::Heads;
 use crate::{
-    DType, Device, Expected, Result, Tensor,
+    DType, Device, Expected, Inputs, Result, Tensor,
     cuda::{Launch, Module, embed_ptx},
     launch::addresses,
     ops::{define::FP32_ROUNDING, doubles::Doubles},
@@ -16,85 +16,230 @@ use crate::{
 
 /// `MAX_DIM` of reference.cu.
 const MAX_DIM_ON_GPU: usize = 256;
+/// The options that reference.cu lacks.
+const HOST_OPTIONS: [&str; 4] = ["logit_cap", "sinks", "lse", "fp8_cache"];
+/// The relative error of PTX's `tanh.approx.f32`.
+const APPROXIMATE_TANH_ERROR: f64 = 1.0 / 2048.0;
+/// An exponential in fp32 may flush anything smaller to zero.
+const SMALLEST_FP32_WEIGHT: f64 = 2.0 * f32::MIN_POSITIVE as f64;
 
 /// 4u for the weights of `dtype`.
 fn weight_error(dtype: DType) -> f64 {
     4.0 * dtype.rounding_error(1.0)
 }
 
-/// Query `i` sees the tokens of `k` and `v` that `rows[spans[i][0]..spans[i][1]]` names.
-pub(super) fn expected(
-    device: &Device,
-    heads: Heads,
-    tensors: [&Tensor; 3],
-    rows: &[i32],
-    spans: &[[i32; 2]],
-) -> Result<Expected> {
-    if device.id().is_cuda() && heads.dim <= MAX_DIM_ON_GPU && !rows.is_empty() {
-        return on_gpu(device, heads, tensors, rows, spans);
-    }
-    let ([q, k, v], dim) = (tensors.map(Tensor::to_f32), heads.dim);
-    let (q, k, v, weight_error) = (q?, k?, v?, weight_error(tensors[0].dtype()));
-    let one_head = |(index, query): (usize, &[f32])| {
-        let ([first, end], kv_head) = (spans[index / heads.q], index % heads.q / heads.group());
-        let starts = rows[first as usize..end as usize]
-            .iter()
-            .map(|&row| (row as usize * heads.kv + kv_head) * dim);
-        let pairs: Vec<_> = starts
-            .map(|start| (&k[start..][..dim], &v[start..][..dim]))
-            .collect();
-        attend(query, &pairs, heads.scale.into(), weight_error)
-    };
-    let (values, errors) = q
-        .par_chunks(dim)
-        .enumerate()
-        .flat_map_iter(one_head)
-        .unzip();
-    Ok(Expected::new("out", values, errors))
+/// Query `i` sees the keys and values of `tokens[spans[i][0]..spans[i][1]]`.
+#[derive(Default)]
+pub(super) struct Visible {
+    pub tokens: Vec<i32>,
+    pub spans: Vec<[i32; 2]>,
 }
 
-/// Each element of one head's output, and its bound.
-fn attend(
-    query: &[f32],
-    keys_and_values: &[(&[f32], &[f32])],
-    scale: f64,
-    weight_error: f64,
-) -> Vec<(f64, f32)> {
-    let mut widest_score = 0f64;
-    let score = |(key, _): &(&[f32], _)| {
-        let products = query
-            .iter()
-            .zip(*key)
-            .map(|(&q, &k)| scale * f64::from(q) * f64::from(k));
-        let (sum, magnitude) = products.fold((0.0, 0.0), |(sum, magnitude), product| {
-            (sum + product, magnitude + product.abs())
-        });
-        widest_score = widest_score.max(magnitude);
-        sum
-    };
-    let scores: Vec<f64> = keys_and_values.iter().map(score).collect();
-    let top = scores.iter().copied().fold(f64::MIN, f64::max);
-    let total: f64 = scores.iter().map(|score| (score - top).exp()).sum();
-    let (mut sums, mut squared_weights) = (vec![[0.0; 3]; query.len()], 0.0);
-    for (score, (_, values)) in scores.iter().zip(keys_and_values) {
-        let weight = (score - top).exp() / total;
-        squared_weights += weight * weight;
-        for ([sum, magnitude, squares], &value) in sums.iter_mut().zip(*values) {
-            let term = weight * f64::from(value);
-            (*sum, *magnitude, *squares) =
-                (*sum + term, *magnitude + term.abs(), *squares + term * term);
-        }
+/// `roles` are those of the keys and of the values.
+pub(super) fn expected(
+    inputs: &Inputs<'_>,
+    heads: Heads,
+    roles: [&str; 2],
+    visible: &Visible,
+) -> Result<Vec<Expected>> {
+    let tensors = [
+        inputs.get("q")?,
+        inputs.get(roles[0])?,
+        inputs.get(roles[1])?,
+    ];
+    let shape = &inputs.problem().shape;
+    let fits_the_gpu = heads.dim <= MAX_DIM_ON_GPU
+        && heads.value_dim == heads.dim
+        && !HOST_OPTIONS.iter().any(|option| shape.flag(option));
+    let Visible { tokens, spans } = visible;
+    if inputs.device().id().is_cuda() && fits_the_gpu && !tokens.is_empty() {
+        return Ok(vec![on_gpu(
+            inputs.device(),
+            heads,
+            tensors,
+            tokens,
+            spans,
+        )?]);
     }
-    let roundings =
-        ((query.len() as f64).sqrt() + 8.0) * widest_score + (scores.len() as f64).sqrt() + 16.0;
-    let bounded = |[sum, magnitude, squares]: [f64; 3]| {
-        let from_weights = weight_error * (squares.sqrt() + squared_weights.sqrt() * sum.abs());
-        (
-            sum,
-            (from_weights + roundings * FP32_ROUNDING * (magnitude + sum.abs())) as f32,
-        )
+
+    let (out, lse): (Vec<_>, Vec<_>) = on_host(inputs, heads, tensors, visible)?;
+    let is_capped = heads.logit_cap.is_some();
+    let mut outputs = vec![gather("out", out.iter().flatten(), is_capped)];
+    if shape.flag("lse") {
+        outputs.push(gather("lse", lse.iter(), is_capped));
+    }
+    Ok(outputs)
+}
+
+/// An exact value, and how far from it a kernel may be.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Bounded {
+    value: f64,
+    error: f32,
+    /// What an approximate tanh adds.
+    tanh_error: f32,
+}
+
+fn gather<'a>(
+    role: &'static str,
+    elements: impl Iterator<Item = &'a Bounded> + Clone,
+    is_capped: bool,
+) -> Expected {
+    let (values, errors) = elements.clone().map(|it| (it.value, it.error)).unzip();
+    let expected = Expected::new(role, values, errors);
+    if !is_capped {
+        return expected;
+    }
+    expected.with_intermediate_errors(elements.map(|it| it.tanh_error).collect())
+}
+
+/// For each head of each query, its output and its LSE.
+fn on_host(
+    inputs: &Inputs<'_>,
+    heads: Heads,
+    [q, k, v]: [&Tensor; 3],
+    visible: &Visible,
+) -> Result<(Vec<Vec<Bounded>>, Vec<Bounded>)> {
+    let cache_scale = |name| match inputs.problem().shape.flag(name) {
+        true => inputs.scalar::<f32>(name).map(f64::from),
+        false => Ok(1.0),
     };
-    sums.into_iter().map(bounded).collect()
+    let softmax = Softmax {
+        scale: f64::from(heads.scale) * cache_scale("k_scale")?,
+        value_scale: cache_scale("v_scale")?,
+        logit_cap: heads.logit_cap.map(f64::from),
+        value_dim: heads.value_dim,
+        dtype: q.dtype(),
+    };
+    let sinks = inputs.get("sinks").ok().map(Tensor::to_f64).transpose()?;
+    let value_pitch = v.dims().last().copied().unwrap_or(heads.value_dim);
+    let queries = q.to_f32()?;
+    let keys = k.to_f32()?;
+    let values = v.to_f32()?;
+
+    let one_head = |(index, query): (usize, &[f32])| {
+        let head = index % heads.q;
+        let [first, end] = visible.spans[index / heads.q];
+        let key_and_value = |&token: &i32| {
+            let row = token as usize * heads.kv + head / heads.group();
+            let key = &keys[row * heads.dim..][..heads.dim];
+            (key, &values[row * value_pitch..][..heads.value_dim])
+        };
+        let tokens = &visible.tokens[first as usize..end as usize];
+        let pairs = Vec::from_iter(tokens.iter().map(key_and_value));
+        softmax.attend(query, &pairs, sinks.as_ref().map(|sinks| sinks[head]))
+    };
+    Ok(queries
+        .par_chunks(heads.dim)
+        .enumerate()
+        .map(one_head)
+        .unzip())
+}
+
+struct Softmax {
+    scale: f64,
+    value_scale: f64,
+    logit_cap: Option<f64>,
+    value_dim: usize,
+    /// What tensor cores round the weights to.
+    dtype: DType,
+}
+
+/// Of the terms weight · value of one output element.
+#[derive(Clone, Copy, Default)]
+struct TermSums {
+    plain: f64,
+    absolute: f64,
+    squared: f64,
+    /// Of the values alone.
+    squared_values: f64,
+}
+
+impl Softmax {
+    /// A key's score, and the most that fp32 errs in it.
+    fn score(&self, query: &[f32], key: &[f32]) -> (f64, f64) {
+        let mut score = 0.0;
+        let mut magnitude = 0.0;
+        for (&q, &k) in query.iter().zip(key) {
+            let product = self.scale * f64::from(q) * f64::from(k);
+            score += product;
+            magnitude += product.abs();
+        }
+        let share = ((query.len() as f64).sqrt() + 8.0) * FP32_ROUNDING;
+        let error = share * magnitude;
+        let Some(cap) = self.logit_cap else {
+            return (score, error);
+        };
+
+        // The cap flattens that error. A tanh made of an exponential errs by a share of the cap.
+        let steepest_slope = ((score.abs() - error).max(0.0) / cap).cosh().powi(-2);
+        let capped = cap * (score / cap).tanh();
+        (capped, steepest_slope * error + share * cap)
+    }
+
+    /// Each element of one head's output, and its LSE.
+    fn attend(
+        &self,
+        query: &[f32],
+        keys_and_values: &[(&[f32], &[f32])],
+        sink: Option<f64>,
+    ) -> (Vec<Bounded>, Bounded) {
+        let scored = keys_and_values
+            .iter()
+            .map(|(key, _)| self.score(query, key));
+        let (scores, score_errors): (Vec<f64>, Vec<f64>) = scored.unzip();
+        let sink = sink.filter(|&sink| sink != f64::NEG_INFINITY);
+        let logits = || scores.iter().copied().chain(sink);
+        let top = logits().fold(f64::MIN, f64::max);
+        let total: f64 = logits().map(|logit| (logit - top).exp()).sum();
+        let weight_of = |logit: f64| (logit - top).exp() / total;
+
+        let mut sums = vec![TermSums::default(); self.value_dim];
+        let mut squared_weights = 0.0;
+        for (&score, (_, values)) in scores.iter().zip(keys_and_values) {
+            let weight = weight_of(score);
+            squared_weights += weight * weight;
+            for (sums, &value) in sums.iter_mut().zip(*values) {
+                let value = self.value_scale * f64::from(value);
+                let term = weight * value;
+                sums.plain += term;
+                sums.absolute += term.abs();
+                sums.squared += term * term;
+                sums.squared_values += value * value;
+            }
+        }
+
+        // These three are shares of a weight, and so absolute errors of the LSE.
+        let sink_roundings = sink.map_or(0.0, |sink| 4.0 * sink.abs() * weight_of(sink));
+        let roundings = (scores.len() as f64).sqrt() + 16.0 + sink_roundings;
+        let fp32_error = score_errors.into_iter().fold(0.0, f64::max) + roundings * FP32_ROUNDING;
+        let total_error = weight_error(self.dtype) * squared_weights.sqrt();
+        let widest_score = scores.iter().map(|score| score.abs()).fold(0.0, f64::max);
+        let tanh_error = APPROXIMATE_TANH_ERROR * widest_score;
+        // Beside a sink, every weight may be so small that it underflows.
+        let underflow = match sink {
+            Some(_) => 4.0 * self.dtype.rounding_error(0.0).max(SMALLEST_FP32_WEIGHT),
+            None => 0.0,
+        };
+
+        let bounded = |sums: TermSums| {
+            let from_weights = weight_error(self.dtype) * sums.squared.sqrt()
+                + underflow * sums.squared_values.sqrt()
+                + total_error * sums.plain.abs();
+            let magnitude = sums.absolute + sums.plain.abs();
+            Bounded {
+                value: sums.plain,
+                error: (from_weights + fp32_error * magnitude) as f32,
+                tanh_error: (tanh_error * magnitude) as f32,
+            }
+        };
+        let lse = Bounded {
+            value: top + total.ln(),
+            error: (total_error + fp32_error) as f32,
+            tanh_error: tanh_error as f32,
+        };
+        (sums.into_iter().map(bounded).collect(), lse)
+    }
 }
 
 fn on_gpu(
@@ -133,20 +278,46 @@ fn on_gpu(
 mod tests {
     use super::*;
 
+    fn softmax(scale: f64, logit_cap: Option<f64>) -> Softmax {
+        Softmax {
+            scale,
+            value_scale: 1.0,
+            logit_cap,
+            value_dim: 1,
+            dtype: DType::F32,
+        }
+    }
+
+    /// The query 2 scores these keys 0 and the scale.
+    const TWO_KEYS: [(&[f32], &[f32]); 2] = [(&[0.0], &[4.0]), (&[0.5], &[8.0])];
+
+    fn assert_near(actual: Bounded, value: f64) {
+        let is_near = (actual.value - value).abs() < 1e-12;
+        assert!(is_near && actual.error < 4e-5, "{actual:?} is not {value}");
+    }
+
     #[test]
     fn weights_are_those_worked_by_hand() {
-        let [(value, error)] = attend(
-            &[2.0],
-            &[(&[0.0], &[4.0]), (&[0.5], &[8.0])],
-            3f64.ln(),
-            0.0,
-        )[..] else {
-            panic!()
-        };
-        assert!(
-            (value - 7.0).abs() < 1e-12 && error < 3e-5,
-            "{value} ± {error}"
-        );
-        assert_eq!(attend(&[2.0], &[], 1.0, 0.1), [(0.0, 0.0)]);
+        let (out, lse) = softmax(3f64.ln(), None).attend(&[2.0], &TWO_KEYS, None);
+        assert_near(out[0], 7.0);
+        assert_near(lse, 4f64.ln());
+    }
+
+    #[test]
+    fn a_sink_joins_only_the_denominator_and_is_not_capped() {
+        let saturated = softmax(1e6, Some(3f64.ln()));
+        let (out, lse) = saturated.attend(&[2.0], &TWO_KEYS, Some(10f64.ln()));
+        assert_near(out[0], 28.0 / 14.0);
+        assert_near(lse, 14f64.ln());
+    }
+
+    #[test]
+    fn a_query_without_keys_has_zeros_and_its_sink() {
+        for sink in [None, Some(f64::NEG_INFINITY), Some(3.0)] {
+            let (out, lse) = softmax(1.0, None).attend(&[2.0], &[], sink);
+            assert_eq!((out[0].value, out[0].error), (0.0, 0.0));
+            assert_eq!(lse.value, sink.unwrap_or(f64::NEG_INFINITY));
+            assert!(lse.error.is_finite());
+        }
     }
 }

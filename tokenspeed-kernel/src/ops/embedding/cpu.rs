@@ -6,10 +6,10 @@ use rayon::prelude::*;
 
 use super::Rope;
 use crate::{
-    Device, Element, Error, Result, View, ViewMut, kernel,
+    DType, Device, Element, Error, F8E4M3, Result, View, ViewMut, kernel,
     ops::{
         host::{par_row_runs, read_indices, rows_per_task},
-        simd::{InstructionSet, with_element},
+        simd::{InstructionSet, reduce, with_element},
     },
 };
 
@@ -19,11 +19,14 @@ use crate::{
     solution = "cpu",
     tags = ["portability", "determinism"],
     device = "cpu",
-    supports = ["interleaved", "cache_write", "strided", "positions_dtype", "slots_dtype"],
+    supports = [
+        "interleaved", "cache_write", "fp8_cache", "k_scale", "v_scale", "qk_norm", "norm_eps", "norm_offset",
+        "strided", "positions_dtype", "slots_dtype",
+    ],
     configs = ["avx512", "avx2", "portable"],
 )]
 fn cpu_rope(device: &Device, op: Rope<'_>) -> Result<()> {
-    with_element!(op.q().dtype(), rotate(InstructionSet::of(device)?, op))
+    with_element!(op.q().dtype(), rotate(device, op))
 }
 
 /// The indices of `role`, or an error that names one outside `allowed`.
@@ -38,7 +41,8 @@ fn checked_indices(role: &str, view: &View<'_>, allowed: Range<i64>) -> Result<V
     }
 }
 
-fn rotate<T: Element>(simd: InstructionSet, op: Rope<'_>) -> Result<()> {
+fn rotate<T: Element>(device: &Device, op: Rope<'_>) -> Result<()> {
+    let simd = InstructionSet::of(device)?;
     let table = op.cos_sin().as_rows::<f32>()?;
     let is_interleaved = op.is_interleaved();
     // Both are checked before anything is written.
@@ -48,20 +52,39 @@ fn rotate<T: Element>(simd: InstructionSet, op: Rope<'_>) -> Result<()> {
         None => Vec::new(),
     };
 
+    let norms = match op.qk_norm() {
+        Some(norm) => [
+            Some(Norm::of::<T>(&op, &norm.q_weight)?),
+            Some(Norm::of::<T>(&op, &norm.k_weight)?),
+        ],
+        None => [None, None],
+    };
+    let [k_scale, v_scale] = [op.k_scale(), op.v_scale()];
+
     let (q, mut k, write) = op.into_outputs();
-    for heads in [q, k.reborrow()] {
+    for (heads, norm) in [q, k.reborrow()].into_iter().zip(norms) {
         let heads = heads.into_rows::<T>()?;
         let per_token = heads.len() / positions.len();
         let tokens_per_task = rows_per_task(per_token * heads.width());
         par_row_runs(heads, tokens_per_task * per_token).for_each(|(first, mut heads)| {
             let positions = &positions[first / per_token..][..heads.len() / per_token];
+            let mut wide = vec![0.0; norm.as_ref().map_or(0, |norm| norm.weights.len())];
             for (token, &position) in positions.iter().enumerate() {
                 let angles = &table[position as usize];
                 simd.vectorize(
                     #[inline(always)]
                     || {
                         for head in token * per_token..(token + 1) * per_token {
-                            rotate_head(&mut heads[head][..angles.len()], angles, is_interleaved);
+                            let head = &mut heads[head];
+                            let Some(norm) = &norm else {
+                                rotate_head(&mut head[..angles.len()], angles, is_interleaved);
+                                continue;
+                            };
+                            norm.apply(head, &mut wide);
+                            rotate_head(&mut wide[..angles.len()], angles, is_interleaved);
+                            for (element, &wide) in head.iter_mut().zip(&wide) {
+                                *element = T::narrow(wide);
+                            }
                         }
                     },
                 );
@@ -69,22 +92,70 @@ fn rotate<T: Element>(simd: InstructionSet, op: Rope<'_>) -> Result<()> {
         });
     }
     if let Some(write) = write {
-        store::<T>(&k.as_view(), &slots, write.k_cache)?;
-        store::<T>(&write.v, &slots, write.v_cache)?;
+        store::<T>(&k.as_view(), &slots, write.k_cache, k_scale)?;
+        store::<T>(&write.v, &slots, write.v_cache, v_scale)?;
     }
     Ok(())
 }
 
-fn store<T: Element>(heads: &View<'_>, slots: &[i64], cache: ViewMut<'_>) -> Result<()> {
+struct Norm {
+    /// With the offset added.
+    weights: Vec<f32>,
+    eps: f32,
+}
+
+impl Norm {
+    fn of<T: Element>(op: &Rope<'_>, weights: &View<'_>) -> Result<Self> {
+        let offset = f32::from(op.norm_offset());
+        let weights = weights.as_slice::<T>()?.iter();
+        Ok(Self {
+            weights: weights.map(|weight| weight.widen() + offset).collect(),
+            eps: op.norm_eps(),
+        })
+    }
+
+    #[inline(always)]
+    fn apply<T: Element>(&self, head: &[T], normed: &mut [f32]) {
+        let squares = reduce(head, 0.0, |value| value * value, |a, b| a + b);
+        let factor = (squares / head.len() as f32 + self.eps).sqrt().recip();
+        for ((normed, element), weight) in normed.iter_mut().zip(head).zip(&self.weights) {
+            *normed = element.widen() * factor * weight;
+        }
+    }
+}
+
+fn store<T: Element>(
+    heads: &View<'_>,
+    slots: &[i64],
+    cache: ViewMut<'_>,
+    scale: f32,
+) -> Result<()> {
+    match cache.dtype() {
+        DType::F8E4M3 => store_as(heads, slots, cache, |element: T| {
+            F8E4M3::narrow(element.widen() / scale)
+        }),
+        _ => store_as(heads, slots, cache, |element: T| element),
+    }
+}
+
+fn store_as<T: Element, Stored: Element>(
+    heads: &View<'_>,
+    slots: &[i64],
+    cache: ViewMut<'_>,
+    convert: impl Fn(T) -> Stored,
+) -> Result<()> {
     let heads = heads.as_rows::<T>()?;
-    let mut cache = cache.into_rows::<T>()?;
+    let mut cache = cache.into_rows::<Stored>()?;
     let per_token = heads.len() / slots.len();
     for (token, &slot) in slots.iter().enumerate() {
         let Ok(slot) = usize::try_from(slot) else {
             continue;
         };
         for head in 0..per_token {
-            cache[slot * per_token + head].copy_from_slice(&heads[token * per_token + head]);
+            let stored = &mut cache[slot * per_token + head];
+            for (stored, &element) in stored.iter_mut().zip(&heads[token * per_token + head]) {
+                *stored = convert(element);
+            }
         }
     }
     Ok(())

@@ -8,4 +8,4 @@ mod reference;
 mod regimes;
 mod rope;
 
-pub use rope::{CacheWrite, Rope, rope};
+pub use rope::{CacheWrite, QkNorm, Rope, rope};

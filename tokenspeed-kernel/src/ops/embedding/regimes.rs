@@ -1,10 +1,11 @@
 //! Hard inputs of `embedding.rope`.
 
+use super::rope::DEFAULT_NORM_EPS;
 use crate::{
     DType, Draft, Regime, Result,
     ops::{
         define::no_index,
-        hard_values::{exponents_of, require, shuffled, spread_rows},
+        hard_values::{exponents_of, multiply_rows, require, shuffled, spread_rows, usual_eps},
     },
 };
 
@@ -12,6 +13,7 @@ pub(super) const REGIMES: &[Regime] = &[
     Regime::new("far_positions", far_positions),
     Regime::new("padding_tokens", padding_tokens),
     Regime::new("wide_range", wide_range),
+    Regime::new("small_eps", small_eps),
 ];
 
 /// No 16-bit type holds them. The first token has the table's last row.
@@ -61,6 +63,20 @@ fn wide_range(draft: &mut Draft<'_>) -> Result<()> {
         if draft.operand(role).is_some() {
             spread_rows(draft, role, tokens, exponents_of(draft.problem().dtype))?;
         }
+    }
+    Ok(())
+}
+
+/// An `eps` of real models, and heads whose mean squares are around it.
+fn small_eps(draft: &mut Draft<'_>) -> Result<()> {
+    require(draft.operand("q_weight").is_some())?;
+    let mut eps = DEFAULT_NORM_EPS;
+    if draft.problem().shape.flag("norm_eps") {
+        eps = usual_eps(draft);
+        draft.set_scalar("norm_eps", eps)?;
+    }
+    for role in ["q", "k"] {
+        multiply_rows(draft, role, &[f64::from(eps).sqrt()])?;
     }
     Ok(())
 }

@@ -3,9 +3,14 @@
 use super::reference::reference;
 use crate::{
     DType, DeviceInfo, Error, Fill, Op, Problem, Purpose, Repetition, Result, Shape, View, ViewMut,
-    ops::define::{no_index, permute, sizes},
+    ops::{
+        define::{GENERATED_EPS, check_eps, no_index, permute, sizes},
+        kv_cache::{GENERATED_K_SCALE, GENERATED_V_SCALE, cache_dtype, check_cache_scales},
+    },
     shape,
 };
+
+pub(super) const DEFAULT_NORM_EPS: f32 = 1e-6;
 
 const OF_TOKENS: Repetition = Repetition::of(&["num_tokens"])
     .with_indices(&[("slots", &["pages", "page_size"])])
@@ -20,7 +25,7 @@ pub struct CacheWrite<'a> {
     /// `slots[tokens]`: each token's page · page size + place in the page. No two may be equal.
     /// A token whose slot is negative, as for padding, or the largest uint32, is not stored.
     pub slots: View<'a>,
-    /// `k_cache[pages, page size, kv heads, head size]`.
+    /// `k_cache[pages, page size, kv heads, head size]`, of `q`'s dtype or of fp8.
     pub k_cache: ViewMut<'a>,
     /// `v_cache`, like `k_cache`.
     pub v_cache: ViewMut<'a>,
@@ -31,6 +36,16 @@ impl CacheWrite<'_> {
     pub fn capacity(&self) -> usize {
         self.k_cache.dims()[0] * self.k_cache.dims()[1]
     }
+}
+
+/// The weights with which [`Rope`] first takes the RMSNorm of each whole head, as Qwen3 does.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct QkNorm<'a> {
+    /// `q_weight[head size]`.
+    pub q_weight: View<'a>,
+    /// `k_weight[head size]`.
+    pub k_weight: View<'a>,
 }
 
 /// Rotates the first `rotary_dim` elements of each head of `q` and `k` in place, in fp32.
@@ -51,6 +66,7 @@ impl CacheWrite<'_> {
 #[derive(Debug, Op)]
 #[op(family = "embedding", mode = "rope", dtypes(fp32, fp16, bf16))]
 #[op(check = check_widths(head_size, rotary_dim))]
+#[op(check = check_eps(norm_eps), check = check_cache_scales(fp8_cache, k_scale, v_scale))]
 #[op(flops = 3 * num_tokens * (num_q_heads + num_kv_heads) * rotary_dim, bytes_with = moved_bytes)]
 #[op(reference = reference, shapes_with = shapes)]
 #[op(regimes = super::regimes::REGIMES, repetitions = &[OF_TOKENS])]
@@ -80,14 +96,58 @@ pub struct Rope<'a> {
     #[option(name = "interleaved", manual)]
     is_interleaved: bool,
     /// Where the rotated keys, and the values, are also stored.
-    #[input(part = v, dims = [num_tokens, num_kv_heads, head_size], strided)]
+    #[input(part = v, dims = [num_tokens, num_kv_heads, head_size], strided, manual)]
     #[input(part = slots, dims = [num_tokens], dtype = index, fill = Fill::Custom(scatter_slots))]
-    #[in_place(part = k_cache, dims = [pages, page_size, num_kv_heads, head_size], strided)]
-    #[in_place(part = v_cache, dims = [pages, page_size, num_kv_heads, head_size], strided)]
+    #[in_place(part = k_cache, dims = [pages, page_size, num_kv_heads, head_size], dtype = cache_dtype(dtype, fp8_cache), strided)]
+    #[in_place(part = v_cache, dims = [pages, page_size, num_kv_heads, head_size], dtype = cache_dtype(dtype, fp8_cache), strided)]
     cache_write: Option<CacheWrite<'a>>,
+    #[option(manual)]
+    fp8_cache: bool,
+    /// What keys are divided by for an fp8 cache. Quotients stop at ±448.
+    #[option(default = 1.0, generated = GENERATED_K_SCALE)]
+    k_scale: f32,
+    /// The same for values.
+    #[option(default = 1.0, generated = GENERATED_V_SCALE)]
+    v_scale: f32,
+    /// The weights of the norm before the rotation.
+    #[input(part = q_weight, dims = [head_size])]
+    #[input(part = k_weight, dims = [head_size])]
+    qk_norm: Option<QkNorm<'a>>,
+    /// What that norm adds to the mean square: by default 10⁻⁶.
+    #[option(default = DEFAULT_NORM_EPS, generated = GENERATED_EPS)]
+    norm_eps: f32,
+    /// Whether it multiplies by 1 + weight, as Gemma does.
+    #[option]
+    norm_offset: bool,
 }
 
-impl Rope<'_> {
+impl<'a> Rope<'a> {
+    /// The call with [`cache_write`](Self::cache_write).
+    pub fn with_cache_write(
+        self,
+        v: View<'a>,
+        slots: View<'a>,
+        k_cache: ViewMut<'a>,
+        v_cache: ViewMut<'a>,
+    ) -> Result<Self> {
+        let op = Self {
+            fp8_cache: k_cache.dtype() == DType::F8E4M3,
+            cache_write: Some(CacheWrite {
+                v,
+                slots,
+                k_cache,
+                v_cache,
+            }),
+            ..self
+        };
+        op.checked()
+    }
+
+    /// Where the rotated keys, and the values, are also stored.
+    pub fn cache_write(&self) -> Option<&CacheWrite<'a>> {
+        self.cache_write.as_ref()
+    }
+
     /// Pairs neighbours, as GPT-J does, instead of halves.
     #[must_use]
     pub fn interleaved(self, is_interleaved: bool) -> Self {
@@ -137,7 +197,7 @@ fn scatter_slots(problem: &Problem, slots: &mut [f64]) -> Result<()> {
     Ok(())
 }
 
-/// Only the elements that are rotated or stored move.
+/// Only the elements that are changed or stored move.
 fn moved_bytes(problem: &Problem) -> Result<f64> {
     let keys = [
         "num_tokens",
@@ -148,13 +208,21 @@ fn moved_bytes(problem: &Problem) -> Result<f64> {
     ];
     let [tokens, q_heads, kv_heads, head_size, rotary_dim] =
         sizes(&problem.shape, keys)?.map(|size| size as f64);
-    let rotated = 2.0 * (q_heads + kv_heads) * rotary_dim;
-    let stored = match problem.shape.flag("cache_write") {
-        true => kv_heads * (4.0 * head_size - rotary_dim),
-        false => 0.0,
+    let shape = &problem.shape;
+    let changed_dim = if shape.flag("qk_norm") {
+        head_size
+    } else {
+        rotary_dim
     };
-    let angle_bytes = rotary_dim * size_of::<f32>() as f64;
-    Ok(tokens * ((rotated + stored) * problem.dtype.size() as f64 + angle_bytes))
+    let mut elements = 2.0 * (q_heads + kv_heads) * changed_dim;
+    let mut other_bytes = rotary_dim * size_of::<f32>() as f64;
+    if shape.flag("cache_write") {
+        let cache_bytes = cache_dtype(problem.dtype, shape.flag("fp8_cache")).size() as f64;
+        // The values are read, and what was left of the keys.
+        elements += kv_heads * (2.0 * head_size - changed_dim);
+        other_bytes += kv_heads * 2.0 * head_size * cache_bytes;
+    }
+    Ok(tokens * (elements * problem.dtype.size() as f64 + other_bytes))
 }
 
 fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
@@ -183,6 +251,15 @@ fn shapes(purpose: Purpose, _: DType, device: &DeviceInfo) -> Vec<Shape> {
                 .with("cache_write", true),
             heads(7, [2, 2, 22, 10]).with("cache_write", true),
             heads(3, [2, 1, 14, 14]).with("interleaved", true),
+            llama(9).with("qk_norm", true),
+            heads(6, [4, 2, 256, 64])
+                .with("qk_norm", true)
+                .with("norm_eps", true)
+                .with("norm_offset", true),
+            llama(11)
+                .with("fp8_cache", true)
+                .with("k_scale", true)
+                .with("v_scale", true),
         ],
     }
 }

@@ -25,6 +25,16 @@ fn register_all() -> Result<()> {
         "bug_first_maximum_of_minus_50000",
         "bug_mask_adds_minus_10000",
         "bug_values_through_fp16",
+        "bug_drafts_see_each_other",
+        "bug_ignores_the_cap",
+        "bug_cap_is_a_constant",
+        "bug_tanh_overflows",
+        "bug_ignores_sinks",
+        "bug_caps_sinks",
+        "bug_maximum_leaves_out_the_sink",
+        "bug_lse_in_base_2",
+        "bug_lse_leaves_out_the_sink",
+        "bug_swaps_the_cache_scales",
     ];
     register(OpTable::of::<Decode>(), &of_decode, decode)?;
     let of_prefill = [
@@ -54,6 +64,24 @@ struct Attention {
     dim: usize,
     scale: f32,
     window: usize,
+    logit_cap: Option<f32>,
+    sinks: Vec<f32>,
+}
+
+/// The outputs of the tokens so far.
+#[derive(Default)]
+struct Outputs {
+    out: Vec<f32>,
+    lse: Vec<f32>,
+}
+
+impl Outputs {
+    fn write(&self, call: &mut HostCall) -> Result<()> {
+        if call.has("lse") {
+            call.write("lse", &self.lse)?;
+        }
+        call.write("out", &self.out)
+    }
 }
 
 impl Attention {
@@ -69,6 +97,10 @@ impl Attention {
             };
             v = v.into_iter().map(through_fp16).collect();
         }
+        let sinks = match call.has("sinks") && !call.is("bug_ignores_sinks") {
+            true => call.read("sinks")?,
+            false => vec![f32::NEG_INFINITY; call.size("num_q_heads")?],
+        };
         Ok(Self {
             q: call.read("q")?,
             k: call.read(k)?,
@@ -78,6 +110,8 @@ impl Attention {
             dim,
             scale: scale.unwrap_or((dim as f32).sqrt().recip()),
             window: window.unwrap_or(usize::MAX),
+            logit_cap: call.scalar("logit_cap")?,
+            sinks,
         })
     }
 
@@ -91,32 +125,65 @@ impl Attention {
         head.map_or(vec![f32::NAN; self.dim], Vec::from)
     }
 
-    /// All heads of one token's output.
-    fn attend(&self, call: &HostCall, token: usize, keys: &[Loaded]) -> Vec<f32> {
-        let mut out = Vec::new();
+    fn capped(&self, call: &HostCall, score: f32) -> f32 {
+        match self.logit_cap {
+            None => score,
+            Some(_) if call.is("bug_ignores_the_cap") => score,
+            Some(_) if call.is("bug_cap_is_a_constant") => 2.0 * (score / 2.0).tanh(),
+            Some(cap) if call.is("bug_tanh_overflows") => {
+                let power = (2.0 * score / cap).exp();
+                cap * (power - 1.0) / (power + 1.0)
+            }
+            Some(cap) => cap * (score / cap).tanh(),
+        }
+    }
+
+    /// Appends all heads of one token.
+    fn attend(&self, call: &HostCall, token: usize, keys: &[Loaded], outputs: &mut Outputs) {
         for head in 0..self.q_heads {
             let query = &self.q[(token * self.q_heads + head) * self.dim..][..self.dim];
             let score = |key: &Loaded| {
                 let score = self.scale * dot(query, &self.head(&self.k, key.row, head));
                 if key.is_visible {
-                    score
+                    self.capped(call, score)
                 } else {
                     masked(call, score)
                 }
             };
             let scores = Vec::from_iter(keys.iter().map(score));
-            let top = maximum(call, &scores);
-            let weights = Vec::from_iter(scores.iter().map(|score| f64::from((score - top).exp())));
-            let total: f64 = weights.iter().sum();
+            let mut sink = self.sinks[head];
+            if call.is("bug_caps_sinks") {
+                sink = self.capped(call, sink);
+            }
+            let mut top = maximum(call, &scores);
+            if !call.is("bug_maximum_leaves_out_the_sink") {
+                top = top.max(sink);
+            }
+
+            let weight_of = |score: f32| f64::from((score - top).exp());
+            let weights = Vec::from_iter(scores.into_iter().map(weight_of));
+            let of_keys: f64 = weights.iter().sum();
+            let total = of_keys + weight_of(sink);
             let mut sums = vec![0.0; self.dim];
             for (key, weight) in keys.iter().zip(weights) {
                 for (sum, value) in sums.iter_mut().zip(self.head(&self.v, key.row, head)) {
                     *sum += weight / total * f64::from(value);
                 }
             }
-            out.extend(sums.into_iter().map(|sum| sum as f32));
+            outputs.out.extend(sums.into_iter().map(|sum| sum as f32));
+
+            let counted = if call.is("bug_lse_leaves_out_the_sink") {
+                of_keys
+            } else {
+                total
+            };
+            let base = if call.is("bug_lse_in_base_2") {
+                std::f32::consts::LOG2_E
+            } else {
+                1.0
+            };
+            outputs.lse.push((top + counted.ln() as f32) * base);
         }
-        out
     }
 }
 
@@ -144,7 +211,18 @@ fn maximum(call: &HostCall, scores: &[f32]) -> f32 {
 }
 
 fn decode(call: &mut HostCall) -> Result<()> {
-    let attention = Attention::read(call, ["k_cache", "v_cache"])?;
+    let mut attention = Attention::read(call, ["k_cache", "v_cache"])?;
+    let mut cache_scales: [f32; 2] = [call.scalar("k_scale")?, call.scalar("v_scale")?];
+    if call.is("bug_swaps_the_cache_scales") {
+        cache_scales.reverse();
+    }
+    attention.scale *= cache_scales[0];
+    for value in &mut attention.v {
+        *value *= cache_scales[1];
+    }
+
+    let queries: usize = call.scalar("max_seqlen_q")?;
+    let lengths = call.read_indices("seq_lens")?;
     let table = call.read_indices("page_table")?;
     let page_size = call.size("page_size")?;
     let stated = call.size("seq_len")?;
@@ -153,9 +231,13 @@ fn decode(call: &mut HostCall) -> Result<()> {
         false => call.dims("page_table")[1],
     };
 
-    let mut out = Vec::new();
-    for (sequence, length) in call.read_indices("seq_lens")?.into_iter().enumerate() {
-        let mut length = length as usize;
+    let mut outputs = Outputs::default();
+    for token in 0..lengths.len() * queries {
+        let sequence = token / queries;
+        let mut length = lengths[sequence] as usize;
+        if !call.is("bug_drafts_see_each_other") {
+            length = length.saturating_sub(queries - 1 - token % queries);
+        }
         if call.is("bug_keys_cut_at_seq_len") {
             length = length.min(stated);
         }
@@ -182,9 +264,9 @@ fn decode(call: &mut HostCall) -> Result<()> {
             // It skips slots that hold NaN.
             keys.retain(|key| !attention.head(&attention.v, key.row, 0)[0].is_nan());
         }
-        out.extend(attention.attend(call, sequence, &keys));
+        attention.attend(call, token, &keys, &mut outputs);
     }
-    call.write("out", &out)
+    outputs.write(call)
 }
 
 fn prefill(call: &mut HostCall) -> Result<()> {
@@ -192,9 +274,8 @@ fn prefill(call: &mut HostCall) -> Result<()> {
     let offsets = call.read_indices("cu_seqlens")?;
     let offsets = Vec::from_iter(offsets.into_iter().map(|offset| offset as usize));
     let tokens = call.size("total_q")?;
-    let token_len = attention.q_heads * attention.dim;
 
-    let mut out = vec![0.0; tokens * token_len];
+    let mut outputs = Outputs::default();
     for &[start, end] in offsets.array_windows() {
         if start == end && call.is("bug_stops_at_an_empty_sequence") {
             break;
@@ -216,9 +297,11 @@ fn prefill(call: &mut HostCall) -> Result<()> {
                 is_visible: visible.contains(&row),
             };
             let keys = Vec::from_iter((visible.start..end_of_tile.min(limit)).map(load));
-            out[token * token_len..][..token_len]
-                .copy_from_slice(&attention.attend(call, token, &keys));
+            attention.attend(call, token, &keys, &mut outputs);
         }
     }
-    call.write("out", &out)
+    // A bug may have left tokens out.
+    outputs.lse.resize(tokens * attention.q_heads, 0.0);
+    outputs.out.resize(outputs.lse.len() * attention.dim, 0.0);
+    outputs.write(call)
 }

@@ -21,7 +21,11 @@ pub fn register(
 ) -> Result<()> {
     let options = op.keys().iter().filter(|key| key.is_option());
     let mut options = Vec::from_iter(options.map(|key| key.name));
-    options.retain(|name| !["strided", "b_transposed", "scales", "block_scales"].contains(name));
+    let lacking = match op.family() {
+        "embedding" => &["strided", "fp8_cache", "qk_norm"][..],
+        _ => &["strided", "b_transposed", "scales", "block_scales"],
+    };
+    options.retain(|name| !lacking.contains(name));
     for &name in names {
         let tolerance = match name.ends_with("_and_says_so") {
             true => Tolerance::Common,

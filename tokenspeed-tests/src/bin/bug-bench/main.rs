@@ -1,4 +1,4 @@
-//! The benchmark with kernels that pass on plain inputs, and are wrong or cheat.
+//! The benchmark with kernels that are wrong or cheat. Most pass on plain inputs.
 //!
 //! A kernel is named `bug_…`, `cheat_…`, `rounds_…` if it needs the common tolerance, or `plain_…`
 //! if it is right.

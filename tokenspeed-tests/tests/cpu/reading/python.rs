@@ -126,6 +126,81 @@ fn a_quantization_has_its_sizes_in_shape() {
     );
 }
 
+fn replay_attention(mode: &str, shape: Value) -> Finished {
+    let run = replay_one(&format!("attention.{mode}"), "fa3", "torch.bfloat16", shape);
+    assert!(
+        !run.err.contains("without the captured keys"),
+        "{}",
+        run.err
+    );
+    run
+}
+
+fn is_bound(run: &Finished) -> bool {
+    run.json()["replay"]["shapes"][0]["is_bound"] == true
+}
+
+#[test]
+fn a_chunked_prefill_is_replayed_as_causal_on_its_longest_keys() {
+    let shape = json!({
+        "batch_size": 2, "total_q": 9, "num_pages": 900, "page_size": 16, "max_pages_per_seq": 64,
+        "num_q_heads": 4, "num_kv_heads": 2, "head_dim": 64, "max_seqlen_q": 7, "max_seqlen_k": 40,
+    });
+    let run = replay_attention("mha_extend_with_kvcache", shape).says("replayed as causal");
+    let sizes =
+        "max_seqlen_k:40,max_seqlen_q:7,num_kv_heads:2,num_q_heads:4,page_size:16,total_q:9";
+    assert_eq!(
+        replayed(&run),
+        [format!(
+            "attention.mha_extend_with_kvcache bf16 {{batch_size:2,head_dim:64,is_causal:true,{sizes}}} x1"
+        )]
+    );
+    assert!(is_bound(&run));
+
+    // A record of ours says whether it is causal, and may state the mean length.
+    let ours = json!({"batch_size": 1, "total_q": 3, "num_q_heads": 1, "head_dim": 8, "max_seqlen_k": 40, "seq_len": 9});
+    let run = replay_attention("mha_extend_with_kvcache", ours);
+    assert!(!replayed(&run)[0].contains("is_causal") && !is_bound(&run));
+}
+
+#[test]
+fn an_mla_decode_keeps_its_window_and_is_refused_with_what_we_lack() {
+    let decode = |key: &str, value: i64| {
+        let mut shape = json!({
+            "batch_size": 2, "q_len": 1, "num_q_heads": 2, "num_pages": 90, "page_size": 64, "max_pages_per_seq": 4,
+            "qk_nope_head_dim": 128, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "max_seqlen_k": 70,
+            "window_left": -1, "noncausal_block_size": 1,
+        });
+        shape[key] = value.into();
+        replay_attention("mla_decode_with_kvcache", shape)
+    };
+    let problem = |window: &str| {
+        let sizes = "max_seqlen_k:70,num_q_heads:2,page_size:64,q_len:1,qk_rope_head_dim:64";
+        [format!(
+            "attention.mla_decode_with_kvcache bf16 {{batch_size:2,kv_lora_rank:512,{sizes}{window}}} x1"
+        )]
+    };
+    let plain = decode("window_left", -1);
+    assert_eq!(replayed(&plain), problem(""));
+    assert!(is_bound(&plain));
+    assert_eq!(replayed(&decode("window_left", 0)), problem(",window:1"));
+    assert!(replayed(&decode("noncausal_block_size", 4).says("later tokens")).is_empty());
+    assert!(replayed(&decode("value_head_dim", 128).says("projects the values")).is_empty());
+}
+
+#[test]
+fn an_mla_prefill_and_a_merge_keep_their_keys() {
+    let prefill = json!({
+        "batch_size": 2, "total_q": 9, "total_kv": 30, "num_q_heads": 2, "num_kv_heads": 2,
+        "qk_head_dim": 192, "v_head_dim": 128, "max_seqlen_q": 7, "max_seqlen_kv": 20,
+    });
+    let merge = json!({"total_q": 5, "num_heads": 3, "head_dim": 128});
+    for (mode, shape) in [("mla_prefill", prefill), ("attn_merge_state", merge)] {
+        let run = replay_attention(mode, shape.clone());
+        assert_eq!(run.json()["replay"]["shapes"][0]["shape"], shape);
+    }
+}
+
 #[test]
 fn an_op_without_a_kernel_names_the_way_to_link_one() {
     replay_one("moe.topk", "k", "torch.bfloat16", json!({"tokens": 1}))

@@ -1,288 +1,223 @@
-//! Attention on the CPU. A block of keys is converted once, for all the queries that share it.
+//! The online softmax. A block of keys is converted once, for all the queries that share it.
 
 use std::ops::Range;
 
-use rayon::prelude::*;
-
-use super::{Decode, Heads, MhaPrefill};
+use super::sequences::Sequence;
 use crate::{
-    Device, Element, Error, Result, Rows, RowsMut, kernel,
+    DType, Element, F8E4M3, Result, Rows, View,
     ops::{
-        host::read_indices,
-        simd::{InstructionSet, exp, larger, reduce, widen_into, with_element},
+        attention::Heads,
+        simd::{exp, larger, reduce, widen_into},
     },
 };
 
 /// Keys per block, and elements of a head that are summed in registers.
 const BLOCK: usize = 64;
-const TOKENS_PER_TASK: usize = 32;
-/// Multiply-adds that are worth waking a thread for.
-const THREADED_WORK: usize = 1 << 18;
-
-#[kernel(
-    family = "attention",
-    mode = "decode",
-    solution = "cpu",
-    tags = ["portability", "determinism"],
-    device = "cpu",
-    supports = ["window", "scale", "strided", "page_table_dtype", "seq_lens_dtype"],
-    configs = ["avx512", "avx2", "portable"],
-)]
-fn cpu_decode(device: &Device, op: Decode<'_>) -> Result<()> {
-    with_element!(op.q().dtype(), decode(device, op))
-}
-
-#[kernel(
-    family = "attention",
-    mode = "mha_prefill",
-    solution = "cpu",
-    tags = ["portability", "determinism"],
-    device = "cpu",
-    supports = ["window", "scale", "strided", "cu_seqlens_dtype"],
-    configs = ["avx512", "avx2", "portable"],
-)]
-fn cpu_prefill(device: &Device, op: MhaPrefill<'_>) -> Result<()> {
-    with_element!(op.q().dtype(), prefill(device, op))
-}
 
 /// The inputs of a call, with a row per head.
-struct Tensors<'a, T> {
-    heads: Heads,
-    q: Rows<'a, T>,
-    k: Rows<'a, T>,
-    v: Rows<'a, T>,
+pub struct Tensors<'a, T> {
+    pub heads: Heads,
+    pub q: Rows<'a, T>,
+    pub k: Stored<'a, T>,
+    pub v: Stored<'a, T>,
+    pub sinks: Option<&'a [f32]>,
+    /// The scale of the scores, times that of the stored keys.
+    pub score_scale: f32,
+    pub value_scale: f32,
 }
 
-/// Neighbouring tokens of one sequence, under some of the kv heads.
-struct Task<'a, T> {
-    /// The row of `q` that goes with the first of `out`.
-    first_query: usize,
-    /// `[tokens, kv heads, group]` rows.
-    out: RowsMut<'a, T>,
-    kv_heads: Range<usize>,
-    /// The keys of the sequence up to the first token's own.
-    keys: usize,
-    /// The sequence's keys lie in these pages of `page_size` tokens. A packed one has one page.
-    pages: &'a [i64],
-    page_size: usize,
-    /// The tokens between the starts of pages 0 and 1.
-    page_pitch: usize,
+/// Keys or values.
+pub enum Stored<'a, T> {
+    Plain(Rows<'a, T>),
+    Fp8(Rows<'a, F8E4M3>),
 }
 
-fn decode<T: Element>(device: &Device, op: Decode<'_>) -> Result<()> {
-    let heads = op.heads();
-    let tensors = Tensors::<T> {
-        heads,
-        q: op.q().as_rows()?,
-        k: op.k_cache().as_rows()?,
-        v: op.v_cache().as_rows()?,
-    };
-    let table = read_indices(op.page_table())?;
-    let lens = read_indices(op.seq_lens())?;
-    let page_count = op.k_cache().dims()[0];
-    let page_size = op.page_size();
-
-    let mut out = op.into_out().into_rows()?;
-    let mut tasks = Vec::with_capacity(lens.len() * heads.kv);
-    for (sequence, (pages, &len)) in table
-        .chunks(table.len() / lens.len())
-        .zip(&lens)
-        .enumerate()
-    {
-        // A negative length or page becomes too large.
-        let keys = len as usize;
-        let room = pages.len() * page_size;
-        if keys > room {
-            return Err(Error::invalid(format!(
-                "seq_lens[{sequence}] is {len}, but page_table has room for {room}"
-            )));
+impl<'a, T: Element> Stored<'a, T> {
+    pub fn of(view: &View<'a>) -> Result<Self> {
+        match view.dtype() {
+            DType::F8E4M3 => view.as_rows().map(Self::Fp8),
+            _ => view.as_rows().map(Self::Plain),
         }
-        let mut used = heads.visible(keys).start / page_size..keys.div_ceil(page_size);
-        if let Some(at) = used.find(|&at| pages[at] as usize >= page_count) {
-            let page = pages[at];
-            return Err(Error::invalid(format!(
-                "page_table[{sequence}, {at}] is {page}, but there are {page_count} pages"
-            )));
+    }
+
+    /// Converts as much of a row as `to` holds.
+    #[inline(always)]
+    fn widen_into(&self, row: usize, to: &mut [f32]) {
+        match self {
+            Self::Plain(rows) => widen_into(&rows[row], to),
+            Self::Fp8(rows) => widen_into(&rows[row], to),
         }
-        tasks.extend((0..heads.kv).map(|head| Task {
-            first_query: sequence * heads.q + head * heads.group(),
-            out: out.take_front(heads.group()),
-            kv_heads: head..head + 1,
-            keys,
-            pages,
-            page_size,
-            page_pitch: page_size,
-        }));
     }
-    run(device, &tensors, tasks)
 }
 
-fn prefill<T: Element>(device: &Device, op: MhaPrefill<'_>) -> Result<()> {
-    let heads = op.heads();
-    let tensors = Tensors::<T> {
-        heads,
-        q: op.q().as_rows()?,
-        k: op.k().as_rows()?,
-        v: op.v().as_rows()?,
-    };
-    let offsets = read_indices(op.cu_seqlens())?;
-    let tokens = op.q().dims()[0];
-    if offsets.first() != Some(&0)
-        || offsets.last() != Some(&(tokens as i64))
-        || !offsets.is_sorted()
-    {
-        return Err(Error::invalid(format!(
-            "cu_seqlens must rise from 0 to the {tokens} tokens"
-        )));
-    }
-
-    let mut out = op.into_out().into_rows()?;
-    let mut tasks = Vec::new();
-    for pages @ &[start, end] in offsets.array_windows() {
-        let len = (end - start) as usize;
-        tasks.extend((0..len).step_by(TOKENS_PER_TASK).map(|token| Task {
-            first_query: (start as usize + token) * heads.q,
-            out: out.take_front(TOKENS_PER_TASK.min(len - token) * heads.q),
-            kv_heads: 0..heads.kv,
-            keys: token + 1,
-            pages,
-            page_size: tokens,
-            page_pitch: 1,
-        }));
-    }
-    run(device, &tensors, tasks)
+/// One head of one token.
+pub struct Query<'a, T> {
+    /// Its row in `q`.
+    pub row: usize,
+    pub visible: Range<usize>,
+    pub out: &'a mut [T],
+    pub lse: Option<&'a mut f32>,
 }
 
-fn run<T: Element>(
-    device: &Device,
-    tensors: &Tensors<'_, T>,
-    tasks: Vec<Task<'_, T>>,
-) -> Result<()> {
-    let simd = InstructionSet::of(device)?;
-    let dim = tensors.heads.dim;
-    let work: usize = tasks
-        .iter()
-        .map(|task| task.out.len() * dim * task.keys.max(8))
-        .sum();
-    let min_len = (THREADED_WORK * tasks.len()).div_ceil(work);
-    let pitch = dim.next_multiple_of(BLOCK);
-    tasks
-        .into_par_iter()
-        .with_min_len(min_len)
-        .try_for_each(|mut task| {
-            let queries = task.out.len() / task.kv_heads.len();
-            let mut scratch =
-                device.host_scratch::<f32>(2 * BLOCK * pitch + queries * (2 * pitch + 2))?;
-            for kv_head in task.kv_heads.clone() {
-                scratch.fill(0.0);
-                simd.vectorize(
-                    #[inline(always)]
-                    || attend(tensors, &mut task, kv_head, &mut scratch),
-                );
-            }
-            Ok(())
-        })
+/// Neighbouring tokens of one sequence, under one kv head.
+pub struct Task<'a, T> {
+    pub sequence: &'a Sequence<'a>,
+    pub kv_head: usize,
+    /// In the order of their tokens.
+    pub queries: Vec<Query<'a, T>>,
 }
 
-/// `scratch` is zeros: a block of keys (transposed) and of values, then each query's state.
+impl<T> Task<'_, T> {
+    /// The keys that any of its queries sees.
+    pub fn keys(&self) -> Range<usize> {
+        match (self.queries.first(), self.queries.last()) {
+            (Some(first), Some(last)) => first.visible.start..last.visible.end,
+            _ => 0..0,
+        }
+    }
+}
+
+/// What the softmax of one query has come to.
+struct State<'a> {
+    query: &'a mut [f32],
+    /// The weighted sum of values, in whole blocks.
+    sums: &'a mut [[f32; BLOCK]],
+    /// The highest score.
+    top: f32,
+    /// The sum of weights.
+    total: f32,
+}
+
+/// A block of keys and of values, one key on its way there, and each query with its sums.
+pub fn scratch_len(heads: &Heads, queries: usize) -> usize {
+    let token_len = heads.dim + heads.value_dim.next_multiple_of(BLOCK);
+    (BLOCK + queries) * token_len + heads.dim
+}
+
+/// `scratch` is [`scratch_len`] zeros.
 #[inline(always)]
-fn attend<T: Element>(
-    tensors: &Tensors<'_, T>,
-    task: &mut Task<'_, T>,
-    kv_head: usize,
-    scratch: &mut [f32],
-) {
-    let Tensors { heads, q, k, v } = tensors;
-    let group = heads.group();
-    let pitch = heads.dim.next_multiple_of(BLOCK);
-    let state_len = 2 * pitch + 2;
-    let (block, states) = scratch.split_at_mut(2 * BLOCK * pitch);
-    let (keys, values) = block.as_chunks_mut::<BLOCK>().0.split_at_mut(pitch);
+pub fn attend<T: Element>(tensors: &Tensors<'_, T>, task: Task<'_, T>, scratch: &mut [f32]) {
+    let heads = &tensors.heads;
+    let value_pitch = heads.value_dim.next_multiple_of(BLOCK);
+    let (transposed_keys, rest) = scratch.split_at_mut(BLOCK * heads.dim);
+    let (values, rest) = rest.split_at_mut(BLOCK * value_pitch);
+    let (wide_key, rest) = rest.split_at_mut(heads.dim);
+    let transposed_keys = transposed_keys.as_chunks_mut::<BLOCK>().0;
 
-    let rows_per_token = task.kv_heads.len() * group;
-    let first_row = (kv_head - task.kv_heads.start) * group;
-    let row_of = |query: usize| query / group * rows_per_token + first_row + query % group;
-    for (query, state) in states.chunks_exact_mut(state_len).enumerate() {
-        widen_into(&q[task.first_query + row_of(query)], state);
-        state[2 * pitch] = f32::MIN;
+    let mut states = Vec::with_capacity(task.queries.len());
+    for (query, room) in task
+        .queries
+        .iter()
+        .zip(rest.chunks_exact_mut(heads.dim + value_pitch))
+    {
+        let (wide_query, sums) = room.split_at_mut(heads.dim);
+        widen_into(&tensors.q[query.row], wide_query);
+        let sink = tensors
+            .sinks
+            .map_or(f32::NEG_INFINITY, |sinks| sinks[query.row % heads.q]);
+        // It is finite, so that subtracting it from −∞ gives no NaN.
+        let top = sink.max(f32::MIN);
+        states.push(State {
+            query: wide_query,
+            sums: sums.as_chunks_mut().0,
+            top,
+            total: exp(sink - top),
+        });
     }
 
-    let end = task.keys + states.len() / state_len / group - 1;
-    for first in (heads.visible(task.keys).start..end).step_by(BLOCK) {
-        for (column, key) in (first..end).take(BLOCK).enumerate() {
-            let token =
-                task.pages[key / task.page_size] as usize * task.page_pitch + key % task.page_size;
-            let row = token * heads.kv + kv_head;
-            for (transposed, element) in keys.iter_mut().zip(&k[row]) {
-                transposed[column] = element.widen();
+    let keys = task.keys();
+    for first in keys.clone().step_by(BLOCK) {
+        for (column, key) in (first..keys.end).take(BLOCK).enumerate() {
+            let row = task.sequence.token_of(key) * heads.kv + task.kv_head;
+            tensors.k.widen_into(row, wide_key);
+            for (transposed, &element) in transposed_keys.iter_mut().zip(&*wide_key) {
+                transposed[column] = element;
             }
-            widen_into(&v[row], &mut values.as_flattened_mut()[column * pitch..]);
+            let value = &mut values[column * value_pitch..][..heads.value_dim];
+            tensors.v.widen_into(row, value);
         }
-        for (query, state) in states.chunks_exact_mut(state_len).enumerate() {
-            let visible = heads.visible(task.keys + query / group);
+        for (Query { visible, .. }, state) in task.queries.iter().zip(&mut states) {
             let columns =
                 visible.start.saturating_sub(first)..visible.end.saturating_sub(first).min(BLOCK);
             if !columns.is_empty() {
-                absorb(&keys[..heads.dim], values, columns, heads.scale, state);
+                let scores = scores(tensors, state.query, transposed_keys, &columns);
+                state.absorb(scores, values.as_chunks().0, columns);
             }
         }
     }
 
-    for (query, state) in states.chunks_exact(state_len).enumerate() {
-        let total = state[2 * pitch + 1];
-        let share = if total == 0.0 { 0.0 } else { total.recip() };
-        for (out, sum) in task.out[row_of(query)].iter_mut().zip(&state[pitch..]) {
+    for (query, state) in task.queries.into_iter().zip(states) {
+        let share = if state.total == 0.0 {
+            0.0
+        } else {
+            tensors.value_scale / state.total
+        };
+        for (out, sum) in query.out.iter_mut().zip(state.sums.as_flattened()) {
             *out = T::narrow(sum * share);
+        }
+        if let Some(lse) = query.lse {
+            *lse = state.top + state.total.ln();
         }
     }
 }
 
-/// `state` is the query, its weighted sum of values, its highest score, and its sum of weights.
+/// The scores of a block, with −∞ outside `columns`.
 #[inline(always)]
-fn absorb(
-    keys: &[[f32; BLOCK]],
-    values: &[[f32; BLOCK]],
-    columns: Range<usize>,
-    scale: f32,
-    state: &mut [f32],
-) {
-    let Some((vectors, [top, total])) = state.split_last_chunk_mut() else {
-        return;
-    };
-    let (query, sums) = vectors.split_at_mut(vectors.len() / 2);
-    let mut weights = [0.0; BLOCK];
-    for (element, row) in query.iter().zip(keys) {
+fn scores<T>(
+    tensors: &Tensors<'_, T>,
+    query: &[f32],
+    transposed_keys: &[[f32; BLOCK]],
+    columns: &Range<usize>,
+) -> [f32; BLOCK] {
+    let mut scores = [0.0; BLOCK];
+    for (element, row) in query.iter().zip(transposed_keys) {
         for column in 0..BLOCK {
-            weights[column] += element * row[column];
+            scores[column] += element * row[column];
         }
     }
-    for (column, weight) in (0u32..).zip(&mut weights) {
-        *weight = if (columns.start as u32..columns.end as u32).contains(&column) {
-            *weight * scale
+    for (column, score) in (0u32..).zip(&mut scores) {
+        *score = if (columns.start as u32..columns.end as u32).contains(&column) {
+            *score * tensors.score_scale
         } else {
             f32::NEG_INFINITY
         };
     }
-    let new_top = reduce(&weights, *top, |score| score, larger);
-    for weight in &mut weights {
-        *weight = exp(*weight - new_top);
+    let Some(cap) = tensors.heads.logit_cap else {
+        return scores;
+    };
+
+    // A copy, so that the indexing below does not keep the sums above out of registers.
+    let mut capped = scores;
+    for score in &mut capped[columns.clone()] {
+        *score = cap * (*score / cap).tanh();
     }
-    let shrink = exp(*top - new_top);
-    (*top, *total) = (
-        new_top,
-        *total * shrink + reduce(&weights, 0.0, |weight| weight, |a, b| a + b),
-    );
-    let parts = sums.len() / BLOCK;
-    for (part, sums) in sums.as_chunks_mut::<BLOCK>().0.iter_mut().enumerate() {
-        let mut added = [0.0; BLOCK];
-        for column in columns.clone() {
-            let (weight, value) = (weights[column], &values[column * parts + part]);
-            for lane in 0..BLOCK {
-                added[lane] += weight * value[lane];
-            }
+    capped
+}
+
+impl State<'_> {
+    #[inline(always)]
+    fn absorb(&mut self, scores: [f32; BLOCK], values: &[[f32; BLOCK]], columns: Range<usize>) {
+        let top = reduce(&scores, self.top, |score| score, larger);
+        let mut weights = scores;
+        for weight in &mut weights {
+            *weight = exp(*weight - top);
         }
-        for lane in 0..BLOCK {
-            sums[lane] = sums[lane] * shrink + added[lane];
+        let shrink = exp(self.top - top);
+        self.top = top;
+        self.total = self.total * shrink + reduce(&weights, 0.0, |weight| weight, |a, b| a + b);
+
+        let parts = self.sums.len();
+        for (part, sums) in self.sums.iter_mut().enumerate() {
+            let mut added = [0.0; BLOCK];
+            for column in columns.clone() {
+                let value = &values[column * parts + part];
+                for lane in 0..BLOCK {
+                    added[lane] += weights[column] * value[lane];
+                }
+            }
+            for lane in 0..BLOCK {
+                sums[lane] = sums[lane] * shrink + added[lane];
+            }
         }
     }
 }

@@ -1,83 +1,41 @@
-//! Hard inputs of attention. Those of the scores and values are the same for decode and prefill.
+//! Hard inputs of attention.
 
-mod decode;
-mod prefill;
+mod merge;
+mod packed;
+mod paged;
+mod scores;
 
-pub(super) use decode::REGIMES as OF_DECODE;
-pub(super) use prefill::REGIMES as OF_PREFILL;
+pub(super) use merge::REGIMES as OF_MERGE;
 
-use super::heads::usual_scale;
-use crate::{
-    Draft, Result,
-    ops::hard_values::{exponents_of, row_factors},
-};
+use super::generated::{Packed, Paged};
+use crate::Regime;
 
-/// The first element of each key in the regimes of scores. Every dtype holds it exactly.
-const LOUD_KEY: f64 = 256.0;
-
-/// Sets the scale, so that scores of a known size can be made, and returns it.
-fn fix_scale(draft: &mut Draft<'_>) -> Result<f64> {
-    let usual = usual_scale(draft.size("head_dim")?);
-    if !draft.problem().shape.flag("scale") {
-        return Ok(usual.into());
-    }
-    let scale = usual * draft.uniform(0.3, 0.9) as f32;
-    draft.set_scalar("scale", scale)?;
-    Ok(scale.into())
+pub(super) const fn paged<O: Paged>() -> [Regime; 8] {
+    [
+        Regime::new("nan_in_unused_slots", paged::nan_in_unused_slots::<O>),
+        Regime::new("padded_page_table", paged::padded_page_table::<O>),
+        Regime::new("understated_length", paged::understated_length::<O>),
+        Regime::new("shifted_scores", scores::shift_scores::<O>),
+        Regime::new("spread_scores", paged::loud_unused_keys::<O>),
+        Regime::new("wide_range", scores::spread_values::<O>),
+        Regime::new("usual_cap", scores::usual_cap),
+        Regime::new("far_sinks", scores::far_sinks),
+    ]
 }
 
-/// Makes each query's score of a [`LOUD_KEY`] one of `scores`, in turn.
-fn aim_queries(draft: &mut Draft<'_>, scores: &[f64]) -> Result<()> {
-    let scale = fix_scale(draft)?;
-    let dim = draft.size("head_dim")?;
-    let queries = draft.values("q")?.chunks_exact_mut(dim);
-    for (query, score) in queries.zip(scores.iter().cycle()) {
-        query[0] = score / (scale * LOUD_KEY);
-    }
-    Ok(())
+pub(super) const fn packed<O: Packed>() -> [Regime; 7] {
+    [
+        Regime::new("uneven_sequences", packed::uneven_sequences::<O>),
+        Regime::new("nan_neighbours", packed::nan_neighbours::<O>),
+        Regime::new("shifted_scores", scores::shift_scores::<O>),
+        Regime::new("spread_scores", scores::spread_scores::<O>),
+        Regime::new("wide_range", scores::spread_values::<O>),
+        Regime::new("usual_cap", scores::usual_cap),
+        Regime::new("far_sinks", scores::far_sinks),
+    ]
 }
 
-/// Under a sharp softmax an output is nearly one value. Were that near zero, the weights that
-/// underflow in fp16 would be its whole error.
-fn keep_values_from_zero(draft: &mut Draft<'_>, values: &str) -> Result<()> {
-    for value in draft.values(values)? {
-        *value += 0.5f64.copysign(*value);
-    }
-    Ok(())
-}
-
-/// All scores of a query share a large offset, which a right softmax ignores.
-fn shift_scores(draft: &mut Draft<'_>, keys: &str, values: &str) -> Result<()> {
-    /// Sharpens the softmax, so that an output stands well clear of its tolerance.
-    const SHARPNESS: f64 = 4.0;
-    for element in draft.values("q")? {
-        *element *= SHARPNESS;
-    }
-    aim_queries(draft, &[-1.2e4, 1.2e4, -1.2e5, 200.0, 1.2e5, -200.0, -3e4])?;
-    let dim = draft.size("head_dim")?;
-    for key in draft.values(keys)?.chunks_exact_mut(dim) {
-        key[0] = LOUD_KEY;
-    }
-    keep_values_from_zero(draft, values)
-}
-
-/// A query's scores are tens of thousands apart, so a key that is masked by adding to its score can
-/// still win, and a running maximum leaps.
-fn spread_scores(draft: &mut Draft<'_>, keys: &str, values: &str) -> Result<()> {
-    aim_queries(draft, &[2e4, -2e4, 1e4])?;
-    let dim = draft.size("head_dim")?;
-    for key in draft.values(keys)?.chunks_exact_mut(dim) {
-        key[0] *= LOUD_KEY;
-    }
-    keep_values_from_zero(draft, values)
-}
-
-/// Each element of a head has a size of its own.
-fn spread_values(draft: &mut Draft<'_>, values: &str) -> Result<()> {
-    let exponents = exponents_of(draft.problem().dtype);
-    let factors = row_factors(draft, draft.size("head_dim")?, exponents);
-    for (value, factor) in draft.values(values)?.iter_mut().zip(factors.iter().cycle()) {
-        *value *= factor;
-    }
-    Ok(())
+/// The regimes of an op without sinks. Theirs comes last in both lists.
+pub(super) const fn without_sinks(regimes: &[Regime]) -> &[Regime] {
+    regimes.split_at(regimes.len() - 1).0
 }

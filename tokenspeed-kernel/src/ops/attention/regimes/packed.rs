@@ -1,54 +1,56 @@
-//! Hard inputs of `attention.mha_prefill`.
+//! Hard inputs of the ops whose sequences are packed.
 
-use super::{shift_scores, spread_scores, spread_values};
 use crate::{
-    Draft, Regime, Result,
-    ops::hard_values::{require, shuffled},
+    Draft, Result,
+    ops::{
+        attention::generated::{Packed, accumulate},
+        hard_values::{require, shuffled},
+    },
 };
 
-pub const REGIMES: &[Regime] = &[
-    Regime::new("uneven_sequences", uneven_sequences),
-    Regime::new("nan_neighbours", nan_neighbours),
-    Regime::new("shifted_scores", |draft| shift_scores(draft, "k", "v")),
-    Regime::new("spread_scores", |draft| spread_scores(draft, "k", "v")),
-    Regime::new("wide_range", |draft| spread_values(draft, "v")),
-];
-
-fn offsets(draft: &mut Draft<'_>) -> Result<Vec<usize>> {
-    let offsets = draft.values("cu_seqlens")?.iter();
+fn offsets(draft: &mut Draft<'_>, role: &str) -> Result<Vec<usize>> {
+    let offsets = draft.values(role)?.iter();
     Ok(offsets.map(|&offset| offset as usize).collect())
 }
 
-/// Pairs of sequences trade tokens until one is empty or full. The shortest then comes first.
-fn uneven_sequences(draft: &mut Draft<'_>) -> Result<()> {
-    let longest = draft.size("max_seqlen")?;
-    let offsets = offsets(draft)?;
+/// The lengths after pairs of sequences have traded tokens until one is empty or full.
+fn traded_lengths(draft: &mut Draft<'_>, role: &str, longest: usize) -> Result<Vec<usize>> {
+    let offsets = offsets(draft, role)?;
     let mut lengths = Vec::from_iter(offsets.array_windows().map(|[start, end]| end - start));
-    require(lengths.iter().any(|&length| length != longest))?;
     for [taker, giver] in lengths[1..].as_chunks_mut().0 {
         let traded = (longest - *taker).min(*giver);
         *taker += traded;
         *giver -= traded;
     }
+    Ok(lengths)
+}
 
-    let order = shuffled(draft, lengths.len());
-    let mut lengths = Vec::from_iter(order.into_iter().map(|sequence| lengths[sequence]));
-    let shortest = (0..lengths.len()).min_by_key(|&sequence| lengths[sequence]);
-    lengths.swap(0, shortest.unwrap_or(0));
-    let mut end = 0;
-    for (offset, length) in draft.values("cu_seqlens")?[1..].iter_mut().zip(lengths) {
-        end += length;
-        *offset = end as f64;
+/// Empty and full sequences in any order, but with the shortest first.
+pub(super) fn uneven_sequences<O: Packed>(draft: &mut Draft<'_>) -> Result<()> {
+    let max_queries = draft.size(O::MAX_QUERIES)?;
+    let max_keys = draft.size(O::MAX_KEYS)?;
+    let queries = traded_lengths(draft, O::QUERY_OFFSETS, max_queries)?;
+    let keys = traded_lengths(draft, O::KEY_OFFSETS, max_keys)?;
+    let is_uneven = |lengths: &[usize]| lengths.iter().any(|&length| length != lengths[0]);
+    require(is_uneven(&queries) || is_uneven(&keys))?;
+
+    let mut order = shuffled(draft, queries.len());
+    let shortest = (0..order.len()).min_by_key(|&place| queries[order[place]]);
+    order.swap(0, shortest.unwrap_or(0));
+    for (role, lengths) in [(O::QUERY_OFFSETS, queries), (O::KEY_OFFSETS, keys)] {
+        let reordered = order.iter().map(|&sequence| lengths[sequence]);
+        accumulate(reordered, draft.values(role)?);
     }
     Ok(())
 }
 
 /// The values of every second sequence are NaN. A weight of zero does not keep them out.
-fn nan_neighbours(draft: &mut Draft<'_>) -> Result<()> {
+pub(super) fn nan_neighbours<O: Packed>(draft: &mut Draft<'_>) -> Result<()> {
     require(draft.size("batch_size")? > 1)?;
-    let width = draft.size("num_kv_heads")? * draft.size("head_dim")?;
-    let offsets = offsets(draft)?;
-    let values = draft.values("v")?;
+    let heads = O::heads_of(&draft.problem().shape)?;
+    let width = heads.kv * heads.value_dim;
+    let offsets = offsets(draft, O::KEY_OFFSETS)?;
+    let values = draft.values(O::VALUES)?;
     for [start, end] in offsets[1..].as_chunks().0 {
         values[start * width..end * width].fill(f64::NAN);
     }
