@@ -25,6 +25,8 @@ fn check_all_right(results: Res<Results>) -> Result<()> {
     )))
 }
 
+const MAX_REASONS: usize = 4;
+
 fn check_some_ran(
     world: &mut World,
     results: Res<Results>,
@@ -32,7 +34,7 @@ fn check_some_ran(
 ) -> Result<()> {
     let may_be_empty = world.command() == REPLAY || shard::is_idle(world) || world.is_interrupted();
     let named = plan.as_ref().and_then(|plan| plan.kernel_name.as_ref());
-    let mut wanted = results
+    let wanted = results
         .0
         .iter()
         .filter(|result| named.is_none_or(|name| result.kernel == *name));
@@ -42,8 +44,18 @@ fn check_some_ran(
     if may_be_empty || some_ran {
         return Ok(());
     }
-    let reason = wanted.find_map(|result| result.reason.as_ref());
-    let why = reason.map_or(String::new(), |reason| format!(" ({reason})"));
+    // The first reason alone may be that of a dtype which nobody asked for.
+    let mut reasons = Vec::new();
+    for reason in wanted.filter_map(|result| result.reason.as_deref()) {
+        if !reasons.contains(&reason) && reasons.len() < MAX_REASONS {
+            reasons.push(reason);
+        }
+    }
+    let why = if reasons.is_empty() {
+        String::new()
+    } else {
+        format!(" ({})", reasons.join("; "))
+    };
     Err(Error::failure(format!(
         "nothing matches: every case was skipped{why}"
     )))

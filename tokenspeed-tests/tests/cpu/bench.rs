@@ -168,6 +168,11 @@ fn mistakes_are_refused_with_their_cause() {
             1,
             "nothing matches: every case was skipped (needs M <= 16)",
         ),
+        (
+            "cpu_dot_mm --shapes M=17,N=1,K=1;M=1,N=1,K=1,block_scales=true --dtype fp8",
+            1,
+            "(needs M <= 16; does not support block_scales=true)",
+        ),
         ("--dtype int32", 1, "no kernel matches int32"),
         ("--dtype fp64", 2, "unknown dtype"),
         ("--dtype-role weights", 2, "the roles are a,"),

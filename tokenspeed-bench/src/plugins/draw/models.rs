@@ -17,6 +17,17 @@ pub(super) struct Attention {
     pub head_dim: usize,
 }
 
+impl Attention {
+    /// One GPU's share. Where the GPUs outnumber the KV heads, each has a copy of one.
+    pub fn split_over(self, gpus: usize) -> Self {
+        Self {
+            q_heads: self.q_heads / gpus,
+            kv_heads: self.kv_heads.div_ceil(gpus),
+            ..self
+        }
+    }
+}
+
 const fn heads(q_heads: usize, kv_heads: usize, head_dim: usize) -> Option<Attention> {
     Some(Attention {
         q_heads,

@@ -39,7 +39,7 @@ use crate::{
 #[op(check = check_positive("lse_scale_log2", lse_scale_log2))]
 #[op(reference = reference, flops = 3 * total_q * num_heads * head_dim, shapes_with = shapes)]
 #[op(regimes = super::regimes::OF_MERGE, repetitions = &[Repetition::of(&["total_q"])])]
-#[size(total_q, aliases = ["num_tokens"])]
+#[size(total_q)]
 #[size(num_heads, aliases = ["heads", "num_q_heads"])]
 #[size(head_dim)]
 pub struct MergeState<'a> {
