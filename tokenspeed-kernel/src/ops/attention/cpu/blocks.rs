@@ -48,6 +48,21 @@ impl<'a, T: Element> Stored<'a, T> {
             Self::Fp8(rows) => widen_into(&rows[row], to),
         }
     }
+
+    #[inline(always)]
+    fn transpose_into(&self, row: usize, block: &mut [[f32; BLOCK]], column: usize) {
+        match self {
+            Self::Plain(rows) => fill_column(&rows[row], block, column),
+            Self::Fp8(rows) => fill_column(&rows[row], block, column),
+        }
+    }
+}
+
+#[inline(always)]
+fn fill_column<T: Element>(elements: &[T], block: &mut [[f32; BLOCK]], column: usize) {
+    for (row, element) in block.iter_mut().zip(elements) {
+        row[column] = element.widen();
+    }
 }
 
 /// One head of one token.
@@ -88,10 +103,10 @@ struct State<'a> {
     total: f32,
 }
 
-/// A block of keys and of values, one key on its way there, and each query with its sums.
+/// A block of keys and of values, and each query with its sums.
 pub fn scratch_len(heads: &Heads, queries: usize) -> usize {
     let token_len = heads.dim + heads.value_dim.next_multiple_of(BLOCK);
-    (BLOCK + queries) * token_len + heads.dim
+    (BLOCK + queries) * token_len
 }
 
 /// `scratch` is [`scratch_len`] zeros.
@@ -101,7 +116,6 @@ pub fn attend<T: Element>(tensors: &Tensors<'_, T>, task: Task<'_, T>, scratch: 
     let value_pitch = heads.value_dim.next_multiple_of(BLOCK);
     let (transposed_keys, rest) = scratch.split_at_mut(BLOCK * heads.dim);
     let (values, rest) = rest.split_at_mut(BLOCK * value_pitch);
-    let (wide_key, rest) = rest.split_at_mut(heads.dim);
     let transposed_keys = transposed_keys.as_chunks_mut::<BLOCK>().0;
 
     let mut states = Vec::with_capacity(task.queries.len());
@@ -129,10 +143,7 @@ pub fn attend<T: Element>(tensors: &Tensors<'_, T>, task: Task<'_, T>, scratch: 
     for first in keys.clone().step_by(BLOCK) {
         for (column, key) in (first..keys.end).take(BLOCK).enumerate() {
             let row = task.sequence.token_of(key) * heads.kv + task.kv_head;
-            tensors.k.widen_into(row, wide_key);
-            for (transposed, &element) in transposed_keys.iter_mut().zip(&*wide_key) {
-                transposed[column] = element;
-            }
+            tensors.k.transpose_into(row, transposed_keys, column);
             let value = &mut values[column * value_pitch..][..heads.value_dim];
             tensors.v.widen_into(row, value);
         }
@@ -140,7 +151,10 @@ pub fn attend<T: Element>(tensors: &Tensors<'_, T>, task: Task<'_, T>, scratch: 
             let columns =
                 visible.start.saturating_sub(first)..visible.end.saturating_sub(first).min(BLOCK);
             if !columns.is_empty() {
-                let scores = scores(tensors, state.query, transposed_keys, &columns);
+                let mut scores = scores(tensors, state.query, transposed_keys, &columns);
+                if let Some(cap) = heads.logit_cap {
+                    scores = capped(scores, cap, columns.clone());
+                }
                 state.absorb(scores, values.as_chunks().0, columns);
             }
         }
@@ -182,16 +196,16 @@ fn scores<T>(
             f32::NEG_INFINITY
         };
     }
-    let Some(cap) = tensors.heads.logit_cap else {
-        return scores;
-    };
+    scores
+}
 
-    // A copy, so that the indexing below does not keep the sums above out of registers.
-    let mut capped = scores;
-    for score in &mut capped[columns.clone()] {
+/// Out of line and by value, so that scores without a cap stay in registers.
+#[inline(never)]
+fn capped(mut scores: [f32; BLOCK], cap: f32, columns: Range<usize>) -> [f32; BLOCK] {
+    for score in &mut scores[columns] {
         *score = cap * (*score / cap).tanh();
     }
-    capped
+    scores
 }
 
 impl State<'_> {
@@ -210,9 +224,10 @@ impl State<'_> {
         for (part, sums) in self.sums.iter_mut().enumerate() {
             let mut added = [0.0; BLOCK];
             for column in columns.clone() {
+                let weight = weights[column];
                 let value = &values[column * parts + part];
                 for lane in 0..BLOCK {
-                    added[lane] += weights[column] * value[lane];
+                    added[lane] += weight * value[lane];
                 }
             }
             for lane in 0..BLOCK {
