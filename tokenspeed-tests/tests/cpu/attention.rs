@@ -4,6 +4,7 @@ use tokenspeed_bench::Workbench;
 use tokenspeed_kernel::{Cost, DType, Device, Purpose, Shape, registry, shape};
 
 use crate::support::{
+    Sandbox,
     ops::{op, set_index},
     verdicts::results_of,
 };
@@ -56,6 +57,14 @@ fn a_kernel_that_gets_an_option_wrong_is_caught() {
             assert_eq!(verify(kernel, "none"), "passed", "{kernel}");
         }
     }
+}
+
+#[test]
+fn the_lse_of_one_dominant_score_is_judged_fairly() {
+    let shape = "batch_size=1,total_q=130,num_q_heads=2,v_head_dim=1,lse=true";
+    let flags = "--dtype fp16 --seed 923 --regimes spread_scores";
+    let line = format!("plain-bench verify cpu_mla_prefill --shapes {shape} {flags}");
+    Sandbox::new().run(&line).expect(0);
 }
 
 fn with_heads(shape: Shape) -> Shape {

@@ -209,11 +209,16 @@ impl Softmax {
             }
         }
 
-        // These three are shares of a weight, and so absolute errors of the LSE.
+        // These errors are shares of a weight, and so absolute errors of the LSE.
         let sink_roundings = sink.map_or(0.0, |sink| 4.0 * sink.abs() * weight_of(sink));
         let roundings = (scores.len() as f64).sqrt() + 16.0 + sink_roundings;
-        let fp32_error = score_errors.into_iter().fold(0.0, f64::max) + roundings * FP32_ROUNDING;
-        let total_error = weight_error(self.dtype) * squared_weights.sqrt();
+        let score_error = score_errors.into_iter().fold(0.0, f64::max);
+        let fp32_error = score_error + roundings * FP32_ROUNDING;
+        let mut total_error = weight_error(self.dtype) * squared_weights.sqrt();
+        if self.logit_cap.is_some() {
+            // Scores at the cap are equal, so their weights all round the same way.
+            total_error = total_error.max(self.dtype.rounding_error(1.0));
+        }
         let widest_score = scores.iter().map(|score| score.abs()).fold(0.0, f64::max);
         let tanh_error = APPROXIMATE_TANH_ERROR * widest_score;
         // Beside a sink, every weight may be so small that it underflows.
@@ -233,9 +238,13 @@ impl Softmax {
                 tanh_error: (tanh_error * magnitude) as f32,
             }
         };
+        // Under a sharp softmax the LSE is one score, with nothing to average its error. If one
+        // product dominates that score, every addition rounds at its size, and six standard
+        // deviations of those roundings are about three times the score's bound.
+        let lse_error = total_error + 3.0 * score_error + roundings * FP32_ROUNDING;
         let lse = Bounded {
             value: top + total.ln(),
-            error: (total_error + fp32_error) as f32,
+            error: lse_error as f32,
             tanh_error: tanh_error as f32,
         };
         (sums.into_iter().map(bounded).collect(), lse)
@@ -309,6 +318,19 @@ mod tests {
         let (out, lse) = saturated.attend(&[2.0], &TWO_KEYS, Some(10f64.ln()));
         assert_near(out[0], 28.0 / 14.0);
         assert_near(lse, 14f64.ln());
+    }
+
+    #[test]
+    fn weights_at_the_cap_may_all_round_the_same_way() {
+        let softmax = Softmax {
+            dtype: DType::BF16,
+            ..softmax(1e6, Some(2.0))
+        };
+        let (_, lse) = softmax.attend(&[2.0], &[TWO_KEYS[1]; 1000], Some(3.0));
+        // Relative to the sink, each key weighs 1 / e.
+        let weight = crate::bf16::from_f64((-1f64).exp()).to_f64();
+        let of_rounded_weights = 3.0 + (1.0 + 1000.0 * weight).ln();
+        assert!((of_rounded_weights - lse.value).abs() < lse.error.into());
     }
 
     #[test]
