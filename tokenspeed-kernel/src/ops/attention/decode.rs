@@ -3,13 +3,14 @@
 use super::{
     Heads, cost,
     generated::{
-        Attention, GENERATED_SINKS, Paged, check_pages, fill_lengths, pool_size, scatter_pages,
+        Attention, DEFAULT_PAGE_SIZE, GENERATED_SINKS, Paged, check_pages, fill_lengths, pool_size,
+        scatter_pages,
     },
     heads::{GENERATED_LOGIT_CAP, check_groups, check_scores, generated_scale, scale_option},
     lengths::{self, Stated},
+    reference::paged_reference,
     regimes,
     runs::Runs,
-    visible::paged_reference,
 };
 use crate::{
     DType, DeviceInfo, Error, Fill, Key, Op, Purpose, Repetition, Result, Shape, View, ViewMut,
@@ -63,7 +64,7 @@ const OF_SEQUENCES: Repetition =
 #[size(num_q_heads, aliases = ["heads", "num_heads"])]
 #[size(num_kv_heads, default = num_q_heads)]
 #[size(head_dim)]
-#[size(page_size, default = 64)]
+#[size(page_size, default = DEFAULT_PAGE_SIZE)]
 #[size(pages_per_sequence, generated = lengths::bound(seq_len, longest_len, len_deviation).div_ceil(page_size))]
 #[size(pages, generated = pool_size(batch, seq_len, page_size, pages_per_sequence))]
 pub struct Decode<'a> {

@@ -6,6 +6,8 @@ use crate::{
     ops::define::{MAX_SIZE, permute},
 };
 
+pub(super) const DEFAULT_PAGE_SIZE: usize = 64;
+
 /// About as heavy as all the keys of a long sequence, so that a kernel which ignores them cannot pass.
 pub(super) const GENERATED_SINKS: Fill = Fill::Uniform(4.0, 9.0);
 

@@ -97,28 +97,29 @@ impl Merged {
     }
 }
 
+fn unless_empty(lse: f64, value: f64) -> f64 {
+    if lse == f64::NEG_INFINITY { 0.0 } else { value }
+}
+
 fn reference(inputs: &Inputs<'_>) -> Result<Vec<Expected>> {
     let scale = f64::from(inputs.scalar::<f32>("lse_scale_log2")?);
     let dim = inputs.size("head_dim")?;
-    let outs = [
-        inputs.get("out_a")?.to_f64()?,
-        inputs.get("out_b")?.to_f64()?,
-    ];
+    let outs_a = inputs.get("out_a")?.to_f64()?;
+    let outs_b = inputs.get("out_b")?.to_f64()?;
     let lses_a = inputs.get("lse_a")?.to_f64()?;
     let lses_b = inputs.get("lse_b")?.to_f64()?;
 
     let mut out = Expected::new("out", Vec::new(), Vec::new());
     let mut lse = Expected::new("lse", Vec::new(), Vec::new());
     for (head, (lse_a, lse_b)) in lses_a.into_iter().zip(lses_b).enumerate() {
-        let lses = [lse_a, lse_b];
-        let merged = Merged::of(lses, scale);
+        let merged = Merged::of([lse_a, lse_b], scale);
         lse.values.push(merged.lse);
         lse.arithmetic_errors.push(merged.lse_error as f32);
 
         let [share_a, share_b] = merged.shares;
         for at in head * dim..(head + 1) * dim {
-            let is_empty = |part: usize| lses[part] == f64::NEG_INFINITY;
-            let [a, b] = [0, 1].map(|part| if is_empty(part) { 0.0 } else { outs[part][at] });
+            let a = unless_empty(lse_a, outs_a[at]);
+            let b = unless_empty(lse_b, outs_b[at]);
             let from_ratio = merged.ratio_error * share_a * share_b * (a - b).abs();
             let from_sum = 8.0 * FP32_ROUNDING * (share_a * a.abs() + share_b * b.abs());
             out.values.push(share_a * a + share_b * b);

@@ -3,14 +3,14 @@
 use super::{
     Heads, cost,
     generated::{
-        Attention, GENERATED_SINKS, Paged, check_pages, fill_lengths, fill_query_offsets,
-        pool_size, scatter_pages,
+        Attention, DEFAULT_PAGE_SIZE, GENERATED_SINKS, Paged, check_pages, fill_lengths,
+        fill_query_offsets, pool_size, scatter_pages,
     },
     heads::{GENERATED_LOGIT_CAP, check_groups, check_scores, generated_scale, scale_option},
     lengths::{self, Stated},
+    reference::paged_reference,
     regimes,
     runs::{Runs, check_packing},
-    visible::paged_reference,
 };
 use crate::{
     DType, DeviceInfo, Error, Fill, Key, Op, Purpose, Repetition, Result, Shape, View, ViewMut,
@@ -73,7 +73,7 @@ const OF_SEQUENCES: Repetition = Repetition::of(&["batch_size", "total_q"])
 #[size(num_q_heads, aliases = ["heads", "num_heads"])]
 #[size(num_kv_heads, default = num_q_heads)]
 #[size(head_dim)]
-#[size(page_size, default = 64)]
+#[size(page_size, default = DEFAULT_PAGE_SIZE)]
 #[size(pages_per_sequence, generated = max_seqlen_k.div_ceil(page_size))]
 // A sequence whose drawn length is below its queries gets more keys.
 #[size(pages, generated = pool_size(

@@ -4,9 +4,9 @@ use super::{
     Heads, cost,
     generated::{Attention, GENERATED_SINKS, Packed, fill_query_offsets},
     heads::{GENERATED_LOGIT_CAP, check_groups, check_scores, generated_scale, scale_option},
+    reference::packed_reference,
     regimes,
     runs::Runs,
-    visible::packed_reference,
 };
 use crate::{
     DType, DeviceInfo, Error, Fill, Op, Purpose, Repetition, Result, Shape, View, ViewMut,

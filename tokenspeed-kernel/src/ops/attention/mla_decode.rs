@@ -2,17 +2,23 @@
 
 use super::{
     Heads, cost,
-    generated::{Attention, Paged, check_pages, fill_lengths, pool_size, scatter_pages},
+    generated::{
+        Attention, DEFAULT_PAGE_SIZE, Paged, check_pages, fill_lengths, pool_size, scatter_pages,
+    },
     heads::{GENERATED_LOGIT_CAP, check_scores, generated_scale},
     lengths::{self, Stated},
+    reference::paged_reference,
     regimes,
     runs::Runs,
-    visible::paged_reference,
 };
 use crate::{
     DType, DeviceInfo, Error, Fill, Key, Op, Purpose, Repetition, Result, Shape, View, ViewMut,
     ops::define::sizes, shape,
 };
+
+// The two parts of a row in DeepSeek-V3's cache.
+const DEEPSEEK_LATENT: usize = 512;
+const DEEPSEEK_ROTATED: usize = 64;
 
 const OF_SEQUENCES: Repetition =
     Repetition::of(&["batch_size"]).with_indices(&[("page_table", &["pages"])]);
@@ -59,9 +65,9 @@ const OF_SEQUENCES: Repetition =
 #[size(q_len, default = 1)]
 #[size(max_seqlen_k)]
 #[size(num_q_heads, aliases = ["heads", "num_heads"])]
-#[size(kv_lora_rank, default = 512)]
-#[size(qk_rope_head_dim, default = 64)]
-#[size(page_size, default = 64)]
+#[size(kv_lora_rank, default = DEEPSEEK_LATENT)]
+#[size(qk_rope_head_dim, default = DEEPSEEK_ROTATED)]
+#[size(page_size, default = DEFAULT_PAGE_SIZE)]
 #[size(pages_per_sequence, generated = max_seqlen_k.div_ceil(page_size))]
 #[size(pages, generated = pool_size(batch_size, seq_len.unwrap_or(max_seqlen_k), page_size, pages_per_sequence))]
 pub struct MlaDecode<'a> {

@@ -4,14 +4,18 @@ use super::{
     Heads, cost,
     generated::{Attention, Packed, fill_key_offsets, fill_query_offsets},
     heads::{GENERATED_LOGIT_CAP, check_groups, check_scores, generated_scale},
+    reference::packed_reference,
     regimes,
     runs::{Runs, check_packing},
-    visible::packed_reference,
 };
 use crate::{
     DType, DeviceInfo, Fill, Op, Purpose, Repetition, Result, Shape, View, ViewMut,
     ops::define::sizes, shape,
 };
+
+// The heads of DeepSeek-V3.
+const DEEPSEEK_QK_DIM: usize = 192;
+const DEEPSEEK_V_DIM: usize = 128;
 
 const OF_SEQUENCES: Repetition = Repetition::of(&["batch_size", "total_q", "total_kv"])
     .with_indices(&[
@@ -58,8 +62,8 @@ const OF_SEQUENCES: Repetition = Repetition::of(&["batch_size", "total_q", "tota
 #[size(max_seqlen_kv, default = total_kv.div_ceil(batch_size).max(max_seqlen_q))]
 #[size(num_q_heads, aliases = ["heads", "num_heads"])]
 #[size(num_kv_heads, default = num_q_heads)]
-#[size(qk_head_dim, default = 192)]
-#[size(v_head_dim, default = 128)]
+#[size(qk_head_dim, default = DEEPSEEK_QK_DIM)]
+#[size(v_head_dim, default = DEEPSEEK_V_DIM)]
 pub struct MlaPrefill<'a> {
     /// `q[queries, query heads, qk head dim]`.
     #[input(dims = [total_q, num_q_heads, qk_head_dim], strided)]

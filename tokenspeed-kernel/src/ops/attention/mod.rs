@@ -27,7 +27,6 @@ mod mla_prefill;
 mod reference;
 mod regimes;
 mod runs;
-mod visible;
 
 pub use decode::{Decode, decode};
 pub use heads::Heads;

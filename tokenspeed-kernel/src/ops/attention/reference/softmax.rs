@@ -1,148 +1,37 @@
-//! Attention in f64, and how far from it a right kernel may be.
+//! The attention of one head in f64, and how far from it a right kernel may be.
 //!
 //! Tensor cores take the weights p in the inputs' dtype, so each may be off by one rounding u. The
 //! errors have random signs, and add up to at most 4u·‖p·v‖, and 4u·‖p‖·|out| through the sum that
 //! divides. To that comes fp32's error in the scores and in the sums, as a share of Σ p·|v| + |out|.
 
-use rayon::prelude::*;
+use crate::{DType, ops::define::FP32_ROUNDING};
 
-use super::Heads;
-use crate::{
-    DType, Device, Expected, Inputs, Result, Tensor,
-    cuda::{Launch, Module, embed_ptx},
-    launch::addresses,
-    ops::{define::FP32_ROUNDING, doubles::Doubles},
-};
-
-/// `MAX_DIM` of reference.cu.
-const MAX_DIM_ON_GPU: usize = 256;
-/// The options that reference.cu lacks.
-const HOST_OPTIONS: [&str; 4] = ["logit_cap", "sinks", "lse", "fp8_cache"];
 /// The relative error of PTX's `tanh.approx.f32`.
 const APPROXIMATE_TANH_ERROR: f64 = 1.0 / 2048.0;
 /// An exponential in fp32 may flush anything smaller to zero.
 const SMALLEST_FP32_WEIGHT: f64 = 2.0 * f32::MIN_POSITIVE as f64;
 
 /// 4u for the weights of `dtype`.
-fn weight_error(dtype: DType) -> f64 {
+pub fn weight_error(dtype: DType) -> f64 {
     4.0 * dtype.rounding_error(1.0)
-}
-
-/// Query `i` sees the keys and values of `tokens[spans[i][0]..spans[i][1]]`.
-#[derive(Default)]
-pub(super) struct Visible {
-    pub tokens: Vec<i32>,
-    pub spans: Vec<[i32; 2]>,
-}
-
-/// `roles` are those of the keys and of the values.
-pub(super) fn expected(
-    inputs: &Inputs<'_>,
-    heads: Heads,
-    roles: [&str; 2],
-    visible: &Visible,
-) -> Result<Vec<Expected>> {
-    let tensors = [
-        inputs.get("q")?,
-        inputs.get(roles[0])?,
-        inputs.get(roles[1])?,
-    ];
-    let shape = &inputs.problem().shape;
-    let fits_the_gpu = heads.dim <= MAX_DIM_ON_GPU
-        && heads.value_dim == heads.dim
-        && !HOST_OPTIONS.iter().any(|option| shape.flag(option));
-    let Visible { tokens, spans } = visible;
-    if inputs.device().id().is_cuda() && fits_the_gpu && !tokens.is_empty() {
-        return Ok(vec![on_gpu(
-            inputs.device(),
-            heads,
-            tensors,
-            tokens,
-            spans,
-        )?]);
-    }
-
-    let (out, lse): (Vec<_>, Vec<_>) = on_host(inputs, heads, tensors, visible)?;
-    let is_capped = heads.logit_cap.is_some();
-    let mut outputs = vec![gather("out", out.iter().flatten(), is_capped)];
-    if shape.flag("lse") {
-        outputs.push(gather("lse", lse.iter(), is_capped));
-    }
-    Ok(outputs)
 }
 
 /// An exact value, and how far from it a kernel may be.
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Bounded {
-    value: f64,
-    error: f32,
+pub struct Bounded {
+    pub value: f64,
+    pub error: f32,
     /// What an approximate tanh adds.
-    tanh_error: f32,
+    pub tanh_error: f32,
 }
 
-fn gather<'a>(
-    role: &'static str,
-    elements: impl Iterator<Item = &'a Bounded> + Clone,
-    is_capped: bool,
-) -> Expected {
-    let (values, errors) = elements.clone().map(|it| (it.value, it.error)).unzip();
-    let expected = Expected::new(role, values, errors);
-    if !is_capped {
-        return expected;
-    }
-    expected.with_intermediate_errors(elements.map(|it| it.tanh_error).collect())
-}
-
-/// For each head of each query, its output and its LSE.
-fn on_host(
-    inputs: &Inputs<'_>,
-    heads: Heads,
-    [q, k, v]: [&Tensor; 3],
-    visible: &Visible,
-) -> Result<(Vec<Vec<Bounded>>, Vec<Bounded>)> {
-    let cache_scale = |name| match inputs.problem().shape.flag(name) {
-        true => inputs.scalar::<f32>(name).map(f64::from),
-        false => Ok(1.0),
-    };
-    let softmax = Softmax {
-        scale: f64::from(heads.scale) * cache_scale("k_scale")?,
-        value_scale: cache_scale("v_scale")?,
-        logit_cap: heads.logit_cap.map(f64::from),
-        value_dim: heads.value_dim,
-        dtype: q.dtype(),
-    };
-    let sinks = inputs.get("sinks").ok().map(Tensor::to_f64).transpose()?;
-    let value_pitch = v.dims().last().copied().unwrap_or(heads.value_dim);
-    let queries = q.to_f32()?;
-    let keys = k.to_f32()?;
-    let values = v.to_f32()?;
-
-    let one_head = |(index, query): (usize, &[f32])| {
-        let head = index % heads.q;
-        let [first, end] = visible.spans[index / heads.q];
-        let key_and_value = |&token: &i32| {
-            let row = token as usize * heads.kv + head / heads.group();
-            let key = &keys[row * heads.dim..][..heads.dim];
-            (key, &values[row * value_pitch..][..heads.value_dim])
-        };
-        let tokens = &visible.tokens[first as usize..end as usize];
-        let pairs = Vec::from_iter(tokens.iter().map(key_and_value));
-        softmax.attend(query, &pairs, sinks.as_ref().map(|sinks| sinks[head]))
-    };
-    Ok(queries
-        .par_chunks(heads.dim)
-        .enumerate()
-        .map(one_head)
-        .unzip())
-}
-
-struct Softmax {
-    scale: f64,
-    value_scale: f64,
-    logit_cap: Option<f64>,
-    value_dim: usize,
+pub struct Softmax {
+    pub scale: f64,
+    pub value_scale: f64,
+    pub logit_cap: Option<f64>,
+    pub value_dim: usize,
     /// What tensor cores round the weights to.
-    dtype: DType,
+    pub dtype: DType,
 }
 
 /// Of the terms weight · value of one output element.
@@ -178,7 +67,7 @@ impl Softmax {
     }
 
     /// Each element of one head's output, and its LSE.
-    fn attend(
+    pub fn attend(
         &self,
         query: &[f32],
         keys_and_values: &[(&[f32], &[f32])],
@@ -249,38 +138,6 @@ impl Softmax {
         };
         (sums.into_iter().map(bounded).collect(), lse)
     }
-}
-
-fn on_gpu(
-    device: &Device,
-    heads: Heads,
-    [q, k, v]: [&Tensor; 3],
-    rows: &[i32],
-    spans: &[[i32; 2]],
-) -> Result<Expected> {
-    static MODULE: Module = embed_ptx!("attention_reference", sm_80);
-    let upload = |indices: &[i32]| Tensor::from_slice(device, indices, &[indices.len()]);
-    let (rows, spans, stream) = (
-        upload(rows)?,
-        upload(spans.as_flattened())?,
-        device.stream()?,
-    );
-    let (values, errors) = (
-        Doubles::zeros(device, q.len())?,
-        Tensor::zeros(device, DType::F32, &[q.len()])?,
-    );
-    let addresses = addresses(device, [q, k, v, &rows, &spans, &values.0, &errors])?;
-    let (function, launch) = (
-        MODULE.function(stream, &format!("reference_attention_{}", q.dtype()))?,
-        Launch::new(q.len() / heads.dim, 32),
-    );
-    let (sizes, factors) = (
-        [heads.q, heads.kv, heads.dim].map(|size| size as i32),
-        [heads.scale.into(), weight_error(q.dtype())],
-    );
-    // SAFETY: the arguments match reference.cu, and the op made the indices from valid operands.
-    unsafe { function.launch(stream, launch, &[&addresses, &sizes, &factors]) }?;
-    Ok(Expected::new("out", values.to_vec()?, errors.to_vec()?))
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-// `attend` of reference.rs, for each head of each query: a warp each, in f64, one key at a time.
+// `attend` of softmax.rs, for each head of each query: a warp each, in f64, one key at a time.
 // module: attention_reference sm_80
 
 #include <tokenspeed/elements.cuh>
@@ -10,7 +10,7 @@ constexpr int PER_LANE = MAX_DIM / WARP_SIZE;
 // The most that one fp32 operation errs, as a share of its result.
 constexpr double FP32_ROUNDING = 0x1p-24;
 
-// These three are what `on_gpu` of reference.rs passes.
+// These three are what `expected` of gpu.rs passes.
 struct Tensors {
     const void* q;
     const void* k;

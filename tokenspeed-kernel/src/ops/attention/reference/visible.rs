@@ -1,11 +1,16 @@
-//! The references of the ops: which tokens each query sees, from the indices of a call.
+//! Which tokens each query sees, from the indices of a call.
 
-use super::{
-    Heads,
-    generated::{Attention, Packed, Paged},
-    reference::{self, Visible},
+use super::Visible;
+use crate::{
+    Expected, Inputs, Result,
+    ops::{
+        attention::{
+            Heads,
+            generated::{Attention, Packed, Paged},
+        },
+        define::indices_in,
+    },
 };
-use crate::{Expected, Inputs, Result, ops::define::indices_in};
 
 /// The heads with the scale and the logit cap that kernels are given.
 fn heads_of<O: Attention>(inputs: &Inputs<'_>) -> Result<Heads> {
@@ -33,7 +38,9 @@ impl Visible {
     }
 }
 
-pub(super) fn paged_reference<O: Paged>(inputs: &Inputs<'_>) -> Result<Vec<Expected>> {
+pub(in crate::ops::attention) fn paged_reference<O: Paged>(
+    inputs: &Inputs<'_>,
+) -> Result<Vec<Expected>> {
     let heads = heads_of::<O>(inputs)?;
     let page_size = inputs.size("page_size")?;
     let table = indices_in(inputs.get("page_table")?)?;
@@ -47,10 +54,12 @@ pub(super) fn paged_reference<O: Paged>(inputs: &Inputs<'_>) -> Result<Vec<Expec
             |key: usize| pages[key / page_size] * page_size as i32 + (key % page_size) as i32;
         visible.push(&heads, queries, len as usize, slot_of);
     }
-    reference::expected(inputs, heads, [O::KEYS, O::VALUES], &visible)
+    super::expected(inputs, heads, [O::KEYS, O::VALUES], &visible)
 }
 
-pub(super) fn packed_reference<O: Packed>(inputs: &Inputs<'_>) -> Result<Vec<Expected>> {
+pub(in crate::ops::attention) fn packed_reference<O: Packed>(
+    inputs: &Inputs<'_>,
+) -> Result<Vec<Expected>> {
     let heads = heads_of::<O>(inputs)?;
     let query_offsets = indices_in(inputs.get(O::QUERY_OFFSETS)?)?;
     let key_offsets = indices_in(inputs.get(O::KEY_OFFSETS)?)?;
@@ -64,5 +73,5 @@ pub(super) fn packed_reference<O: Packed>(inputs: &Inputs<'_>) -> Result<Vec<Exp
         let keys = (key_end - first_key) as usize;
         visible.push(&heads, queries, keys, |key| first_key + key as i32);
     }
-    reference::expected(inputs, heads, [O::KEYS, O::VALUES], &visible)
+    super::expected(inputs, heads, [O::KEYS, O::VALUES], &visible)
 }
