@@ -10,8 +10,8 @@ use libc::{SIGHUP, SIGINT, SIGKILL, SIGTERM};
 
 use crate::{
     support::{
-        Sandbox, frame, list,
-        server::{Server, check_requests_keep_their_calls},
+        Sandbox, finish, frame, list,
+        server::{Server, check_requests_keep_their_calls, with_default_signals},
         total,
     },
     wait_until,
@@ -150,14 +150,15 @@ fn signals_are_handled_only_while_recording_and_unless_refused() {
     ] {
         let sandbox = Sandbox::new();
         let line = format!("@PROFILE=1 @PROFILE_BACKEND=host {variable} server stop");
-        assert_eq!(sandbox.run(&line).expect(0).out, handled);
+        let run = finish(with_default_signals(&mut sandbox.command(&line)));
+        assert_eq!(run.expect(0).out, handled);
     }
 }
 
 /// The profile goes to a pipe that nobody opens.
 fn start_with_stuck_output(sandbox: &Sandbox) -> Server {
     let mut mkfifo = std::process::Command::new("mkfifo");
-    crate::support::finish(mkfifo.arg(sandbox.path("profile.hatchet"))).expect(0);
+    finish(mkfifo.arg(sandbox.path("profile.hatchet"))).expect(0);
     start(sandbox, "server sleep")
 }
 

@@ -27,18 +27,22 @@ pub struct Server {
     out: BufReader<ChildStdout>,
 }
 
+/// A shell's background job inherits that SIGINT and SIGHUP are ignored.
+pub fn with_default_signals(command: &mut Command) -> &mut Command {
+    let reset_signals = || {
+        for signal in [libc::SIGINT, libc::SIGHUP] {
+            // SAFETY: no preconditions.
+            unsafe { libc::signal(signal, libc::SIG_DFL) };
+        }
+        Ok(())
+    };
+    // SAFETY: `signal` is safe between fork and exec.
+    unsafe { command.pre_exec(reset_signals) }
+}
+
 impl Server {
     pub fn start(command: &mut Command) -> Self {
-        // A shell's background job inherits that these are ignored.
-        let reset_signals = || {
-            for signal in [libc::SIGINT, libc::SIGHUP] {
-                // SAFETY: no preconditions.
-                unsafe { libc::signal(signal, libc::SIG_DFL) };
-            }
-            Ok(())
-        };
-        // SAFETY: `signal` is safe between fork and exec.
-        Self::start_as_it_is(unsafe { command.pre_exec(reset_signals) })
+        Self::start_as_it_is(with_default_signals(command))
     }
 
     pub fn start_as_it_is(command: &mut Command) -> Self {
