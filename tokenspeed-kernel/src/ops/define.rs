@@ -21,6 +21,12 @@ pub fn sizes<const COUNT: usize>(shape: &Shape, keys: [&str; COUNT]) -> Result<[
     Ok(sizes)
 }
 
+/// The fp32 roundings of an RMSNorm of `len` elements. The additions err like a random walk. The
+/// rest covers an approximate root and the products.
+pub fn rmsnorm_roundings(len: usize) -> u32 {
+    len.isqrt() as u32 + 12
+}
+
 pub fn check_eps(eps: f32) -> Result<()> {
     if (0.0..f32::INFINITY).contains(&eps) {
         return Ok(());

@@ -261,6 +261,13 @@ pub fn exp(x: f32) -> f32 {
     if x < -87.0 { 0.0 } else { value }
 }
 
+/// What RMSNorm multiplies a row by.
+#[inline(always)]
+pub fn inverse_rms<T: Element>(row: &[T], eps: f32) -> f32 {
+    let squares = reduce(row, 0.0, |value| value * value, |a, b| a + b);
+    (squares / row.len() as f32 + eps).sqrt().recip()
+}
+
 /// Converts `from` into the start of `to`.
 #[inline(always)]
 pub fn widen_into<T: Element>(from: &[T], to: &mut [f32]) {

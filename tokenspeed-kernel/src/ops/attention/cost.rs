@@ -12,16 +12,18 @@ fn total<O: Attention>(shape: &Shape, of_one: impl Fn(Sequences) -> f64) -> Resu
 
 /// The pairs of a query and a key that it sees, in one sequence.
 fn pairs(heads: &Heads, queries: usize, keys: usize) -> f64 {
-    // Were each of the first `len` tokens a query, so many pairs would lie up to its own key.
-    let up_to_own = |len: usize| len as u128 * (len as u128 + 1) / 2;
-    let before_window = |len: usize| up_to_own(heads.visible(len).start);
+    // Each count is over the first `len` tokens as queries, so the prefix is subtracted from it.
+    let causal_pairs = |len: usize| len as u128 * (len as u128 + 1) / 2;
+    let pairs_before_window = |len: usize| causal_pairs(heads.visible(len).start);
     let prefix = keys.saturating_sub(queries);
-    let unwindowed = if heads.is_causal {
-        up_to_own(keys) - up_to_own(prefix)
+
+    let without_window = if heads.is_causal {
+        causal_pairs(keys) - causal_pairs(prefix)
     } else {
         queries as u128 * keys as u128
     };
-    (unwindowed - (before_window(keys) - before_window(prefix))) as f64
+    let hidden_by_window = pairs_before_window(keys) - pairs_before_window(prefix);
+    (without_window - hidden_by_window) as f64
 }
 
 pub(super) fn flops<O: Attention>(Problem { shape, .. }: &Problem) -> Result<f64> {
@@ -35,7 +37,7 @@ pub(super) fn moved_bytes<O: Attention>(Problem { dtype, shape }: &Problem) -> R
     let heads = O::heads_of(shape)?;
     let lse_bytes = usize::from(shape.flag("lse")) * size_of::<f32>();
     let query_bytes = (heads.dim + heads.value_dim) * dtype.size() + lse_bytes;
-    let stored_value_dim = if O::KEYS == O::VALUES {
+    let stored_value_dim = if O::values_are_in_keys() {
         0
     } else {
         heads.value_dim

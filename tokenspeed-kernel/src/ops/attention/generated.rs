@@ -15,8 +15,13 @@ pub(super) const GENERATED_SINKS: Fill = Fill::Uniform(4.0, 9.0);
 pub(super) trait Attention {
     /// The role of its keys.
     const KEYS: &'static str;
-    /// The role of its values. In an MLA cache they are the first elements of the keys.
+    /// The role of its values.
     const VALUES: &'static str;
+
+    /// Whether each value is the first elements of its key, as in an MLA cache.
+    fn values_are_in_keys() -> bool {
+        Self::KEYS == Self::VALUES
+    }
 
     /// With the usual scale and no logit cap.
     fn heads_of(shape: &Shape) -> Result<Heads>;

@@ -97,7 +97,7 @@ impl Heads {
     }
 }
 
-pub(super) fn usual_scale(dim: usize) -> f32 {
+fn usual_scale(dim: usize) -> f32 {
     (dim as f64).sqrt().recip() as f32
 }
 

@@ -9,7 +9,7 @@ use crate::{
     DType, Device, Element, Error, F8E4M3, Result, View, ViewMut, kernel,
     ops::{
         host::{par_row_runs, read_indices, rows_per_task},
-        simd::{InstructionSet, reduce, with_element},
+        simd::{InstructionSet, inverse_rms, with_element},
     },
 };
 
@@ -26,7 +26,7 @@ use crate::{
     configs = ["avx512", "avx2", "portable"],
 )]
 fn cpu_rope(device: &Device, op: Rope<'_>) -> Result<()> {
-    with_element!(op.q().dtype(), rotate(device, op))
+    with_element!(op.q().dtype(), rotate(InstructionSet::of(device)?, op))
 }
 
 /// The indices of `role`, or an error that names one outside `allowed`.
@@ -41,8 +41,7 @@ fn checked_indices(role: &str, view: &View<'_>, allowed: Range<i64>) -> Result<V
     }
 }
 
-fn rotate<T: Element>(device: &Device, op: Rope<'_>) -> Result<()> {
-    let simd = InstructionSet::of(device)?;
+fn rotate<T: Element>(simd: InstructionSet, op: Rope<'_>) -> Result<()> {
     let table = op.cos_sin().as_rows::<f32>()?;
     let is_interleaved = op.is_interleaved();
     // Both are checked before anything is written.
@@ -59,7 +58,8 @@ fn rotate<T: Element>(device: &Device, op: Rope<'_>) -> Result<()> {
         ],
         None => [None, None],
     };
-    let [k_scale, v_scale] = [op.k_scale(), op.v_scale()];
+    let k_scale = op.k_scale();
+    let v_scale = op.v_scale();
 
     let (q, mut k, write) = op.into_outputs();
     for (heads, norm) in [q, k.reborrow()].into_iter().zip(norms) {
@@ -76,14 +76,11 @@ fn rotate<T: Element>(device: &Device, op: Rope<'_>) -> Result<()> {
                     || {
                         for head in token * per_token..(token + 1) * per_token {
                             let head = &mut heads[head];
-                            let Some(norm) = &norm else {
-                                rotate_head(&mut head[..angles.len()], angles, is_interleaved);
-                                continue;
-                            };
-                            norm.apply(head, &mut wide);
-                            rotate_head(&mut wide[..angles.len()], angles, is_interleaved);
-                            for (element, &wide) in head.iter_mut().zip(&wide) {
-                                *element = T::narrow(wide);
+                            match &norm {
+                                None => rotate_head(head, angles, is_interleaved),
+                                Some(norm) => {
+                                    norm.apply_and_rotate(head, angles, is_interleaved, &mut wide)
+                                }
                             }
                         }
                     },
@@ -114,12 +111,22 @@ impl Norm {
         })
     }
 
+    /// The head stays in `wide` between the two steps, so that it is rounded once.
     #[inline(always)]
-    fn apply<T: Element>(&self, head: &[T], normed: &mut [f32]) {
-        let squares = reduce(head, 0.0, |value| value * value, |a, b| a + b);
-        let factor = (squares / head.len() as f32 + self.eps).sqrt().recip();
-        for ((normed, element), weight) in normed.iter_mut().zip(head).zip(&self.weights) {
-            *normed = element.widen() * factor * weight;
+    fn apply_and_rotate<T: Element>(
+        &self,
+        head: &mut [T],
+        angles: &[f32],
+        is_interleaved: bool,
+        wide: &mut [f32],
+    ) {
+        let factor = inverse_rms(head, self.eps);
+        for ((wide, element), weight) in wide.iter_mut().zip(&*head).zip(&self.weights) {
+            *wide = element.widen() * factor * weight;
+        }
+        rotate_head(wide, angles, is_interleaved);
+        for (element, &wide) in head.iter_mut().zip(&*wide) {
+            *element = T::narrow(wide);
         }
     }
 }
@@ -163,6 +170,7 @@ fn store_as<T: Element, Stored: Element>(
 
 #[inline(always)]
 fn rotate_head<T: Element>(head: &mut [T], angles: &[f32], is_interleaved: bool) {
+    let head = &mut head[..angles.len()];
     let (cosines, sines) = angles.split_at(angles.len() / 2);
     let turn = |x: T, y: T, (cos, sin): (&f32, &f32)| {
         (

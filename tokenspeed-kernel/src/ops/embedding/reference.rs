@@ -1,21 +1,27 @@
 //! `embedding.rope` in f64.
 
+use std::borrow::Cow;
+
 use rayon::prelude::*;
 
 use crate::{
     DType, Expected, Inputs, Result,
-    ops::define::{FP32_ROUNDING, LARGEST_FP8, indices_in},
+    ops::define::{FP32_ROUNDING, LARGEST_FP8, indices_in, rmsnorm_roundings},
 };
 
 pub(super) fn reference(inputs: &Inputs<'_>) -> Result<Vec<Expected>> {
     let k = rotated(inputs, normed(inputs, "k", "k_weight")?)?;
     let mut outputs = vec![rotated(inputs, normed(inputs, "q", "q_weight")?)?];
     if let Ok(v) = inputs.get("v") {
-        let mut stored_k = k.clone();
+        let mut stored_k = Cow::Borrowed(&k);
         let mut stored_v = Expected::within_roundings("v", v.to_f64()?, 0);
         if inputs.scalar("fp8_cache")? {
             // A kernel may take the key before or after its rounding to the dtype.
-            quantize(&mut stored_k, inputs.scalar("k_scale")?, Some(v.dtype()));
+            quantize(
+                stored_k.to_mut(),
+                inputs.scalar("k_scale")?,
+                Some(v.dtype()),
+            );
             quantize(&mut stored_v, inputs.scalar("v_scale")?, None);
         }
         outputs.push(cached(inputs, "k_cache", &stored_k)?);
@@ -51,8 +57,7 @@ fn normed(inputs: &Inputs<'_>, role: &'static str, weight_role: &str) -> Result<
             *error = (first_rounding + dtype.rounding_error(value.abs() + first_rounding)) as f32;
         }
     });
-    // As in `norm.rmsnorm`.
-    let roundings = weights.len().isqrt() as u32 + 12;
+    let roundings = rmsnorm_roundings(weights.len());
     let normed = Expected::within_roundings(role, values, roundings);
     Ok(normed.with_intermediate_errors(intermediate_errors))
 }

@@ -7,7 +7,7 @@ use crate::{
     Device, Element, Result, RowsMut, kernel,
     ops::{
         host::{par_row_runs, rows_per_task},
-        simd::{InstructionSet, reduce, widen_into, with_element},
+        simd::{InstructionSet, inverse_rms, widen_into, with_element},
     },
 };
 
@@ -67,8 +67,7 @@ fn normalize_row<T: Element>(
         *wide += residual.widen();
         *residual = T::narrow(*wide);
     }
-    let squares = reduce(wide, 0.0, |value| value * value, |a, b| a + b);
-    let factor = (squares / x.len() as f32 + eps).sqrt().recip();
+    let factor = inverse_rms(wide, eps);
     for ((out, wide), weight) in out.iter_mut().zip(wide).zip(weight) {
         *out = T::narrow(*wide * factor * weight.widen());
     }

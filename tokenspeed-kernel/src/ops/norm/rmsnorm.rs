@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use crate::{
     DType, DeviceInfo, Expected, Inputs, Op, Purpose, Repetition, Result, Shape, View, ViewMut,
-    ops::define::{GENERATED_EPS, check_eps},
+    ops::define::{GENERATED_EPS, check_eps, rmsnorm_roundings},
     shape,
 };
 
@@ -81,8 +81,7 @@ fn reference(inputs: &Inputs<'_>) -> Result<Vec<Expected>> {
             *value = normed * weight;
         }
     });
-    // The additions err like a random walk. The rest covers an approximate root and the products.
-    let roundings = weight.len().isqrt() as u32 + 12;
+    let roundings = rmsnorm_roundings(weight.len());
     let out = Expected::within_roundings("out", values, roundings);
     outputs.push(out.with_intermediate_errors(intermediate_errors));
     Ok(outputs)

@@ -5,9 +5,11 @@ mod merge;
 mod sequences;
 mod tasks;
 
+use std::iter::repeat;
+
 use super::{Decode, MhaExtend, MhaPrefill, MlaDecode, MlaPrefill};
 use crate::{Device, Result, kernel};
-use sequences::{Pages, Sequence, even_queries, packed_tokens};
+use sequences::{Pages, Sequence, packed_tokens};
 use tasks::Inputs;
 
 #[kernel(
@@ -30,7 +32,7 @@ fn cpu_decode(device: &Device, op: Decode<'_>) -> Result<()> {
         ..Inputs::new(op.heads(), op.q(), op.k_cache(), op.v_cache())
     };
     let pages = Pages::read(op.page_table(), op.k_cache(), "seq_lens", op.seq_lens())?;
-    let sequences = pages.sequences(&inputs.heads, even_queries(op.max_seqlen_q()))?;
+    let sequences = pages.sequences(&inputs.heads, repeat(op.max_seqlen_q()))?;
     inputs.attend(device, &sequences, op.into_outputs())
 }
 
@@ -62,7 +64,7 @@ fn cpu_extend(device: &Device, op: MhaExtend<'_>) -> Result<()> {
         op.cache_seqlens(),
     )?;
     pages.check_longest(op.max_seqlen_k())?;
-    let sequences = pages.sequences(&inputs.heads, queries)?;
+    let sequences = pages.sequences(&inputs.heads, queries.iter().map(|tokens| tokens.len()))?;
     inputs.attend(device, &sequences, op.into_outputs())
 }
 
@@ -103,7 +105,7 @@ fn cpu_mla_decode(device: &Device, op: MlaDecode<'_>) -> Result<()> {
         op.cache_seqlens(),
     )?;
     pages.check_longest(op.max_seqlen_k())?;
-    let sequences = pages.sequences(&inputs.heads, even_queries(op.q().dims()[1]))?;
+    let sequences = pages.sequences(&inputs.heads, repeat(op.q().dims()[1]))?;
     inputs.attend(device, &sequences, op.into_outputs())
 }
 

@@ -8,8 +8,7 @@ use crate::{
 };
 
 pub struct Sequence<'a> {
-    /// Its tokens in `q`.
-    pub queries: Range<usize>,
+    pub queries: usize,
     pub keys: usize,
     place: Place<'a>,
 }
@@ -23,7 +22,7 @@ impl Sequence<'_> {
     /// The sequences with these tokens in `q`, and in `k` and `v`.
     pub fn all_packed(queries: &[Range<usize>], keys: &[Range<usize>]) -> Vec<Self> {
         let sequence = |(queries, keys): (&Range<usize>, &Range<usize>)| Self {
-            queries: queries.clone(),
+            queries: queries.len(),
             keys: keys.len(),
             place: Place::Packed {
                 first_token: keys.start,
@@ -42,11 +41,6 @@ impl Sequence<'_> {
             }
         }
     }
-}
-
-/// The tokens of sequences that have `count` each.
-pub fn even_queries(count: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..).map(move |sequence| sequence * count..(sequence + 1) * count)
 }
 
 /// Each sequence's tokens in `packed`, by the offsets of `role`.
@@ -116,11 +110,11 @@ impl Pages {
         }
     }
 
-    /// The sequences that have these tokens in `q`.
+    /// The sequences that have these numbers of queries.
     pub fn sequences(
         &self,
         heads: &Heads,
-        queries: impl IntoIterator<Item = Range<usize>>,
+        queries: impl Iterator<Item = usize>,
     ) -> Result<Vec<Sequence<'_>>> {
         let page_size = self.page_size;
         let rows = self.table.chunks(self.table.len() / self.lens.len());
@@ -137,7 +131,7 @@ impl Pages {
                 )));
             }
 
-            let visible = heads.visible_to_any(queries.len(), keys);
+            let visible = heads.visible_to_any(queries, keys);
             let mut used = visible.start / page_size..visible.end.div_ceil(page_size);
             if let Some(at) = used.find(|&at| pages[at] as usize >= self.page_count) {
                 return Err(Error::invalid(format!(

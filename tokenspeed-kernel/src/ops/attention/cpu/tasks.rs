@@ -109,7 +109,7 @@ fn tasks_of<'a, T: Element>(
 
     let mut tasks = Vec::new();
     for sequence in sequences {
-        let tokens = sequence.queries.len();
+        let tokens = sequence.queries;
         for token in 0..tokens {
             if token % TOKENS_PER_TASK == 0 {
                 tasks.extend((0..heads.kv).map(|kv_head| Task {

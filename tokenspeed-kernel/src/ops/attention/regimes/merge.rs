@@ -15,8 +15,12 @@ pub const REGIMES: &[Regime] = &[
 fn empty_parts(draft: &mut Draft<'_>) -> Result<()> {
     let dim = draft.size("head_dim")?;
     let heads = draft.values("lse_a")?.len();
-    for (out, lse, alone) in [("out_a", "lse_a", 1), ("out_b", "lse_b", 2)] {
-        for head in (0..heads).filter(|head| [0, alone].contains(&(head % 4))) {
+    let parts = [
+        ("out_a", "lse_a", [true, true, false, false]),
+        ("out_b", "lse_b", [true, false, true, false]),
+    ];
+    for (out, lse, is_empty) in parts {
+        for head in (0..heads).filter(|head| is_empty[head % is_empty.len()]) {
             draft.values(lse)?[head] = f64::NEG_INFINITY;
             draft.values(out)?[head * dim..][..dim].fill(f64::NAN);
         }

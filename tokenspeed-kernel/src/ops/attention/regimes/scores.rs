@@ -4,7 +4,7 @@ use crate::{
     DType, Draft, Error, Result,
     ops::{
         attention::{Heads, generated::Attention},
-        hard_values::{exponents_of, require, row_factors},
+        hard_values::{exponents_of, multiply_rows, require, row_factors},
     },
 };
 
@@ -27,8 +27,8 @@ impl Loud {
         let is_fp8 = draft.dtype_of(O::KEYS)? == DType::F8E4M3;
         Ok(Self {
             heads,
-            // It must not be a value too.
-            element: if O::KEYS == O::VALUES {
+            // Were it a value too, it would make the output large.
+            element: if O::values_are_in_keys() {
                 heads.value_dim
             } else {
                 0
@@ -74,7 +74,7 @@ fn value_rows<'a, O: Attention>(
     draft: &'a mut Draft<'_>,
 ) -> Result<impl Iterator<Item = &'a mut [f64]>> {
     let heads = O::heads_of(&draft.problem().shape)?;
-    let pitch = if O::KEYS == O::VALUES {
+    let pitch = if O::values_are_in_keys() {
         heads.dim
     } else {
         heads.value_dim
@@ -92,18 +92,11 @@ fn keep_values_from_zero<O: Attention>(draft: &mut Draft<'_>) -> Result<()> {
     Ok(())
 }
 
-fn multiply_queries(draft: &mut Draft<'_>, factor: f64) -> Result<()> {
-    for element in draft.values("q")? {
-        *element *= factor;
-    }
-    Ok(())
-}
-
 /// All scores of a query share a large offset, which a right softmax ignores.
 pub(super) fn shift_scores<O: Attention>(draft: &mut Draft<'_>) -> Result<()> {
     /// Sharpens the softmax, so that an output stands well clear of its tolerance.
     const SHARPNESS: f64 = 4.0;
-    multiply_queries(draft, SHARPNESS)?;
+    multiply_rows(draft, "q", &[SHARPNESS])?;
     let loud = Loud::of::<O>(draft)?;
     let offsets = [-1.2e4, 1.2e4, -1.2e5, 200.0, 1.2e5, -200.0, -3e4];
     loud.aim_queries(draft, LOUD_KEY, &offsets)?;
@@ -132,7 +125,7 @@ pub(super) fn spread_values<O: Attention>(draft: &mut Draft<'_>) -> Result<()> {
     }
 
     // Values that are keys too must not make the scores large.
-    if O::KEYS == O::VALUES {
+    if O::values_are_in_keys() {
         for query in draft.values("q")?.chunks_exact_mut(heads.dim) {
             for (element, factor) in query.iter_mut().zip(&factors) {
                 *element /= factor.max(1.0);
@@ -147,7 +140,7 @@ pub(super) fn usual_cap(draft: &mut Draft<'_>) -> Result<()> {
     const SHARPNESS: f64 = 8.0;
     let cap = [30f32, 50.0][draft.below(2)];
     draft.set_scalar("logit_cap", cap)?;
-    multiply_queries(draft, SHARPNESS)
+    multiply_rows(draft, "q", &[SHARPNESS])
 }
 
 /// Sinks whose exponentials overflow, vanish or are zero.
