@@ -266,11 +266,13 @@ fn pythons_decode_records_replay() {
     let mut speculative = shape(4, 2, 16, 100);
     speculative["max_seqlen_q"] = 4.into();
     let save = sandbox.json("s.json");
-    let replayed = Vec::from_iter(list(&save["results"]).iter().map(|result| &result["shape"]));
-    assert_eq!(replayed.len(), 3);
-    for shape in [shape(8, 8, 64, 128), shape(4, 2, 16, 100), speculative] {
-        assert!(replayed.contains(&&shape), "{shape} in {replayed:?}");
-    }
+    let replayed = list(&save["results"])
+        .iter()
+        .map(|result| result["shape"].clone());
+    assert_eq!(
+        Vec::from_iter(replayed),
+        [shape(8, 8, 64, 128), speculative, shape(4, 2, 16, 100)]
+    );
 }
 
 #[test]

@@ -139,6 +139,25 @@ impl<'a> Decode<'a> {
 
     /// Each sequence has an equal share of the rows of `q`, as when drafted tokens are verified.
     /// They attend causally, and `seq_lens` counts them all.
+    ///
+    /// ```
+    /// use tokenspeed_kernel::{Device, View, ViewMut, ops::attention::{Decode, decode}};
+    /// let cache = |elements| View::from_slice(elements, &[1, 3, 1, 1]);
+    /// let mut out = [0.0f32; 2];
+    /// // The last two of one sequence's three tokens are drafts.
+    /// let op = Decode::speculative(
+    ///     View::from_slice(&[5.0f32; 2], &[2, 1, 1])?,
+    ///     cache(&[1.0f32; 3])?,
+    ///     cache(&[2.0f32, 4.0, 9.0])?,
+    ///     View::from_slice(&[0], &[1, 1])?,
+    ///     View::from_slice(&[3], &[1])?,
+    ///     ViewMut::from_slice(&mut out, &[2, 1, 1])?,
+    ///     3,
+    /// )?;
+    /// decode(&Device::cpu(), op)?;
+    /// assert_eq!(out, [3.0, 5.0]);
+    /// # Ok::<(), tokenspeed_kernel::Error>(())
+    /// ```
     pub fn speculative(
         q: View<'a>,
         k_cache: View<'a>,

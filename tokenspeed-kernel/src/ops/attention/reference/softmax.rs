@@ -166,6 +166,7 @@ mod tests {
     fn weights_are_those_worked_by_hand() {
         let (out, lse) = softmax(3f64.ln(), None).attend(&[2.0], &TWO_KEYS, None);
         assert_near(out[0], 7.0);
+        assert!(out[0].error < 3e-5, "{out:?}");
         assert_near(lse, 4f64.ln());
     }
 
