@@ -21,11 +21,11 @@ struct Ring {
     TS_DEVICE void advance() { next.advance(SLOTS); }
 
     // One thread calls it.
-    TS_DEVICE void init(int reading_warps, int filling_warps = 1) const {
+    TS_DEVICE void init(int readers, int filling_warps = 1) const {
 #pragma unroll
         for (int slot = 0; slot < SLOTS; ++slot) {
             Barrier{barriers + 2 * slot * Barrier::BYTES}.init(filling_warps);
-            Barrier{barriers + (2 * slot + 1) * Barrier::BYTES}.init(reading_warps);
+            Barrier{barriers + (2 * slot + 1) * Barrier::BYTES}.init(readers);
         }
     }
 
@@ -42,6 +42,13 @@ struct Ring {
     TS_DEVICE void release() {
         __syncwarp();
         if (lane_index() == 0) empty().arrive();
+        advance();
+    }
+
+    // For a ring whose readers are counted by thread. racecheck follows a barrier only from the
+    // threads that arrive at it, so it needs this after plain accesses.
+    TS_DEVICE void release_by_thread() {
+        empty().arrive();
         advance();
     }
 };

@@ -64,11 +64,11 @@ struct Memory {
 
     // One thread calls it.
     TS_DEVICE void init_barriers() const {
-        fronts().init(WARPGROUP_WARPS, LOADERS_PER_PART);
-        backs().init(CONSUMERS * WARPGROUP_WARPS, LOADERS_PER_PART);
+        fronts().init(WARPGROUP_SIZE, LOADERS_PER_PART);
+        backs().init(CONSUMERS * WARPGROUP_SIZE, LOADERS_PER_PART);
 #pragma unroll
         for (int stage = 0; stage < STAGES; ++stage) {
-            notes(stage).weighed_barrier().init(WARPGROUP_WARPS);
+            notes(stage).weighed_barrier().init(WARPGROUP_SIZE);
         }
         fence_barrier_init();
     }

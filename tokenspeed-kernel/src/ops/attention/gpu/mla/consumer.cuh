@@ -145,11 +145,10 @@ struct Consumer {
         if (is_out_of_range) softmax.poison();
         write_notes(softmax, corrections, is_last);
         fence_async_proxy();
-        __syncwarp();
-        if (lane_index() == 0) notes().weighed_barrier().arrive();
+        notes().weighed_barrier().arrive();
         wgmma_wait<0>();
         fence_registers(sums.acc);
-        fronts.release();
+        fronts.release_by_thread();
     }
 
     TS_DEVICE void follow_step(Sums<OWN_ELEMENTS>& sums) const {
@@ -210,7 +209,7 @@ struct Consumer {
             lead_step(softmax, sums, segment, visible, segment.first_key + step * STEP_KEYS,
                       is_last);
             if (is_last) break;
-            backs.release();
+            backs.release_by_thread();
         }
     }
 
@@ -219,7 +218,7 @@ struct Consumer {
         for (u32 step = 0;; ++step) {
             follow_step(sums);
             if (step == steps - 1) break;
-            backs.release();
+            backs.release_by_thread();
         }
     }
 
@@ -234,7 +233,7 @@ struct Consumer {
         }
 
         const RowStats stats[] = {notes().stats[own_row(0)], notes().stats[own_row(1)]};
-        backs.release();
+        backs.release_by_thread();
 #pragma unroll
         for (int half = 0; half < 2; ++half) store(sums, half, stats[half], share, segment);
     }
