@@ -80,6 +80,7 @@ fn wgmma_wide_mm(device: &Device, op: Mm<'_>) -> Result<()> {
 }
 
 /// `wgmma_mm`, where `swapped_mm` has too few rows of `B` and `skinny_mm` too much fp8 to convert.
+/// Rows that start inside a line also halve the rate of `skinny_mm`'s copies.
 #[kernel(
     family = "gemm",
     mode = "mm",
@@ -89,7 +90,7 @@ fn wgmma_wide_mm(device: &Device, op: Mm<'_>) -> Result<()> {
     min_arch = 90,
     max_arch = 90,
     dtypes(fp8),
-    constraints(M >= 5, M <= 16, N < 3072, K % 16 == 0),
+    constraints(M >= 5 || K % 128 != 0, M <= 16, N < 3072, K % 16 == 0),
     supports = ["bias", "alpha", "scales", "swiglu", "residual", "strided"],
 )]
 fn wgmma_narrow_mm(device: &Device, op: Mm<'_>) -> Result<()> {

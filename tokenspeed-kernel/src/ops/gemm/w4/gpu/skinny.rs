@@ -94,9 +94,9 @@ impl Limits {
         let half = MAX_SLABS / 2;
         Some(if slabs_per_processor > MAX_SLABS {
             limits(MAX_SLABS, USUAL_WARPS)
-        } else if slabs_per_processor <= half && product.k_tiles > 2 * MAX_WARPS {
+        } else if product.k_tiles > 2 * MAX_WARPS {
             // A lone block needs the most warps to keep enough of a long K in flight.
-            limits(half, MAX_WARPS)
+            limits(MAX_SLABS, MAX_WARPS)
         } else {
             limits(half, USUAL_WARPS)
         })
