@@ -37,6 +37,8 @@ mod tensors;
 
 pub use params::{CudaField, CudaStruct, check_struct};
 pub use rows::{PACK_WIDTH, PACKS_PER_THREAD, VECTOR_BYTES, block_per_row, pack_width};
+#[cfg(feature = "builtin")]
+pub(crate) use tensor_map::OuterDimension;
 pub use tensor_map::{TensorMap, TensorMapSpec};
 pub use tensors::{HeadTensor, Indices, Matrix, PagedCache, outer_strides};
 

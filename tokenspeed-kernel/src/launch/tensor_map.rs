@@ -16,10 +16,18 @@ const MAX_BOX_SIZE: usize = 256;
 #[repr(transparent)]
 pub struct TensorMap(sys::CUtensorMap);
 
+#[cfg(feature = "builtin")]
+impl TensorMap {
+    /// For a kernel that reads it from global memory.
+    pub(crate) fn as_bytes(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0.opaque)
+    }
+}
+
 /// A tensor of three dimensions, which TMA moves in boxes with the 128-byte swizzle.
 ///
 /// Dimensions go from the innermost outwards, as TMA's coordinates do.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TensorMapSpec {
     /// Of the first element.
     pub address: u64,
@@ -31,6 +39,15 @@ pub struct TensorMapSpec {
     pub strides: [usize; 2],
     /// What one copy moves: rows of at most 128 bytes, and at most 256 in each other dimension.
     pub box_dims: [usize; 3],
+}
+
+/// A fourth dimension around those of a [`TensorMapSpec`].
+#[derive(Clone, Copy)]
+pub(crate) struct OuterDimension {
+    pub size: usize,
+    /// In elements.
+    pub stride: usize,
+    pub box_size: usize,
 }
 
 impl TensorMapSpec {
@@ -45,16 +62,15 @@ impl TensorMapSpec {
         self.encode_with(device, promotion, None)
     }
 
-    /// The same with a fourth dimension, of so many such tensors so many elements apart. A box lies in one.
+    /// The same with a fourth dimension.
     #[cfg(feature = "builtin")]
-    pub(crate) fn encode_pages(
+    pub(crate) fn encode_with_outer(
         &self,
         device: &Device,
-        count: usize,
-        stride: usize,
+        outer: OuterDimension,
     ) -> Result<TensorMap> {
         let promotion = sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
-        self.encode_with(device, promotion, Some((count, stride)))
+        self.encode_with(device, promotion, Some(outer))
     }
 
     /// As `encode`, but a miss in L2 fetches only its own line, and not the next as well.
@@ -68,12 +84,18 @@ impl TensorMapSpec {
         &self,
         device: &Device,
         promotion: sys::CUtensorMapL2promotion,
-        pages: Option<(usize, usize)>,
+        fourth: Option<OuterDimension>,
     ) -> Result<TensorMap> {
         use sys::CUtensorMapDataType::*;
         let [inner_stride, outer_stride] = self.stride_bytes()?;
-        let (page_count, page_stride) = pages.unwrap_or((1, 0));
-        let page_stride = self.checked_stride(page_count, page_stride, outer_stride as usize)?;
+        let rank = if fourth.is_some() { 4 } else { 3 };
+        let fourth = fourth.unwrap_or(OuterDimension {
+            size: 1,
+            stride: 0,
+            box_size: 1,
+        });
+        let fourth_stride =
+            self.checked_stride(fourth.size, fourth.stride, outer_stride as usize)?;
         let [columns, rows, matrices] = self.dims;
         let [box_columns, box_rows, box_matrices] = self.box_dims;
         let dtype = match self.element_bytes {
@@ -109,13 +131,13 @@ impl TensorMapSpec {
             sys::cuTensorMapEncodeTiled(
                 &mut map,
                 dtype,
-                if pages.is_some() { 4 } else { 3 },
+                rank,
                 self.address as *mut _,
-                [columns, rows, matrices, page_count]
+                [columns, rows, matrices, fourth.size]
                     .map(|size| size as u64)
                     .as_ptr(),
-                [inner_stride, outer_stride, page_stride as u64].as_ptr(),
-                [box_columns, box_rows, box_matrices, 1]
+                [inner_stride, outer_stride, fourth_stride as u64].as_ptr(),
+                [box_columns, box_rows, box_matrices, fourth.box_size]
                     .map(|size| size as u32)
                     .as_ptr(),
                 [1; 4].as_ptr(),

@@ -1,6 +1,6 @@
 //! What only the launchers of the built-in CUDA kernels share. The rest is in [`crate::launch`].
 
-use crate::{Device, Error, Result};
+use crate::{Device, Error, Result, View, recording::ProfilingState};
 
 /// The bytes of fp16 and bf16.
 pub const HALF_BYTES: usize = size_of::<u16>();
@@ -40,6 +40,17 @@ pub fn numbers_after<const COUNT: usize>(
     } else {
         Err(malformed())
     }
+}
+
+/// The device for a call's later launches, each of which follows one of our own. They overlap unasked,
+/// except in a profile, where a kernel's time would include its wait.
+pub fn for_later_launches(device: &Device) -> Device {
+    device.with_overlap(device.overlaps() || !ProfilingState::get().active())
+}
+
+/// The address of an optional operand.
+pub fn address_or_null(device: &Device, operand: Option<&View<'_>>) -> Result<u64> {
+    operand.map_or(Ok(0), |operand| operand.cuda_address(device))
 }
 
 pub fn check_shared_memory(device: &Device, bytes: usize) -> Result<()> {

@@ -26,3 +26,5 @@ pub mod quantization;
 pub mod sampling;
 #[cfg(feature = "builtin")]
 mod simd;
+#[cfg(feature = "builtin")]
+pub mod step;

@@ -123,23 +123,7 @@ impl Tensor {
     /// Copies the elements and gaps of a tensor that has the same layout, with no wait for a GPU.
     #[doc(hidden)]
     pub fn copy_from(&mut self, device: &Device, source: &Layout) -> Result<()> {
-        let bytes = self.span_bytes();
-        if source.span_bytes() != bytes || source.strides() != self.strides() {
-            return Err(Error::invalid("a copy needs the layout of its source"));
-        }
-        let Ok(stream) = device.stream() else {
-            let from = source.strided_host_address()? as *const u8;
-            let to = self.strided_host_address()? as *mut u8;
-            // SAFETY: both spans have this size, and this one is borrowed exclusively.
-            unsafe { to.copy_from(from, bytes) };
-            return Ok(());
-        };
-        let from = source.strided_cuda_address(device)?;
-        let to = self.view_mut().strided_cuda_address(device)?;
-        stream.context().bind_to_thread()?;
-        // SAFETY: as above.
-        let status = unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, stream.cu_stream()) };
-        check("cuMemcpyDtoDAsync", status)
+        self.view_mut().copy_from(device, source)
     }
 
     /// Borrows the tensor for reading.
@@ -349,5 +333,28 @@ impl Deref for Tensor {
 
     fn deref(&self) -> &Layout {
         &self.layout
+    }
+}
+
+impl ViewMut<'_> {
+    /// As [`Tensor::copy_from`]. It also writes the gaps, so those must be this view's own.
+    pub(crate) fn copy_from(&mut self, device: &Device, source: &Layout) -> Result<()> {
+        let bytes = self.span_bytes();
+        if source.span_bytes() != bytes || source.strides() != self.strides() {
+            return Err(Error::invalid("a copy needs the layout of its source"));
+        }
+        let Ok(stream) = device.stream() else {
+            let from = source.strided_host_address()? as *const u8;
+            let to = self.strided_host_address()? as *mut u8;
+            // SAFETY: both spans have this size, and this one is borrowed exclusively.
+            unsafe { to.copy_from(from, bytes) };
+            return Ok(());
+        };
+        let from = source.strided_cuda_address(device)?;
+        let to = self.strided_cuda_address(device)?;
+        stream.context().bind_to_thread()?;
+        // SAFETY: as above.
+        let status = unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, stream.cu_stream()) };
+        check("cuMemcpyDtoDAsync", status)
     }
 }

@@ -37,10 +37,8 @@ fn the_other_ops_are_right_on_ragged_shapes_and_their_own() {
         shapes
             .iter()
             .for_each(|shape| checks.run(&Device::cpu(), op, DType::BF16, shape, 1, 4096));
-        // These kernels are exact, so only the wrong ones of `bug-bench` show how tight the checks are.
-        let is_exact = ["argmax", "sample", "topk"].contains(&op.mode());
         assert!(
-            checks.finish()[&DType::BF16] > 0.2 || is_exact,
+            checks.finish()[&DType::BF16] > 0.2 || ops::has_exact_kernels(op),
             "the tolerance of {} is slack",
             op.name()
         );

@@ -29,6 +29,7 @@ mod sampling;
 mod shapes;
 mod signals;
 mod stand_in_gpu;
+mod step;
 #[path = "../support/mod.rs"]
 mod support;
 mod survival;

@@ -143,7 +143,7 @@ impl Draws {
                 blocks = self.up_to(3),
             ),
             "moe.topk" => self.routing(m),
-            "moe.apply" => self.experts([m.div_ceil(4), n, k.div_ceil(2)]),
+            "moe.apply" => self.experts([m, n, k.div_ceil(2)]),
             "sampling.sample" => {
                 let shape = shape!(M = 5 * m, N = n);
                 self.with_any(shape, &["temperature", "top_k", "top_p", "min_p"])
@@ -178,11 +178,14 @@ impl Draws {
 
     fn experts(&mut self, [tokens, hidden, intermediate]: [usize; 3]) -> Shape {
         let weight_format = self.pick(&["unquantized", "fp8", "mxfp4"]);
-        let unit = if weight_format == "mxfp4" { 2 } else { 1 };
+        // A byte holds two weights of mxfp4.
+        let per_byte = if weight_format == "mxfp4" { 2 } else { 1 };
+        let row = |len: usize| per_byte * self.row(len.div_ceil(per_byte));
+        let [hidden, intermediate] = [hidden, intermediate].map(row);
         let shape = shape!(
-            tokens = tokens,
-            hidden = self.row(hidden).next_multiple_of(unit),
-            intermediate = intermediate.next_multiple_of(unit),
+            tokens = tokens.div_ceil(self.pick(&[1, 4, 4, 16])),
+            hidden = hidden,
+            intermediate = intermediate,
             experts = self.up_to(12),
             top_k = self.up_to(4),
             weight_format = weight_format,

@@ -68,10 +68,15 @@ fn drawn_problem(op: &OpTable, seed: u64) -> (Problem, Draws) {
     (problem, draws)
 }
 
+/// Then only the wrong kernels of `bug-bench` show how tight the op's checks are.
+pub fn has_exact_kernels(op: &OpTable) -> bool {
+    ["argmax", "sample", "topk"].contains(&op.mode())
+}
+
 /// Few ops have fp32 kernels of ours there, and MLA decode has only DeepSeek's aligned rows.
 fn is_beyond_our_gpu_kernels(op: &OpTable, problem: &Problem, specs: &[OperandSpec]) -> bool {
     if problem.dtype == DType::F32 {
-        return !["mm", "argmax"].contains(&op.mode());
+        return !["mm", "argmax", "sample", "topk"].contains(&op.mode());
     }
     let Ok(latent) = problem.shape.size("kv_lora_rank") else {
         return false;

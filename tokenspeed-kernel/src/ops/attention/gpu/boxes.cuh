@@ -1,8 +1,7 @@
 // The boxes in which TMA loads a step's keys from a paged cache. Each lies in one page.
 #pragma once
 
-#include <tokenspeed/tma.cuh>
-
+#include "../../tma_4d.cuh"
 #include "keys.cuh"
 
 struct Box {
@@ -21,13 +20,3 @@ struct Box {
         return {page, key % paging.page_size, is_used && page == paging.pages};
     }
 };
-
-// `tma_load` for a map with a fourth dimension, of pages.
-TS_DEVICE void tma_load(u32 to, const TensorMap& map, int4 at, Barrier full) {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3, %4, %5}], [%6];"
-        :
-        : "r"(to), "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(full.address)
-        : "memory");
-}

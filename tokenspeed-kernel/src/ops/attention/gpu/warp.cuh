@@ -1,24 +1,12 @@
 // Attention of one warp's 16 queries, on the tensor cores of sm_80 and later.
 //
-// Keys and values in fp8 are widened to the queries' type, which holds them exactly.
+// Values in fp8 are widened to the queries' type, which holds them exactly. Keys are widened to
+// fp16, which takes a quarter of the instructions of bf16.
 #pragma once
 
+#include "../../pairs.cuh"
 #include "chunks.cuh"
 #include "outputs.cuh"
-
-// The two values in bytes 2·HALF and 2·HALF + 1.
-template <int HALF>
-TS_DEVICE u32 widen_fp8_pair(Fp16, u32 four) {
-    return Fp8::to_fp16_pair<HALF>(four);
-}
-template <int HALF>
-TS_DEVICE u32 widen_fp8_pair(Bf16, u32 four) {
-    constexpr u32 UPPER_HALVES = 0x7632;
-    const u32 pair = Fp8::to_fp16_pair<HALF>(four);
-    const u32 low = __float_as_uint(Fp16::widen(pair));
-    const u32 high = __float_as_uint(Fp16::widen(pair >> 16));
-    return __byte_perm(low, high, UPPER_HALVES);
-}
 
 template <class T, class Cached, int KEY_DIM, int VALUE_DIM>
 struct WarpAttention {
@@ -26,7 +14,11 @@ struct WarpAttention {
 
     static constexpr bool IS_FP8 = sizeof(typename Cached::Bits) == 1;
 
+    static constexpr bool RESCALES_QUERIES =
+        IS_FP8 && Format<T>::EXPONENT_BIAS != Format<Fp16>::EXPONENT_BIAS;
+
     uint4 queries[KEY_DIM / MMA_K];
+    float query_factors[2];  // what each query was divided by, if RESCALES_QUERIES
     Sums<VALUE_DIM, IS_FP8> sums;
     Softmax softmax;
 
@@ -41,6 +33,7 @@ struct WarpAttention {
             queries[i] = {load_pair(upper + left), load_pair(lower + left),
                           load_pair(upper + right), load_pair(lower + right)};
         }
+        if constexpr (RESCALES_QUERIES) rescale_queries();
     }
 
     // The same from `count` swizzled rows in shared memory. Later rows repeat the last.
@@ -63,6 +56,7 @@ struct WarpAttention {
                 queries[i] = load_matrices(vector_of(lane % MMA_M, 2 * i, lane / MMA_M));
             }
         }
+        if constexpr (RESCALES_QUERIES) rescale_queries();
     }
 
     // Attends to KEYS rows in shared memory, the first of which is `first_key`.
@@ -84,6 +78,10 @@ struct WarpAttention {
             }
         }
 
+        if constexpr (RESCALES_QUERIES) {
+#pragma unroll
+            for (int i = 0; i < KEYS / 2; ++i) scores[i] *= query_factors[i / 2 % 2];
+        }
         if (scores_need_adjusting(scoring, visible, first_key, KEYS)) {
             adjust_scores(scores, scoring, visible, first_key);
         }
@@ -105,6 +103,42 @@ struct WarpAttention {
     }
 
   private:
+    // From bf16 to fp16, with each query's largest element just under 2¹⁵. That is exact for all
+    // elements that are at least 2⁻³¹ of it.
+    TS_DEVICE void rescale_queries() {
+        constexpr u32 FP32_MANTISSA_BITS = 23;
+        constexpr u32 FP32_BIAS = 127;
+        constexpr u32 TOP_EXPONENT = 14;
+        constexpr int PAIRS = 2 * KEY_DIM / MMA_K;
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const auto pair_at = [&](int i) -> u32& {
+                uint4& own = queries[i / 2];
+                return i % 2 == 0 ? (half == 0 ? own.x : own.y) : (half == 0 ? own.z : own.w);
+            };
+            float largest = 0;
+#pragma unroll
+            for (int i = 0; i < PAIRS; ++i) {
+                largest = fmaxf(largest, fabsf(Bf16::widen(pair_at(i))));
+                largest = fmaxf(largest, fabsf(Bf16::widen(pair_at(i) >> 16)));
+            }
+            largest = warp_reduce<QUERY_LANES>(largest, Max{});
+            // Both factors stay normal numbers.
+            const u32 biased_exponent =
+                max(__float_as_uint(largest) >> FP32_MANTISSA_BITS, TOP_EXPONENT + 1) -
+                TOP_EXPONENT;
+            query_factors[half] = __uint_as_float(biased_exponent << FP32_MANTISSA_BITS);
+            const float inverse =
+                __uint_as_float((2 * FP32_BIAS - biased_exponent) << FP32_MANTISSA_BITS);
+#pragma unroll
+            for (int i = 0; i < PAIRS; ++i) {
+                u32& pair = pair_at(i);
+                pair = Fp16::narrow_pair(Bf16::widen(pair) * inverse,
+                                         Bf16::widen(pair >> 16) * inverse);
+            }
+        }
+    }
+
     static TS_DEVICE float (&fragment(float& first))[4] {
         return reinterpret_cast<float (&)[4]>(first);
     }
@@ -120,10 +154,10 @@ struct WarpAttention {
     // For 8 keys, from their `vector` and the next.
     TS_DEVICE void add_scores(float& scores, int vector, u32 first, u32 second) const {
         if constexpr (IS_FP8) {
-            mma(T{}, fragment(scores), queries[vector], widen_fp8_pair<0>(T{}, first),
-                widen_fp8_pair<1>(T{}, first));
-            mma(T{}, fragment(scores), queries[vector + 1], widen_fp8_pair<0>(T{}, second),
-                widen_fp8_pair<1>(T{}, second));
+            mma(Fp16{}, fragment(scores), queries[vector], Fp8::to_fp16_pair<0>(first),
+                Fp8::to_fp16_pair<1>(first));
+            mma(Fp16{}, fragment(scores), queries[vector + 1], Fp8::to_fp16_pair<0>(second),
+                Fp8::to_fp16_pair<1>(second));
         } else {
             mma(T{}, fragment(scores), queries[vector / 2], first, second);
         }

@@ -1,6 +1,7 @@
 // The sums behind the reference of gemm.mm_w4. It shares no code with the kernels that it judges.
 // module: w4_reference sm_80
 
+#include "../../mxfp4_reference.cuh"
 #include "../reference.cuh"
 
 // `Problem` of reference.rs.
@@ -17,15 +18,6 @@ struct Problem {
     int group_size;
     int is_mxfp4;
 };
-
-TS_DEVICE double fp4_value(int bits) {
-    const int exponent = bits / 2 % 4;
-    const double fraction = bits % 2 / 2.0;
-    const double magnitude = exponent == 0 ? fraction : (1 + fraction) * (1 << (exponent - 1));
-    return bits < 8 ? magnitude : -magnitude;
-}
-
-TS_DEVICE double e8m0_value(int bits) { return bits == 255 ? nan("") : ldexp(1.0, bits - 127); }
 
 template <class T>
 struct Terms {

@@ -16,11 +16,16 @@ use crate::{
     shape,
 };
 
-/// Unless the shape states it, the mean for tokens that each choose at random.
+/// For tokens that each choose at random.
+pub(super) fn mean_active_experts(tokens: usize, experts: usize, top_k: usize) -> f64 {
+    let passed_over = 1.0 - top_k.min(experts) as f64 / experts as f64;
+    experts as f64 * (1.0 - passed_over.powf(tokens as f64))
+}
+
+/// The mean, unless the shape states it.
 fn active_experts(shape: &Shape) -> Result<usize> {
     let [tokens, experts, top_k] = sizes(shape, ["tokens", "experts", "top_k"])?;
-    let passed_over = 1.0 - top_k.min(experts) as f64 / experts as f64;
-    let mean = experts as f64 * (1.0 - passed_over.powf(tokens as f64));
+    let mean = mean_active_experts(tokens, experts, top_k);
     Ok(shape
         .size("active_experts")
         .unwrap_or(mean.round() as usize))

@@ -4,6 +4,8 @@
 mod cpu;
 mod format;
 mod generated;
+#[cfg(feature = "builtin")]
+mod gpu;
 mod reference;
 mod regimes;
 mod swiglu;

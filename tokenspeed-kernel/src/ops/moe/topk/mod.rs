@@ -2,6 +2,8 @@
 
 #[cfg(feature = "builtin")]
 mod cpu;
+#[cfg(feature = "builtin")]
+mod gpu;
 mod reference;
 mod regimes;
 

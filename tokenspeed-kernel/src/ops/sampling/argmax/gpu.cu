@@ -7,7 +7,7 @@
 #include <tokenspeed/sync.cuh>
 #include <tokenspeed/tensors.cuh>
 
-using namespace tokenspeed;
+#include "../../ranks.cuh"
 
 constexpr int THREADS = 256;
 constexpr int WARPS = THREADS / WARP_SIZE;
@@ -27,21 +27,9 @@ struct Params {
 };
 static_assert(sizeof(Params) <= FIRST_PARAM_LINE_BYTES);
 
-// A sort key: larger for a larger value, then for a lower index. That of NaN is 0, which reads as
-// `Indices::NONE`.
+// That of NaN is 0, which reads as `Indices::NONE`.
 TS_DEVICE u64 key_of(float value, u32 index) {
-    const u32 bits = __float_as_uint(value + 0.f);  // -0 becomes 0
-    const bool is_negative = bits >> 31;
-    const u32 ordered_bits = is_negative ? ~bits : bits | (1u << 31);
-    return value != value ? 0 : (u64(ordered_bits) << 32) | ~index;
-}
-
-TS_DEVICE u32 index_of(u64 key) { return ~u32(key); }
-
-TS_DEVICE u64 warp_max(u64 key) {
-    const u32 high = __reduce_max_sync(ALL_LANES, u32(key >> 32));
-    const u32 low = __reduce_max_sync(ALL_LANES, (key >> 32) == high ? u32(key) : 0u);
-    return (u64(high) << 32) | low;
+    return value != value ? 0 : key_of_bits(ordered_bits(value), index);
 }
 
 // The best key among this thread's elements of a row, which may start at any address.

@@ -4,7 +4,10 @@ use crate::{
     CudaScratch, Device, Error, Result,
     cuda::{Launch, Module, embed_ptx},
     launch::{Indices, cuda_struct, launch},
-    ops::attention::gpu::{operands::Operands, params::Outputs, shares::Batch},
+    ops::{
+        attention::gpu::{operands::Operands, params::Outputs, shares::Batch},
+        launch::for_later_launches,
+    },
 };
 
 static ALIGNED: Module = embed_ptx!("merge_splits", sm_80, sm_90);
@@ -140,7 +143,7 @@ impl<'a> Merge<'a> {
         let name = format!("merge_splits_{}", operands.dtype);
         let grid = Launch::grid([sequences, blocks, 1], THREADS as u32);
         // SAFETY: the caller vouches for the partials, and the module suits the output's strides.
-        unsafe { launch(device, module, &name, grid, &[&params]) }
+        unsafe { launch(&for_later_launches(device), module, &name, grid, &[&params]) }
     }
 }
 

@@ -144,6 +144,8 @@ struct Consumer {
         store_weights(fragments);
         if (is_out_of_range) softmax.poison();
         write_notes(softmax, corrections, is_last);
+        // A row's other lanes read its stats too.
+        __syncwarp();
         fence_async_proxy();
         notes().weighed_barrier().arrive();
         wgmma_wait<0>();

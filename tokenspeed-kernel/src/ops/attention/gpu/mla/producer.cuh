@@ -40,7 +40,7 @@ struct Producer {
 #pragma unroll 1
             for (int panel = warp; panel < Part::COUNT; panel += LOADERS_PER_PART) {
                 tma_load(stage + panel * Part::PANEL_BYTES + row * SWIZZLE_BYTES, cache,
-                         {(FIRST_PANEL + panel) * PANEL_COLUMNS, slot, page}, stages.full(),
+                         int3{(FIRST_PANEL + panel) * PANEL_COLUMNS, slot, page}, stages.full(),
                          policy);
             }
         }

@@ -4,7 +4,7 @@ use super::{call::Call, plan::Plan, tiling::Sizes};
 use crate::{
     DType, Device, Error, Result,
     cuda::{Launch, Module, embed_ptx},
-    launch::{PagedCache, TensorMap, TensorMapSpec, cuda_struct, launch},
+    launch::{OuterDimension, PagedCache, TensorMap, TensorMapSpec, cuda_struct, launch},
     ops::{
         attention::gpu::{
             merge::{Merge, Partials, QueryOffsets},
@@ -192,11 +192,12 @@ impl Kernel<'_> {
             strides: [cache.head_stride as usize, cache.slot_stride as usize],
             box_dims: [PANEL_COLUMNS, 1, self.box_keys],
         };
-        spec.encode_pages(
-            self.device,
-            paging.pages as usize,
-            cache.page_stride as usize,
-        )
+        let pages = OuterDimension {
+            size: paging.pages as usize,
+            stride: cache.page_stride as usize,
+            box_size: 1,
+        };
+        spec.encode_with_outer(self.device, pages)
     }
 }
 

@@ -13,6 +13,8 @@
 
 #include <tokenspeed/mma.cuh>
 
+#include "../../../pairs.cuh"
+
 using namespace tokenspeed;
 
 constexpr int TILE_ROWS = 64;
@@ -49,46 +51,6 @@ struct Weights {
         return tiles + (size_t(row_tile) * k_tiles + k_tile) * tile_bytes;
     }
 };
-
-// What the kernels need to know of a 16-bit type's bits.
-template <class T>
-struct Format;
-
-template <>
-struct Format<Fp16> {
-    static constexpr u32 MANTISSA_BITS = 10;
-    static constexpr u32 EXPONENT_BIAS = 15;
-
-    static TS_DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
-        u32 result;
-        asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-        return result;
-    }
-    static TS_DEVICE u32 from_bf16_pair(u32 pair) {
-        return Fp16::narrow_pair(Bf16::widen(pair), Bf16::widen(pair >> 16));
-    }
-};
-
-template <>
-struct Format<Bf16> {
-    static constexpr u32 MANTISSA_BITS = 7;
-    static constexpr u32 EXPONENT_BIAS = 127;
-
-    static TS_DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
-        u32 result;
-        asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-        return result;
-    }
-    static TS_DEVICE u32 from_bf16_pair(u32 pair) { return pair; }
-};
-
-constexpr u32 BOTH_HALVES = 0x00010001;
-constexpr u32 NEGATIVE_ZEROS = 0x8000 * BOTH_HALVES;
-
-template <class T>
-TS_DEVICE constexpr u32 power_of_two_pair(u32 exponent) {
-    return ((Format<T>::EXPONENT_BIAS + exponent) << Format<T>::MANTISSA_BITS) * BOTH_HALVES;
-}
 
 // A nibble is its level + 8. As the last bits of BASE it reads as BASE + 8 + level, and adding the
 // offset leaves the level less the zero point, exactly.

@@ -9,7 +9,7 @@ use crate::{
     DType, Device, Result,
     cuda::Module,
     launch::{Matrix, PACK_WIDTH, cuda_struct},
-    ops::launch::HALF_BYTES,
+    ops::launch::{HALF_BYTES, address_or_null},
 };
 
 /// `RUN` of epilogue.cuh: the outputs that a thread stores at once.
@@ -56,7 +56,7 @@ impl Params {
             has_whole_runs: has_whole_runs.into(),
             has_swiglu: op.has_swiglu().into(),
             out,
-            bias: op.bias().map_or(Ok(0), |bias| bias.cuda_address(device))?,
+            bias: address_or_null(device, op.bias())?,
             a,
             residual,
         })

@@ -1,0 +1,195 @@
+//! The products for narrow tiles, from sm_80 on.
+
+use std::str::FromStr;
+
+use super::{
+    super::{Apply, WeightFormat},
+    call::{self, Modules, SLAB_ROWS},
+    sizes::Sizes,
+};
+use crate::{
+    Device, Error, Result,
+    cuda::{Launch, embed_ptx},
+    launch::{VECTOR_BYTES, WARP_SIZE, cuda_struct, launch},
+    ops::launch::numbers_after,
+};
+
+static MODULES: Modules = Modules {
+    unquantized: [
+        embed_ptx!("moe_mma_fp16", sm_80, sm_90),
+        embed_ptx!("moe_mma_bf16", sm_80, sm_90),
+    ],
+    fp8: [
+        embed_ptx!("moe_mma_fp8_fp16", sm_80, sm_90),
+        embed_ptx!("moe_mma_fp8_bf16", sm_80, sm_90),
+    ],
+    mxfp4: [
+        embed_ptx!("moe_mma_fp4_fp16", sm_80, sm_90),
+        embed_ptx!("moe_mma_fp4_bf16", sm_80, sm_90),
+    ],
+};
+
+// These are the constants of the same names in mma.cu and its headers.
+const MAX_WARPS: usize = 8;
+const STEP_BYTES: usize = 128;
+const RING_BYTES: usize = 2 * SLAB_ROWS * STEP_BYTES;
+const MMA_N: usize = 8;
+
+/// That of the kernel `moe_mma_unaligned`.
+const UNALIGNED_WIDTH: usize = 8;
+/// A product is cut for at least so many on each multiprocessor, if it can be.
+const WANTED_WARPS: usize = 32;
+
+cuda_struct! {
+    /// `Sharing` of product.cuh.
+    #[derive(Debug, PartialEq)]
+    struct Sharing {
+        row_blocks: u32,
+        splits: u32,
+        slabs_per_warp: u32,
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Config {
+    width: usize,
+    warps: usize,
+    /// That a warp should take in one task.
+    steps: usize,
+}
+
+impl FromStr for Config {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let [width, warps, steps] = numbers_after(["t", "w", "s"], name)?;
+        if ![8, 16, 32].contains(&width) || !warps.is_power_of_two() || warps > MAX_WARPS {
+            return Err(Error::invalid(
+                "a tile has 8, 16 or 32 slots, and a block 1, 2, 4 or 8 warps",
+            ));
+        }
+        Ok(Self {
+            width,
+            warps,
+            steps,
+        })
+    }
+}
+
+/// With fp4, a step has four times the inputs, and two slabs share their loads.
+fn slabs_at_once(format: WeightFormat, width: usize) -> usize {
+    if format == WeightFormat::Mxfp4 && width == 16 {
+        2
+    } else {
+        1
+    }
+}
+
+impl Config {
+    /// Most experts should fit one tile.
+    fn choose(sizes: Sizes) -> Self {
+        let width = match sizes.mean_load() {
+            ..=5.0 => 8,
+            ..=14.0 => 16,
+            _ => 32,
+        };
+        Self {
+            width,
+            warps: 4,
+            steps: width / slabs_at_once(sizes.format, width),
+        }
+    }
+
+    /// Of a product whose tiles each have `slabs` of `row_steps`.
+    fn sharing(self, [tiles, slabs, row_steps]: [usize; 3], processors: usize) -> Sharing {
+        // A small product is cut finer, so that it fills the device.
+        let even_share = tiles * slabs * row_steps / (processors * WANTED_WARPS);
+        let steps = self.steps.min(even_share).max(1);
+        let splits = 1 << (row_steps / steps).clamp(1, self.warps).ilog2();
+        let slabs_per_warp = (steps / row_steps.div_ceil(splits)).max(1);
+        let block_slabs = self.warps / splits * slabs_per_warp;
+        Sharing {
+            row_blocks: slabs.div_ceil(block_slabs) as u32,
+            splits: splits as u32,
+            slabs_per_warp: slabs_per_warp as u32,
+        }
+    }
+}
+
+pub fn run(device: &Device, op: &Apply<'_>, config: Option<Config>) -> Result<()> {
+    let sizes = Sizes::of(op);
+    let config = config.unwrap_or_else(|| Config::choose(sizes));
+    let (name, width) = match call::has_aligned_rows(device, op)? {
+        true => (format!("moe_mma_{}", config.width), config.width),
+        false => ("moe_mma_unaligned".into(), UNALIGNED_WIDTH),
+    };
+    let tiles = sizes.likely_tiles(width);
+    let threads = config.warps * WARP_SIZE;
+    let slabs = slabs_at_once(sizes.format, width);
+    let split_sums_bytes = threads * width / MMA_N * VECTOR_BYTES;
+    let shared_bytes = slabs * (config.warps * RING_BYTES + split_sums_bytes);
+    // The kernel has 32 bits for a place in an expert.
+    call::check_count(
+        "bytes in an expert's w13",
+        op.w13()
+            .dtype()
+            .bytes_of(2 * sizes.intermediate * sizes.hidden),
+    )?;
+
+    call::run(device, op, width, |device, product| {
+        let row_bytes = op.w2().dtype().bytes_of(product.k as usize);
+        let work = [
+            tiles,
+            product.slabs().div_ceil(slabs),
+            row_bytes.div_ceil(STEP_BYTES),
+        ];
+        let mut sharing = config.sharing(work, device.info().processors);
+        sharing.slabs_per_warp *= slabs as u32;
+        let row_blocks = sharing.row_blocks as usize;
+        product.check_tasks(row_blocks)?;
+        // If there are more tiles, some blocks take several tasks.
+        let grid =
+            Launch::new(tiles * row_blocks, threads as u32).shared_bytes(shared_bytes as u32);
+        // SAFETY: the arguments match mma.cu, and only aligned rows meet a kernel that needs them.
+        unsafe { launch(device, MODULES.of(op), &name, grid, &[product, &sharing]) }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{launch::check_struct, ops::launch::source};
+
+    #[test]
+    fn the_blocks_cover_every_slab_and_each_warp_has_a_step() -> Result<()> {
+        for name in ["t8w1s1", "t8w8s8", "t32w4s100"] {
+            let config: Config = name.parse()?;
+            for work @ [_, slabs, row_steps] in [[1, 1, 1], [8, 96, 32], [200, 448, 3], [3, 7, 225]]
+            {
+                let sharing = config.sharing(work, 132);
+                let splits = sharing.splits as usize;
+                assert!(splits.is_power_of_two() && splits <= row_steps.min(config.warps));
+                let block_slabs = config.warps / splits * sharing.slabs_per_warp as usize;
+                assert_eq!(sharing.row_blocks as usize, slabs.div_ceil(block_slabs));
+            }
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn long_rows_are_split_and_short_ones_joined() -> Result<()> {
+        let config: Config = "t8w8s8".parse()?;
+        let sharing = |row_steps| {
+            let sharing = config.sharing([100, 256, row_steps], 132);
+            [sharing.splits, sharing.slabs_per_warp]
+        };
+        assert_eq!([64, 16, 2].map(sharing), [[8, 1], [2, 1], [1, 4]]);
+        Ok(())
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC, which `cargo xtask ci` fetches"]
+    fn the_struct_matches_the_cuda_source() -> Result<()> {
+        check_struct::<Sharing>(&source("moe/apply/gpu/product.cuh"))
+    }
+}

@@ -1,0 +1,76 @@
+// How the routes are cut into tiles. A route is one of a token's experts.
+//
+// The routes are sorted by expert, and a route's place in that order is its slot. A tile is a run
+// of one expert's slots.
+#pragma once
+
+#include <tokenspeed/cache.cuh>
+
+using namespace tokenspeed;
+
+// The tiles of a group read the same weights at about the same time, so they share them in L2.
+constexpr u32 MAX_GROUP_TILES = 8;
+// The tiles of a group are as even as multiples of this allow.
+constexpr u32 TILE_STEP = 16;
+
+// Neighbouring tiles of one expert. The list has a copy for each of them.
+struct alignas(VECTOR_BYTES) Group {
+    u32 expert;
+    u32 first_slot;
+    u32 slots;  // 0 past the last tile
+    u32 first_tile;
+};
+
+// `TileList` of call.rs.
+struct TileList {
+    Group* groups;
+    u32 capacity;
+    u32 width;  // the most slots of a tile
+};
+
+// A tile, times one block of its expert's rows.
+struct Task {
+    u32 expert;
+    u32 first_slot;
+    u32 slots;
+    u32 row_block;
+    bool shares_weights;  // with other tiles
+
+    // Weights that are read once should not push the inputs out of L2.
+    TS_DEVICE u64 weights_policy() const { return shares_weights ? evict_normal() : evict_first(); }
+};
+
+// The tasks that fall to this block of the grid. Each is looked up one task ahead.
+class Tasks {
+  public:
+    TS_DEVICE Tasks(const TileList& list, u32 row_blocks) : list(list), row_blocks(row_blocks) {
+        look_up();
+    }
+
+    TS_DEVICE bool has_next() const { return group.slots > 0; }
+
+    TS_DEVICE Task next() {
+        const u32 tiles = ceil_div(group.slots, list.width);
+        const u32 even_width = ceil_div(group.slots, tiles * TILE_STEP) * TILE_STEP;
+        const u32 width = min(even_width, list.width);
+        const u32 in_group = index - group.first_tile * row_blocks;
+        const u32 skipped = in_group % tiles * width;
+        const Task task = {group.expert, group.first_slot + skipped,
+                           min(width, group.slots - skipped), in_group / tiles, tiles > 1};
+        index += gridDim.x;
+        look_up();
+        return task;
+    }
+
+  private:
+    TS_DEVICE void look_up() {
+        const u32 tile = index / row_blocks;
+        group = {};
+        if (tile < list.capacity) group = list.groups[tile];
+    }
+
+    const TileList& list;
+    const u32 row_blocks;
+    u32 index = blockIdx.x;
+    Group group;
+};
