@@ -1,29 +1,31 @@
-//! The forward pass, and generation.
+//! The forward pass, one op at a time.
 
 use anyhow::{Result, ensure};
 use tokenspeed_kernel::{
-    self as kernel, DType, Device, Graph, Tensor, View, ViewMut,
+    self as kernel, DType, Device, Tensor, View, ViewMut,
     ops::{
         attention::{Decode, MhaPrefill, decode, mha_prefill},
         embedding::{Rope, rope},
         gemm::{Mm, mm},
         norm::{RmsNorm, rmsnorm},
         sampling::{Argmax, argmax},
+        step::{Step, Tasks},
     },
     scope,
 };
 
 use crate::{
-    Sampling, Weights,
+    Generator, Sampling, Weights,
     mlp::Mlp,
     sampler::Sampler,
     step::{Progress, begin_step, embedding},
+    tasks::{self, State},
 };
 
 const PAGE_SIZE: usize = 64;
 
 /// The tensors between the kernels, for some number of tokens.
-struct Activations {
+pub(crate) struct Activations {
     residual: Tensor,
     normed: Tensor,
     /// Each token's heads of q, then those of k and of v.
@@ -62,19 +64,19 @@ enum Pass<'a> {
 
 /// A model with the cache of one sequence.
 pub struct Decoder<'a> {
-    device: Device,
+    pub(crate) device: Device,
     weights: &'a Weights,
     /// Keys and values by layer.
     caches: Vec<[Tensor; 2]>,
     /// The pages in order, so that a token's slot is its position.
     page_table: Tensor,
     cos_sin: Tensor,
-    logits: Tensor,
+    pub(crate) logits: Tensor,
     /// Without one, the best token is taken.
     sampler: Option<Sampler>,
-    progress: Progress,
+    pub(crate) progress: Progress,
     /// The tokens in the cache.
-    len: usize,
+    pub(crate) len: usize,
 }
 
 impl<'a> Decoder<'a> {
@@ -176,11 +178,8 @@ impl<'a> Decoder<'a> {
             &mut activations,
             &Pass::Prefill(&upload(&Vec::from_iter(0..len))?, &upload(&[0, len])?),
         )?;
-        Ok(Generator {
-            activations: Activations::new(device, self.weights, 1)?,
-            graph: None,
-            decoder: self,
-        })
+        let activations = Activations::new(device, self.weights, 1)?;
+        Ok(Generator::new(self, activations))
     }
 
     /// From the embeddings in `residual` to the next token.
@@ -230,6 +229,48 @@ impl<'a> Decoder<'a> {
             weights.head(),
             self.logits.view_mut(),
         )?;
+        self.choose()
+    }
+
+    /// Moves the cursor on, and takes the chosen token through the model: by `step` if there is one.
+    pub(crate) fn take_step(
+        &mut self,
+        x: &mut Activations,
+        step: Option<&mut Step>,
+    ) -> kernel::Result<()> {
+        let embeddings = &self.weights.embeddings;
+        // SAFETY: the generator checked that the cache has room, and the last pass chose among the embeddings.
+        unsafe {
+            begin_step(
+                &self.device,
+                embeddings,
+                &mut self.progress,
+                &mut x.residual,
+            )
+        }?;
+        let Some(step) = step else {
+            return self.forward(x, &Pass::Decode);
+        };
+        step.run(self.tasks()?)?;
+        self.choose()
+    }
+
+    /// Those of the token at the cursor.
+    pub(crate) fn tasks(&mut self) -> kernel::Result<Tasks<'_>> {
+        let state = State {
+            tokens: self.progress.next.view(),
+            lens: self.progress.cursor.view().rows(1..2)?,
+            page_table: self.page_table.view(),
+            cos_sin: self.cos_sin.view(),
+            caches: &mut self.caches,
+            logits: self.logits.view_mut(),
+        };
+        tasks::list(self.weights, state)
+    }
+
+    /// From the logits to the next token.
+    fn choose(&mut self) -> kernel::Result<()> {
+        let device = &self.device;
         let logits = self.logits.view();
         let next = self.progress.next.view_mut();
         match &self.sampler {
@@ -302,69 +343,5 @@ impl<'a> Decoder<'a> {
                 decode(device, op)
             }
         }
-    }
-}
-
-/// A sequence that has had its prompt.
-pub struct Generator<'a> {
-    graph: Option<Graph>,
-    activations: Activations,
-    decoder: Decoder<'a>,
-}
-
-impl Generator<'_> {
-    /// The token that the last pass chose.
-    pub fn chosen(&self) -> Result<i32> {
-        Ok(self.decoder.progress.next.to_vec()?[0])
-    }
-
-    /// The scores that it was chosen by.
-    pub fn logits(&self) -> Result<Vec<f32>> {
-        Ok(self.decoder.logits.to_f32()?)
-    }
-
-    /// Takes `steps` steps, and returns the token that each chose. A GPU replays a graph, and waits only at the end.
-    pub fn generate(&mut self, steps: usize) -> Result<Vec<i32>> {
-        let Self {
-            graph,
-            activations,
-            decoder,
-        } = self;
-        let (_scope, device, first) = (scope("decode"), decoder.device.clone(), decoder.len);
-        ensure!(
-            first + steps <= decoder.progress.tokens.len(),
-            "the cache is full"
-        );
-        for len in first + 1..=first + steps {
-            decoder.len = len;
-            let mut step = || {
-                // SAFETY: the cache has room, and the last pass chose among the embeddings.
-                unsafe {
-                    begin_step(
-                        &device,
-                        &decoder.weights.embeddings,
-                        &mut decoder.progress,
-                        &mut activations.residual,
-                    )
-                }?;
-                decoder.forward(activations, &Pass::Decode)
-            };
-            let graph = match graph {
-                Some(graph) => graph,
-                None if device.id().is_cuda() => {
-                    // SAFETY: `self` owns or borrows every tensor for as long as it has the graph.
-                    graph.insert(unsafe { Graph::capture(&device, step) }?)
-                }
-                None => {
-                    step()?;
-                    continue;
-                }
-            };
-            graph.set_shape_value("attention.decode", "seq_len", len)?;
-            graph.replay()?;
-        }
-        let mut tokens = decoder.progress.tokens.to_vec()?[first..first + steps].to_vec();
-        tokens.push(self.chosen()?);
-        Ok(tokens.split_off(1))
     }
 }

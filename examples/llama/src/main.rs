@@ -9,9 +9,10 @@ use std::{
 
 use anyhow::{Result, ensure};
 use clap::Parser;
-use llama::{Config, Decoder, Generator, Model, Sampling, Source, Weights};
+use llama::{Decoder, Generator, Model, Sampling, Source, Weights};
 use tokenspeed_kernel::{
-    DType, Device, DeviceId, ProfilingState, bootstrap_profiling_from_env, output::write_whole,
+    DType, Device, DeviceId, Error, ProfilingState, ShapeCapture, bootstrap_profiling_from_env,
+    megakernel::mega_kernel_profile, ops::step::Schedule, output::write_whole,
 };
 
 /// A GPU takes this many steps before the host looks for the end of the text.
@@ -27,7 +28,7 @@ struct Args {
         conflicts_with = "random_weights"
     )]
     model: Option<String>,
-    /// Random weights in the geometry llama-3.2-1b or tiny. The prompt's bytes are then its tokens
+    /// Random weights in the geometry llama-3.2-1b, qwen3-30b-a3b, tiny or tiny-moe. The prompt's bytes are then its tokens
     #[arg(long, value_name = "GEOMETRY")]
     random_weights: Option<String>,
     /// The text to continue, as it is: no chat template is added
@@ -48,8 +49,49 @@ struct Args {
     /// Write the logits that chose each token to this file, as JSON
     #[arg(long, value_name = "FILE")]
     logits: Option<PathBuf>,
+    /// How a decode step runs [default: persistent where it can, but ops in a profile or a capture]
+    #[arg(long)]
+    step: Option<StepKind>,
+    /// Write the tasks and waits inside one more persistent step to this file
+    #[arg(long, value_name = "FILE", conflicts_with = "step")]
+    cycle_trace: Option<PathBuf>,
     #[command(flatten)]
     sampling: Option<SamplingArgs>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum StepKind {
+    /// One launch
+    Persistent,
+    /// A graph of one fused kernel for each task
+    Fused,
+    /// One op at a time, in a graph on a GPU
+    Ops,
+}
+
+fn choose_schedule(args: &Args, generator: &mut Generator<'_>) -> tokenspeed_kernel::Result<()> {
+    let traced = args.cycle_trace.as_ref().map(|_| StepKind::Persistent);
+    // Only ops have shapes to record.
+    let is_recorded = ProfilingState::get().active() || ShapeCapture::get().enabled();
+    match args.step.or(traced) {
+        Some(StepKind::Persistent) => generator.set_schedule(Schedule::Persistent),
+        Some(StepKind::Fused) => generator.set_schedule(Schedule::Fused),
+        Some(StepKind::Ops) => Ok(()),
+        None if is_recorded => Ok(()),
+        None => match generator.set_schedule(Schedule::Persistent) {
+            Err(Error::Unsupported(_)) => Ok(()),
+            result => result,
+        },
+    }
+}
+
+fn trace_a_step(generator: &mut Generator<'_>, path: PathBuf) -> Result<()> {
+    let profiler = mega_kernel_profile()
+        .on_trace_ready(move |trace| trace.export_chrome_trace(&path))
+        .start()?;
+    generator.generate(1)?;
+    profiler.finish()?;
+    Ok(())
 }
 
 #[derive(clap::Args)]
@@ -134,7 +176,7 @@ fn open(_: &str, _: &str) -> Result<Opened> {
 
 fn open_random(geometry: &str, prompt: &str) -> Result<Opened> {
     Ok(Opened {
-        model: Config::named(geometry)?.into(),
+        model: Model::named(geometry)?,
         source: Source::Random,
         prompt: prompt.bytes().map(i32::from).collect(),
         printer: Box::new(print_ids),
@@ -214,12 +256,16 @@ fn run(args: &Args) -> Result<()> {
         })?;
     }
     let mut generator = decoder.prefill(&prompt)?;
+    choose_schedule(args, &mut generator)?;
     device.synchronize()?;
 
     let is_end = |token: &i32| eos.contains(token) || *token < 0;
     let start = Instant::now();
     let Generated { tokens, logits } = generate(args, &device, &mut generator, is_end)?;
     let seconds = start.elapsed().as_secs_f64();
+    if let Some(path) = &args.cycle_trace {
+        trace_a_step(&mut generator, path.clone())?;
+    }
     if let Some(path) = &args.logits {
         write_whole(path, |file| Ok(serde_json::to_writer(file, &logits)?))?;
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{Config, config::check_sizes};
 
@@ -43,6 +43,34 @@ impl From<Config> for Model {
 }
 
 impl Model {
+    /// The geometry `llama-3.2-1b`, `qwen3-30b-a3b`, `tiny` or `tiny-moe`.
+    pub fn named(name: &str) -> Result<Self> {
+        let [
+            hidden,
+            layers,
+            heads,
+            kv_heads,
+            experts,
+            top_k,
+            inner,
+            vocabulary,
+        ] = match name {
+            "llama-3.2-1b" | "tiny" => return Config::named(name).map(Self::from),
+            "qwen3-30b-a3b" => [2048, 48, 32, 4, 128, 8, 768, 151_936],
+            "tiny-moe" => [256, 2, 4, 2, 6, 2, 192, 500],
+            _ => bail!(
+                "unknown geometry {name:?}; expected llama-3.2-1b, qwen3-30b-a3b, tiny or tiny-moe"
+            ),
+        };
+        Self::from_json(json!({
+            "model_type": "qwen3_moe", "hidden_size": hidden, "num_hidden_layers": layers, "vocab_size": vocabulary,
+            "num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": QWEN3_HEAD_DIM,
+            "num_experts": experts, "num_experts_per_tok": top_k, "norm_topk_prob": true,
+            "moe_intermediate_size": inner, "intermediate_size": top_k * inner,
+            "max_position_embeddings": 40_960, "rms_norm_eps": 1e-6, "rope_theta": 1e6,
+        }))
+    }
+
     /// Reads a `config.json`.
     pub fn read(path: &Path) -> Result<Self> {
         let read = || Self::from_json(serde_json::from_slice(&std::fs::read(path)?)?);

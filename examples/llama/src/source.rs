@@ -7,6 +7,8 @@ use rayon::prelude::*;
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use tokenspeed_kernel::DType;
 
+use crate::random::Random;
+
 /// Where weights come from.
 pub enum Source {
     /// Values that depend only on their names, and that bf16 holds exactly.
@@ -62,7 +64,8 @@ impl Index<'_> {
 
     pub fn bytes(&self, name: &str, dims: &[usize], dtype: DType) -> Result<Vec<u8>> {
         let Self::Files(tensors) = self else {
-            return Ok(random(name, dims, dtype));
+            let values = Random::new(name, dims);
+            return Ok(encode(dims, dtype, |at| values.at(at)));
         };
         let Some(tensor) = tensors.get(name) else {
             bail!("the model's files have no tensor {name}");
@@ -94,23 +97,4 @@ fn encode(dims: &[usize], dtype: DType, value: impl Fn(usize) -> f64 + Sync) -> 
         .enumerate()
         .for_each(|(at, element)| dtype.encode(value(at), element));
     bytes
-}
-
-/// A matrix about keeps the size of a vector, and a norm's weights are near 1.
-fn random(name: &str, dims: &[usize], dtype: DType) -> Vec<u8> {
-    let mix =
-        |state: u64, input: u64| (state ^ state >> 29 ^ input).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    let seed = name.bytes().fold(0, |state, byte| mix(state, byte.into()));
-    let (centre, step) = match dims {
-        [_, columns] => (0.0, 2f64.powi(-6 - columns.ilog2() as i32 / 2)),
-        _ => (0.75, 2f64.powi(-8)),
-    };
-    encode(dims, dtype, |at| {
-        centre
-            + step
-                * f64::from(
-                    (mix(mix(seed, at as u64), 0) >> 56) as i8
-                        / if dims.len() == 2 { 1 } else { 2 },
-                )
-    })
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use tokenspeed_kernel::{DType, Device, Tensor};
 
-use crate::{Config, Model, Source, model::Experts, source::Index};
+use crate::{Config, Model, Source, model::Experts, random::Random, source::Index};
 
 pub(crate) struct Layer {
     pub attention_norm: Tensor,
@@ -96,8 +96,31 @@ struct Loader<'a> {
 
 impl Loader<'_> {
     fn tensor(&self, name: &str, dims: &[usize]) -> Result<Tensor> {
-        let bytes = self.index.bytes(name, dims, self.dtype)?;
-        Ok(Tensor::from_bytes(self.device, self.dtype, &bytes, dims)?)
+        self.joined([(name.into(), dims.into())], dims)
+    }
+
+    /// The tensors of these names and dimensions, one after the other.
+    fn joined(
+        &self,
+        parts: impl IntoIterator<Item = (String, Vec<usize>)>,
+        dims: &[usize],
+    ) -> Result<Tensor> {
+        let mut tensor = Tensor::zeros(self.device, self.dtype, dims)?;
+        let fills_on_gpu = matches!(self.index, Index::Random) && self.device.id().is_cuda();
+        let mut start = 0;
+        for (name, dims) in parts {
+            let end = start + dims.iter().product::<usize>();
+            if fills_on_gpu {
+                let len = tensor.len();
+                let part = tensor.view_mut().reshape(&[len])?.rows(start..end)?;
+                Random::new(&name, &dims).fill_on_gpu(self.device, part)?;
+            } else {
+                let bytes = self.index.bytes(&name, &dims, self.dtype)?;
+                tensor.write_bytes_at(start * self.dtype.size(), &bytes)?;
+            }
+            start = end;
+        }
+        Ok(tensor)
     }
 
     fn weight(&self, module: &str, dims: &[usize]) -> Result<Tensor> {
@@ -111,12 +134,8 @@ impl Loader<'_> {
         dims: &[usize],
     ) -> Result<Tensor> {
         let columns = dims[dims.len() - 1];
-        let mut bytes = Vec::new();
-        for (module, rows) in modules {
-            let name = format!("{module}.weight");
-            bytes.extend(self.index.bytes(&name, &[rows, columns], self.dtype)?);
-        }
-        Ok(Tensor::from_bytes(self.device, self.dtype, &bytes, dims)?)
+        let part = |(module, rows)| (format!("{module}.weight"), vec![rows, columns]);
+        self.joined(modules.into_iter().map(part), dims)
     }
 
     fn layer(&self, index: usize) -> Result<Layer> {

@@ -1,10 +1,12 @@
 //! Everything that needs a GPU. Run with `--ignored --test-threads 1`: the profiler is the process's one.
 
 mod attention;
+mod experts;
 mod lost_time;
 mod megakernel;
 mod one_scale;
 mod servers;
+mod step;
 mod streams;
 #[path = "../support/mod.rs"]
 mod support;
@@ -12,7 +14,7 @@ mod tilings;
 mod user_cuda;
 mod verdicts;
 
-use llama::{Config, Decoder, Source, Weights};
+use llama::{Decoder, Model, Source, Weights};
 use serde_json::Value;
 use support::{
     Sandbox,
@@ -24,8 +26,9 @@ use support::{
 use tokenspeed_bench::Workbench;
 use tokenspeed_kernel::{
     DType, Data, Device, Expected, Graph, ProfilingConfig, Result, Tensor, View, ViewMut,
-    cuda::cudarc::driver::CudaContext, ops::gemm::Mm, profiling, registry, scope, shape,
-    shape_capture,
+    cuda::cudarc::driver::CudaContext,
+    ops::{gemm::Mm, step::Schedule},
+    profiling, registry, scope, shape, shape_capture,
 };
 
 fn gpu() -> Device {
@@ -44,6 +47,7 @@ fn the_gpus_references_match_the_hosts_f64() {
         "attention.mha_extend_with_kvcache",
         "attention.mla_decode_with_kvcache",
         "attention.mla_prefill",
+        "moe.apply",
     ]
     .map(op)
     {
@@ -134,7 +138,8 @@ macro_rules! test_op {
             fn no_right_kernel_fails_on_seeded_shapes() {
                 let mut checks = Checks::default();
                 checks.run_seeds(&gpu(), op($name), 0..$seeds);
-                assert!(checks.finish()[&DType::BF16] > 0.3 || $name == "sampling.argmax", "the tolerance is slack");
+                let most_used = checks.finish()[&DType::BF16];
+                assert!(most_used > 0.3 || ops::has_exact_kernels(op($name)), "the tolerance is slack");
             }
 
             #[test]
@@ -178,7 +183,10 @@ test_op! {
     rope: "embedding.rope", 100;
     quantization: "quantization.fp8_with_scale", 100;
     argmax: "sampling.argmax", 100;
+    sample: "sampling.sample", 100;
     mlp: "mlp.decode", 100;
+    moe_topk: "moe.topk", 100;
+    moe_apply: "moe.apply", 160;
 }
 
 #[test]
@@ -495,13 +503,16 @@ fn an_unchanged_program_is_profiled_at_exit() {
 }
 
 /// fp32 on the CPU is the truth, and the CPU in the same dtype shows how far rounding alone moves the logits.
-fn check_logits_against_the_cpu(geometry: &str, dtype: DType, prompt_len: i32) {
-    let (config, prompt) = (
-        Config::named(geometry).unwrap(),
-        Vec::from_iter(0..prompt_len),
-    );
+fn check_logits_against_the_cpu(
+    geometry: &str,
+    dtype: DType,
+    prompt_len: i32,
+    schedule: Option<Schedule>,
+) {
+    let model = Model::named(geometry).unwrap();
+    let prompt = Vec::from_iter(0..prompt_len);
     let load = |device: &Device, dtype| {
-        Weights::load(config.clone(), &Source::Random, device, dtype).unwrap()
+        Weights::load_model(model.clone(), &Source::Random, device, dtype).unwrap()
     };
     let (device, cpu) = (gpu(), Device::cpu());
     let weights = load(&device, dtype);
@@ -510,6 +521,9 @@ fn check_logits_against_the_cpu(geometry: &str, dtype: DType, prompt_len: i32) {
             .unwrap()
             .prefill(&prompt)
             .unwrap();
+        if let Some(schedule) = schedule {
+            generator.set_schedule(schedule).unwrap();
+        }
         let mut tokens = [
             &prompt[..],
             &[generator.chosen().unwrap()],
@@ -541,7 +555,7 @@ fn check_logits_against_the_cpu(geometry: &str, dtype: DType, prompt_len: i32) {
             .unwrap()
     };
     println!(
-        "{geometry} in {dtype}: the GPU is off by {}, the CPU by {}",
+        "{geometry} in {dtype}, {schedule:?}: the GPU is off by {}, the CPU by {}",
         worst(&logits),
         worst(&rounded)
     );
@@ -554,13 +568,19 @@ fn check_logits_against_the_cpu(geometry: &str, dtype: DType, prompt_len: i32) {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_tiny_models_logits_match_the_cpus() {
-    [DType::BF16, DType::F16]
-        .into_iter()
-        .for_each(|dtype| check_logits_against_the_cpu("tiny", dtype, 180));
+    for schedule in [None, Some(Schedule::Persistent), Some(Schedule::Fused)] {
+        for geometry in ["tiny", "tiny-moe"] {
+            for dtype in [DType::BF16, DType::F16] {
+                check_logits_against_the_cpu(geometry, dtype, 180, schedule);
+            }
+        }
+    }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn llama_1bs_logits_match_the_cpus() {
-    check_logits_against_the_cpu("llama-3.2-1b", DType::BF16, 50);
+    for schedule in [None, Some(Schedule::Persistent)] {
+        check_logits_against_the_cpu("llama-3.2-1b", DType::BF16, 50, schedule);
+    }
 }
