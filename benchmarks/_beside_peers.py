@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from ratio_to_baseline import our_priorities, time_us
+from ratio_to_baseline import Result, our_priorities, time_us
 
 SAMPLES = 15
 Call = Callable[[], object]
@@ -47,24 +47,29 @@ def times_us(calls: list[Call]) -> list[float]:
     return [statistics.median(samples[first : first + SAMPLES]) for first in range(0, len(samples), SAMPLES)]
 
 
-def our_times_us(bench: str, problems: list[Problem], dtype: str) -> list[float]:
-    """For each problem, the bench's time of the verified kernel that selection picks."""
-    command = [bench, "--dtype", dtype, "--shapes", json.dumps(problems), "--format", "json"]
+def our_results(bench: str, problems: list[Problem], dtype: str, *arguments: str) -> list[Result]:
+    """For each problem, the bench's result of the kernel that selection picks. The bench also gets `arguments`."""
+    command = [bench, *arguments, "--dtype", dtype, "--shapes", json.dumps(problems), "--format", "json"]
     command += ["--bench-iters", str(SAMPLES), "--warmup-iters", "2"]
     save = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     priorities = our_priorities(bench)
-    passed = [result for result in save["results"] if result["outcome"] == "passed" and result["kernel"] in priorities]
+    ours = [result for result in save["results"] if result["kernel"] in priorities]
+    passed = [result for result in ours if result["outcome"] in ("passed", "unverified")]
 
-    def is_of(problem: Problem, result: Problem) -> bool:
+    def is_of(problem: Problem, result: Result) -> bool:
         keys = {"op": f"{result['family']}.{result['mode']}", **result["shape"]}
         return problem.items() <= keys.items()
 
-    def selected(problem: Problem) -> Problem:
-        results: list[Problem] = [result for result in passed if is_of(problem, result)]
+    def selected(problem: Problem) -> Result:
+        results: list[Result] = [result for result in passed if is_of(problem, result)]
         # A problem with fewer options matches those with more, too.
         return max(results, key=lambda result: (-len(result["shape"]), priorities[result["kernel"]]))
 
-    return [time_us(selected(problem)) for problem in problems]
+    return [selected(problem) for problem in problems]
+
+
+def our_times_us(bench: str, problems: list[Problem], dtype: str) -> list[float]:
+    return [time_us(result) for result in our_results(bench, problems, dtype)]
 
 
 def print_summary(ratios: list[float]) -> None:
