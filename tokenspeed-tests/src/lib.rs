@@ -20,6 +20,7 @@ pages! {
     attention: "docs/attention.md",
     experts: "docs/experts.md",
     sampling: "docs/sampling.md",
+    step: "docs/step.md",
     megakernels: "docs/megakernels.md",
     plugins: "docs/plugins.md",
     profiling: "docs/profiling.md",
