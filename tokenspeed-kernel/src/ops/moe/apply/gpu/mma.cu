@@ -37,19 +37,22 @@ struct Warp {
     const Sharing& sharing;
     const Task task;
     const u32 shared;
+    const u32 warp = uniform_warp_index();
     // Of the lane's slot in each fragment. Slots that the tile lacks repeat its last.
+    // Each starts at the lane's first vector.
     const u16* inputs[FRAGMENTS];
     float acc[ACCUMULATORS][4] = {};
 
-    // A run of the vector that starts at `k`. IS_INSIDE promises that it lies in the row.
+    // A run of the lane's vector `i` of a step. IS_INSIDE promises that it lies in the row.
     template <bool IS_INSIDE>
-    TS_DEVICE uint4 load_inputs(int fragment, u32 k, int run) const {
-        if constexpr (!IS_ALIGNED) {
-            const u8* row = reinterpret_cast<const u8*>(inputs[fragment]);
-            return load_bytes(row, (k + run * RUN) * sizeof(u16), p.k * sizeof(u16));
-        }
-        const uint4* runs = reinterpret_cast<const uint4*>(inputs[fragment] + k);
-        return IS_INSIDE || k < p.k ? runs[run] : uint4{};
+    TS_DEVICE uint4 load_inputs(int fragment, u32 first_k, int i, int run) const {
+        const u32 in_step = i * QUAD * Stream::VECTOR_K + run * RUN;
+        const u16* from = inputs[fragment] + first_k + in_step;
+        const u32 k = first_k + in_step + Stream::own_k();
+        if (!IS_INSIDE && k >= p.k) return {};
+        if constexpr (!IS_ALIGNED)
+            return load_bytes(reinterpret_cast<const u8*>(from), 0, (p.k - k) * sizeof(u16));
+        return *reinterpret_cast<const uint4*>(from);
     }
 
     static TS_DEVICE uint4 unpack(uint4 vector, int run, u32 scale) {
@@ -76,7 +79,7 @@ struct Warp {
                 uint4 x[FRAGMENTS];
 #pragma unroll
                 for (int j = 0; j < FRAGMENTS; ++j)
-                    x[j] = load_inputs<IS_INSIDE>(j, step.k_of(i), run);
+                    x[j] = load_inputs<IS_INSIDE>(j, step.first_k, i, run);
 #pragma unroll
                 for (int slab = 0; slab < SLABS; ++slab) {
                     const int half = slab * HALVES;
@@ -177,20 +180,21 @@ struct Warp {
     }
 
     // `splits` is a power of two.
-    TS_DEVICE u32 split() const { return warp_index() & (sharing.splits - 1); }
+    TS_DEVICE u32 split() const { return warp & (sharing.splits - 1); }
 
     TS_DEVICE void run() {
         const u32 split_bits = __ffs(sharing.splits) - 1;
-        const u32 team = (task.row_block * (blockDim.x / WARP_SIZE) + warp_index()) >> split_bits;
+        const u32 team = (task.row_block * (blockDim.x / WARP_SIZE) + warp) >> split_bits;
         u32 slab = team * sharing.slabs_per_warp;
         const u32 end_slab = slab + sharing.slabs_per_warp;
         const u32 first_k = split() * Stream::STEP_K;
-        Stream stream(p, task, shared + warp_index() * Stream::RING_BYTES, slab);
+        Stream stream(p, task, shared + warp * Stream::RING_BYTES, slab);
         auto next = stream.request(first_k);
 #pragma unroll
         for (int j = 0; j < FRAGMENTS; ++j) {
             const u32 slot = min(j * MMA_N + lane_index() / QUAD, task.slots - 1);
-            inputs[j] = p.inputs.row(p.input_row(task.first_slot + slot));
+            inputs[j] =
+                computed_once(p.inputs.row(p.input_row(task.first_slot + slot)) + Stream::own_k());
         }
         wait_for_previous_kernel();
 
@@ -221,8 +225,9 @@ TS_DEVICE void run_tasks(const Product& p, const Sharing& sharing) {
     extern __shared__ __align__(STEP_BYTES) u8 shared[];
     if (p.is_gated) wait_for_previous_kernel();
     let_next_kernel_start();
-    for (Tasks tasks(p.tiles, sharing.row_blocks); tasks.has_next();) {
-        Warp<WEIGHTS, WIDTH, IS_ALIGNED>{p, sharing, tasks.next(), shared_address(shared)}.run();
+    for (Tasks tasks(p.tiles, sharing.row_blocks); __all_sync(ALL_LANES, tasks.has_next());) {
+        Warp<WEIGHTS, WIDTH, IS_ALIGNED>{p, sharing, tasks.next().uniform(), shared_address(shared)}
+            .run();
     }
     // Even with no task, this kernel must not end before the previous one.
     wait_for_previous_kernel();

@@ -21,6 +21,14 @@ static __device__ __noinline__ uint4 load_bytes(const u8* row, u32 offset, u32 r
     return {words[0], words[1], words[2], words[3]};
 }
 
+// Keeps the compiler from taking an address apart, and adding its parts up again at every step.
+template <class Element>
+TS_DEVICE const Element* computed_once(const Element* address) {
+    asm("" : "+l"(address));
+    __builtin_assume(__isGlobal(address));
+    return address;
+}
+
 // Odd rows swap their halves, so that two quads read from different banks.
 TS_DEVICE u32 in_stage(u32 row, u32 vector) {
     return row * STEP_BYTES + (vector ^ row % 2 * QUAD) * VECTOR_BYTES;
@@ -36,6 +44,9 @@ class WeightStream {
     static constexpr int VECTOR_K = VECTOR_BYTES * 8 / Weights::BITS;
     static constexpr int STEP_K = ROW_LANES * VECTOR_K;
     static constexpr int STEP_SCALES = STEP_K > Weights::SCALE_K ? STEP_VECTORS : 1;
+
+    // Where a lane's first vector starts in a step.
+    static TS_DEVICE u32 own_k() { return lane_index() % QUAD * VECTOR_K; }
 
     // A lane's view of a step.
     struct Step {
@@ -56,7 +67,7 @@ class WeightStream {
     TS_DEVICE WeightStream(const Product& p, const Task& task, u32 ring, u32 slab)
         : p(p),
           expert(task.expert),
-          weights(p.weights + size_t(expert) * p.rows * row_bytes()),
+          weights(computed_once(p.weights + size_t(expert) * p.rows * row_bytes())),
           policy(task.weights_policy()),
           ring(ring) {
         move_to(slab);
@@ -80,7 +91,7 @@ class WeightStream {
         const u32 vector = lane_index() % ROW_LANES;
         const u32 offset = (first_k / VECTOR_K + vector) * VECTOR_BYTES;
         const bool is_inside = offset < row_bytes();
-        const u8* column = weights + (is_inside ? offset : 0);
+        const u8* column = computed_once(weights + (is_inside ? offset : 0));
         const u32 first_to = step.stage + in_stage(lane_index() / ROW_LANES, vector);
         __syncwarp();
 #pragma unroll

@@ -36,6 +36,13 @@ struct Task {
     u32 row_block;
     bool shares_weights;  // with other tiles
 
+    // The shuffles tell ptxas that all lanes agree. The whole warp must call it.
+    TS_DEVICE Task uniform() const {
+        const auto of_first_lane = [](u32 value) { return __shfl_sync(ALL_LANES, value, 0); };
+        return {of_first_lane(expert), of_first_lane(first_slot), of_first_lane(slots),
+                of_first_lane(row_block), of_first_lane(shares_weights) != 0};
+    }
+
     // Weights that are read once should not push the inputs out of L2.
     TS_DEVICE u64 weights_policy() const { return shares_weights ? evict_normal() : evict_first(); }
 };
