@@ -8,7 +8,7 @@ use rand::{
     seq::{IndexedRandom, SliceRandom},
 };
 use tokenspeed_kernel::{
-    DType, Device, Error, Graph, Result, Tensor, bf16,
+    DType, Device, Error, Graph, Result, Tensor, bf16, f16,
     megakernel::mega_kernel_profile,
     ops::step::{Attention, Experts, Schedule, Step, Tasks},
 };
@@ -296,6 +296,31 @@ fn exact_steps_are_right_and_give_the_same_bits_in_every_run_and_schedule() -> R
         }
     }
     assert!(routed_sequences > 50, "{routed_sequences}");
+    Ok(())
+}
+
+/// Real residuals reach tens of thousands, and real embeddings times their norm's weights are tiny.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_norm_in_fp16_neither_overflows_nor_underflows() -> Result<()> {
+    const WIDTH: usize = 64;
+    let device = gpu();
+    let filled = |value: f32, dims: &[usize]| {
+        let values = vec![f16::from_f32(value); dims.iter().product()];
+        Tensor::from_slice(&device, &values, dims)
+    };
+    for (x, weight) in [(30_000.0, 4.0), (2f32.powi(-14), 2f32.powi(-12))] {
+        let embeddings = filled(x, &[1, WIDTH])?;
+        let norm = filled(weight, &[WIDTH])?;
+        let mean = filled(1.0 / WIDTH as f32, &[1, WIDTH])?;
+        let tokens = Tensor::zeros(&device, DType::I32, &[3])?;
+        let mut out = filled(0.0, &[3, 1])?;
+        let (mut tasks, x) = Tasks::embed(embeddings.view(), tokens.view())?;
+        let result = tasks.linear(x.normalized(norm.view(), 0.0), mean.view())?;
+        tasks.store(result, out.view_mut())?;
+        Step::new(&device, &tasks, Schedule::Persistent)?.run(tasks)?;
+        assert_eq!(out.to_f32()?, [weight; 3]);
+    }
     Ok(())
 }
 

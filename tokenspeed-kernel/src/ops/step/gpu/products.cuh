@@ -7,8 +7,10 @@
 #include <tokenspeed/cache.cuh>
 #include <tokenspeed/swizzle.cuh>
 
+#include "../../pairs.cuh"
 #include "routing.cuh"
 
+constexpr bool HAS_RANGE_OF_FP32 = Format<T>::EXPONENT_BIAS == Format<Bf16>::EXPONENT_BIAS;
 constexpr int HALF_ROWS = MMA_M / 2;
 // Each half of a stage is a panel for each warp: 128 bytes of each of its rows.
 constexpr u32 PANEL_K = SWIZZLE_BYTES / sizeof(u16);
@@ -86,9 +88,8 @@ struct Multiplier {
     // The warps that read one sequence's input.
     const u32 team_warps = CONSUMER_WARPS >> (32 - __clz(self.p.sequences - 1));
 
-    // Into the scratch, times the norm's weights. Dividing by the root mean square can wait until
-    // after the product.
-    TS_DEVICE void read_input() const {
+    // Into the scratch, times `factor` and the norm's weights. It also sums the squares.
+    TS_DEVICE void read_input(float factor) const {
         constexpr int AT_ONCE = 8;
         const u32 sequence = warp_index() / team_warps;
         const u32 team_threads = team_warps * WARP_SIZE;
@@ -119,7 +120,8 @@ struct Multiplier {
                 const float4 x = values_in(words[i]);
                 squares += x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w;
                 reinterpret_cast<uint2&>(to[first + i * stride]) = {
-                    scaled_pair(x.x, x.y, factors[i].x), scaled_pair(x.z, x.w, factors[i].y)};
+                    scaled_pair(x.x * factor, x.y * factor, factors[i].x),
+                    scaled_pair(x.z * factor, x.w * factor, factors[i].y)};
             }
         }
         squares = warp_reduce(squares, Sum{});
@@ -136,6 +138,19 @@ struct Multiplier {
         float squares = 0;
         for (u32 i = 0; i < team_warps; ++i) squares += warp_squares[sequence * team_warps + i];
         return rsqrtf(squares / input_width + task.eps);
+    }
+
+    // Returns what this thread's sums still lack. In bf16, dividing by the root mean square can
+    // wait until after the product. fp16 lacks the range for that, so it reads the input again.
+    TS_DEVICE float prepare_input() const {
+        const u32 last_sequence = self.p.sequences - 1;
+        read_input(1);
+        if (HAS_RANGE_OF_FP32 || !task.norm_weights)
+            return norm_factor(min(threadIdx.x / MMA_M, last_sequence));
+        const float factor = norm_factor(min(warp_index() / team_warps, last_sequence));
+        sync_consumers();
+        read_input(factor);
+        return 1;
     }
 
     // Rows that the slab lacks hold anything, and sequences that do not exist repeat the last.
@@ -209,15 +224,15 @@ struct Multiplier {
     TS_DEVICE void run() const {
         const Header& header = task.header;
         const bool has_tiles = header.first_tile() < header.tiles;
+        float factor;
         if (has_tiles) {
             self.trace_wait(header.kind, header);
-            read_input();
+            factor = prepare_input();
         }
         if (needs_routing(self.p, task, self.task_index)) route(self, task);
         if (!has_tiles) return;
 
         self.trace_work(header.kind, header);
-        const float factor = norm_factor(min(threadIdx.x / MMA_M, self.p.sequences - 1));
         u32 turn = 0;
 #pragma unroll 1
         for (u32 tile = header.first_tile(); tile < header.tiles; tile += gridDim.x, turn ^= 1) {

@@ -50,8 +50,9 @@ struct Warp {
         const u16* from = inputs[fragment] + first_k + in_step;
         const u32 k = first_k + in_step + Stream::own_k();
         if (!IS_INSIDE && k >= p.k) return {};
-        if constexpr (!IS_ALIGNED)
+        if constexpr (!IS_ALIGNED) {
             return load_bytes(reinterpret_cast<const u8*>(from), 0, (p.k - k) * sizeof(u16));
+        }
         return *reinterpret_cast<const uint4*>(from);
     }
 
@@ -72,14 +73,16 @@ struct Warp {
             if (!IS_INSIDE && step.first_k + i * QUAD * Stream::VECTOR_K >= p.k) break;
             uint4 vectors[Stream::ALL_HALVES];
 #pragma unroll
-            for (int half = 0; half < Stream::ALL_HALVES; ++half)
+            for (int half = 0; half < Stream::ALL_HALVES; ++half) {
                 vectors[half] = step.vector(i, half);
+            }
 #pragma unroll
             for (int run = 0; run < VECTOR_RUNS; ++run) {
                 uint4 x[FRAGMENTS];
 #pragma unroll
-                for (int j = 0; j < FRAGMENTS; ++j)
+                for (int j = 0; j < FRAGMENTS; ++j) {
                     x[j] = load_inputs<IS_INSIDE>(j, step.first_k, i, run);
+                }
 #pragma unroll
                 for (int slab = 0; slab < SLABS; ++slab) {
                     const int half = slab * HALVES;
@@ -226,8 +229,8 @@ TS_DEVICE void run_tasks(const Product& p, const Sharing& sharing) {
     if (p.is_gated) wait_for_previous_kernel();
     let_next_kernel_start();
     for (Tasks tasks(p.tiles, sharing.row_blocks); __all_sync(ALL_LANES, tasks.has_next());) {
-        Warp<WEIGHTS, WIDTH, IS_ALIGNED>{p, sharing, tasks.next().uniform(), shared_address(shared)}
-            .run();
+        const Task task = tasks.next().uniform();
+        Warp<WEIGHTS, WIDTH, IS_ALIGNED>{p, sharing, task, shared_address(shared)}.run();
     }
     // Even with no task, this kernel must not end before the previous one.
     wait_for_previous_kernel();

@@ -125,26 +125,25 @@ pub fn run(device: &Device, op: &Apply<'_>, config: Option<Config>) -> Result<()
     };
     let tiles = sizes.likely_tiles(width);
     let threads = config.warps * WARP_SIZE;
-    let slabs = slabs_at_once(sizes.format, width);
+    let at_once = slabs_at_once(sizes.format, width);
     let split_sums_bytes = threads * width / MMA_N * VECTOR_BYTES;
-    let shared_bytes = slabs * (config.warps * RING_BYTES + split_sums_bytes);
+    let shared_bytes = at_once * (config.warps * RING_BYTES + split_sums_bytes);
     // The kernel has 32 bits for a place in an expert.
-    call::check_count(
-        "bytes in an expert's w13",
-        op.w13()
-            .dtype()
-            .bytes_of(2 * sizes.intermediate * sizes.hidden),
-    )?;
+    let expert_bytes = op
+        .w13()
+        .dtype()
+        .bytes_of(2 * sizes.intermediate * sizes.hidden);
+    call::check_count("bytes in an expert's w13", expert_bytes)?;
 
     call::run(device, op, width, |device, product| {
         let row_bytes = op.w2().dtype().bytes_of(product.k as usize);
         let work = [
             tiles,
-            product.slabs().div_ceil(slabs),
+            product.slabs().div_ceil(at_once),
             row_bytes.div_ceil(STEP_BYTES),
         ];
         let mut sharing = config.sharing(work, device.info().processors);
-        sharing.slabs_per_warp *= slabs as u32;
+        sharing.slabs_per_warp *= at_once as u32;
         let row_blocks = sharing.row_blocks as usize;
         product.check_tasks(row_blocks)?;
         // If there are more tiles, some blocks take several tasks.
