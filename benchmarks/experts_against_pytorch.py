@@ -45,7 +45,12 @@ def grouped_gemms(problem: Problem, pools: torch.Tensor) -> Call:
     experts, hidden, intermediate = problem["experts"], problem["hidden"], problem["intermediate"]
     routes = problem["tokens"] * problem["top_k"]
     ends = routes_by_expert(problem).cumsum(0).to("cuda", torch.int32)
-    all_dims = [routes, hidden], [experts, 2 * intermediate, hidden], [routes, intermediate], [experts, hidden, intermediate]
+    all_dims = (
+        [routes, hidden],
+        [experts, 2 * intermediate, hidden],
+        [routes, intermediate],
+        [experts, hidden, intermediate],
+    )
     x, w13, activations, w2 = (pool[: math.prod(dims)].view(dims) for pool, dims in zip(pools, all_dims, strict=True))
 
     def call() -> None:
