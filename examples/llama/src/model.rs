@@ -96,6 +96,23 @@ impl Model {
         })
     }
 
+    /// The elements of its matrices. It is a float, as a `config.json` can state any size.
+    pub(crate) fn matrix_elements(&self) -> f64 {
+        let config = &self.config;
+        let heads = 2 * (config.num_attention_heads + config.num_key_value_heads);
+        let attention_rows = (heads * config.head_dim) as f64;
+        let mlp_rows = |layer| match self.experts_of(layer) {
+            // The router has one more row for each expert.
+            Some(experts) => experts.num_experts * (3 * experts.moe_intermediate_size + 1),
+            None => 3 * config.intermediate_size,
+        };
+        let layers = 0..config.num_hidden_layers;
+        let layer_rows = layers.map(|layer| attention_rows + mlp_rows(layer) as f64);
+        let tables = if config.tie_word_embeddings { 1 } else { 2 };
+        let rows = layer_rows.sum::<f64>() + (tables * config.vocab_size) as f64;
+        rows * config.hidden_size as f64
+    }
+
     /// `None` for a layer with a dense MLP.
     pub(crate) fn experts_of(&self, layer: usize) -> Option<&Experts> {
         self.experts.as_ref().filter(|experts| {

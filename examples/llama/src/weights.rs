@@ -1,6 +1,6 @@
 //! A model's matrices, on its device.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tokenspeed_kernel::{DType, Device, Tensor};
 
 use crate::{Config, Model, Source, model::Experts, random::Random, source::Index};
@@ -49,6 +49,7 @@ impl Weights {
         device: &Device,
         dtype: DType,
     ) -> Result<Self> {
+        check_that_it_fits(&model, device, dtype)?;
         let loader = Loader {
             model: &model,
             index: source.index()?,
@@ -85,6 +86,18 @@ impl Weights {
         };
         self.layers.iter().map(of_layer).sum::<usize>() + self.head().byte_len()
     }
+}
+
+/// Linux grants more memory than it has, and kills the process that fills it.
+fn check_that_it_fits(model: &Model, device: &Device, dtype: DType) -> Result<()> {
+    let needed_gb = model.matrix_elements() * dtype.size() as f64 / 1e9;
+    let device_gb = device.info().memory_bytes as f64 / 1e9;
+    ensure!(
+        needed_gb <= device_gb,
+        "the weights take {needed_gb:.1} GB in {dtype}, but {} has {device_gb:.1} GB",
+        device.id()
+    );
+    Ok(())
 }
 
 struct Loader<'a> {
@@ -212,5 +225,41 @@ impl Loader<'_> {
             self.stacked(gate_up, &[outer_dims, &[2 * inner, hidden]].concat())?,
             self.stacked(down, &[outer_dims, &[hidden, inner]].concat())?,
         ])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_model_knows_its_size_before_it_is_loaded() -> Result<()> {
+        for geometry in ["tiny", "tiny-moe"] {
+            let model = Model::named(geometry)?;
+            let expected = model.matrix_elements();
+            let weights = Weights::load_model(model, &Source::Random, &Device::cpu(), DType::BF16)?;
+
+            let mut matrices = vec![&weights.embeddings, weights.head()];
+            for layer in &weights.layers {
+                matrices.extend([&layer.qkv, &layer.output, &layer.gate_up, &layer.down]);
+                matrices.extend(layer.router.as_ref().map(|router| &router.matrix));
+            }
+            let loaded: usize = matrices.iter().map(|matrix| matrix.len()).sum();
+            assert_eq!(loaded as f64, expected, "{geometry}");
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn a_model_beyond_the_memory_is_refused_with_its_size() -> Result<()> {
+        let mut model = Model::named("qwen3-30b-a3b")?;
+        model.config.num_hidden_layers *= 1000;
+        let loaded = Weights::load_model(model, &Source::Random, &Device::cpu(), DType::BF16);
+        let error = loaded.err().expect("it does not fit").to_string();
+        assert!(
+            error.starts_with("the weights take 59820.4 GB in bf16, but cpu has"),
+            "{error}"
+        );
+        Ok(())
     }
 }

@@ -69,9 +69,10 @@ impl Step {
     pub fn new(device: &Device, tasks: &Tasks<'_>, schedule: Schedule) -> Result<Self> {
         let info = device.info();
         if !device.id().is_cuda() || !ARCHS.contains(&info.arch) {
-            return Err(Error::unsupported(
-                "a step needs a GPU from sm_90 to sm_110",
-            ));
+            return Err(Error::unsupported(format!(
+                "a persistent or fused step needs a GPU from sm_90 to sm_110, not {}",
+                info.name
+            )));
         }
         let words = Program::new(device, tasks, 0)?.activation_words;
         let mut activations = Tensor::zeros(device, DType::U32, &[words])?;
