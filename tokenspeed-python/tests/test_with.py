@@ -57,6 +57,13 @@ def test_each_configuration_reaches_the_kernel(name: str, failures: list[str]) -
     assert sorted(failed) == [f"{name}@{config}" for config in failures]
 
 
+@pytest.mark.parametrize(("device", "is_left_out"), [("cuda", True), ("cpu", False)])
+def test_a_note_names_a_kernel_for_another_device(device: str, is_left_out: bool) -> None:
+    write_kernel("my_mm", f"device={device!r}")
+    done = bench("--op", "gemm.mm", *SMALL, file="mine.py")
+    assert ("note: left out my_mm, which cannot run on cpu" in done.stderr) == is_left_out
+
+
 def test_a_wrong_kernel_fails_with_a_command_that_reproduces_it() -> None:
     done = bench("wrong", *SMALL)
     assert done.returncode == 1

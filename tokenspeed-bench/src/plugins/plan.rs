@@ -11,10 +11,12 @@ use crate::{
     App, Error, Plugin, Result, Stage, Task, World,
     ecs::{IntoSystems, Res, resource_exists},
     files::shapes,
+    terminal,
 };
 
 /// The fewest default shapes on which `verify` tries each layout or index dtype.
 const SHAPES_PER_STORAGE_OPTION: usize = 2;
+const BUILT_IN_CRATE: &str = "tokenspeed_kernel";
 
 #[derive(clap::Args)]
 #[group(id = "plan")]
@@ -122,6 +124,22 @@ pub(super) fn rivals(op: &OpTable, device: &DeviceInfo) -> Result<Vec<&'static K
         .kernels_of(op)
         .filter(|kernel| kernel.is_for(device.id))
         .collect())
+}
+
+/// Without this note, a table of only the built-in kernels would look like a run of the user's.
+fn note_kernels_for_other_devices(op: &OpTable, device: &DeviceInfo) -> Result<()> {
+    let mut own = Vec::from_iter(registry()?.kernels_of(op));
+    own.retain(|kernel| kernel.crate_name() != BUILT_IN_CRATE);
+    if own.is_empty() || own.iter().any(|kernel| kernel.is_for(device.id)) {
+        return Ok(());
+    }
+    let names = Vec::from_iter(own.iter().map(|kernel| kernel.name())).join(", ");
+    let remark = format!(
+        "left out {names}, which cannot run on {}; --device chooses another",
+        device.id
+    );
+    terminal::remark("note", remark);
+    Ok(())
 }
 
 /// Refuses a problem whose operands, reference and working copies cannot fit.
@@ -300,11 +318,15 @@ impl<'a> Planner<'a> {
 
     fn tasks(&self, sweep: Sweep) -> Result<Vec<Task>> {
         let problems = self.problems()?;
-        let (host, mut seen, mut tasks) = (
-            DeviceInfo::query(tokenspeed_kernel::DeviceId::Cpu)?,
-            HashSet::new(),
-            Vec::new(),
-        );
+        for op in &self.ops {
+            if problems.iter().any(|(_, run, _)| run.name() == op.name()) {
+                note_kernels_for_other_devices(op, self.device)?;
+            }
+        }
+
+        let host = DeviceInfo::query(tokenspeed_kernel::DeviceId::Cpu)?;
+        let mut seen = HashSet::new();
+        let mut tasks = Vec::new();
         for (origin, op, problem) in problems
             .into_iter()
             .filter(|(_, op, problem)| seen.insert((op.name(), problem.clone())))
