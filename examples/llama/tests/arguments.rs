@@ -5,7 +5,14 @@ use std::process::Command;
 #[test]
 fn mistakes_are_refused_with_their_cause() {
     for (arguments, cause) in [
-        ("--random-weights huge", "expected llama-3.2-1b or tiny"),
+        (
+            "--random-weights huge",
+            "expected llama-3.2-1b, qwen3-30b-a3b, tiny or tiny-moe",
+        ),
+        (
+            "--random-weights tiny --device cpu --step persistent",
+            "needs a GPU from sm_90",
+        ),
         ("--random-weights tiny --max-tokens 0", "--max-tokens 0"),
         (
             "--random-weights tiny --max-tokens 18446744073709551615",
