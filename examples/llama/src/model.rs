@@ -99,8 +99,9 @@ impl Model {
     /// The elements of its matrices. It is a float, as a `config.json` can state any size.
     pub(crate) fn matrix_elements(&self) -> f64 {
         let config = &self.config;
-        let heads = 2 * (config.num_attention_heads + config.num_key_value_heads);
-        let attention_rows = (heads * config.head_dim) as f64;
+        let q_and_output_rows = 2 * config.num_attention_heads * config.head_dim;
+        let k_and_v_rows = 2 * config.num_key_value_heads * config.head_dim;
+        let attention_rows = (q_and_output_rows + k_and_v_rows) as f64;
         let mlp_rows = |layer| match self.experts_of(layer) {
             // The router has one more row for each expert.
             Some(experts) => experts.num_experts * (3 * experts.moe_intermediate_size + 1),

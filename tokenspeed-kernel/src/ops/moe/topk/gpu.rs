@@ -48,7 +48,7 @@ fn cuda_topk(device: &Device, op: TopK<'_>) -> Result<()> {
     let tokens = op.logits().dims()[0];
     let experts = op.logits().dims()[1];
     let top_k = op.topk_ids().dims()[1];
-    // `Token::words` of token.cuh.
+    // The logits, ranks, group ranks and choice of a `Token` of token.cuh.
     let shared_bytes = (2 * experts + op.groups() + top_k) * size_of::<u32>();
     check_shared_memory(device, shared_bytes)?;
 

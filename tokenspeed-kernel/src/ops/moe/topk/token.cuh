@@ -54,7 +54,7 @@ TS_DEVICE u32 take_best(u32* ranks, u32 count) {
 // The whole warp must call each function.
 struct Token {
     const Rules& rules;
-    // In shared memory, where `words` says how much room all four take.
+    // In shared memory, one after the other. gpu.rs makes room for all four.
     float* logits;
     u32* ranks = reinterpret_cast<u32*>(logits) + rules.experts;
     u32* group_ranks = ranks + rules.experts;
@@ -62,10 +62,6 @@ struct Token {
     // Of a softmax.
     float largest = minus_infinity();
     double reciprocal_sum = 1;
-
-    static TS_DEVICE u32 words(const Rules& rules) {
-        return 2 * rules.experts + rules.groups + rules.top_k;
-    }
 
     // Each lane must have stored the logits of the ids `lane`, `lane + 32` and so on.
     TS_DEVICE void choose() {

@@ -334,6 +334,7 @@ impl Encoder<'_> {
         let units = self.program.sequences * kv_heads;
         let splits = splits(units, self.device.info().processors);
         let partials = self.allocate(kv_heads * group * splits * partial_words)?;
+        // `Indices::new` alone would accept gaps between the rows, and the kernel has no pitch for them.
         let page_table = Indices {
             words: layer.page_table.cuda_address(self.device)?,
             ..Indices::new(self.device, &layer.page_table)?

@@ -14,9 +14,11 @@
 #include "consumer.cuh"
 
 constexpr int THREADS = (1 + CONSUMERS) * WARPGROUP_SIZE;
+// What one thread of each warpgroup has together: each starts with 168 registers.
+constexpr int REGISTER_BUDGET = (1 + CONSUMERS) * 168;
 // Unpacking takes more of them.
 constexpr int CONSUMER_REGISTERS = Consumer<WEIGHTS>::IS_QUANTIZED ? 224 : 208;
-constexpr int PRODUCER_REGISTERS = 504 - CONSUMERS * CONSUMER_REGISTERS;
+constexpr int PRODUCER_REGISTERS = REGISTER_BUDGET - CONSUMERS * CONSUMER_REGISTERS;
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     moe_wgmma(const __grid_constant__ Product p, const __grid_constant__ Schedule schedule,
