@@ -23,11 +23,23 @@ struct Barrier {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
     }
 
+    // For `count` threads at once.
+    TS_DEVICE void arrive(u32 count) const {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(count)
+                     : "memory");
+    }
+
     // Arrives, and holds the phase open until TMA has delivered `bytes` more.
     TS_DEVICE void arrive_and_expect(u32 bytes) const {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                      :
                      : "r"(address), "r"(bytes)
+                     : "memory");
+    }
+
+    // Arrives once the copies that this thread has started with cp.async are done.
+    TS_DEVICE void arrive_after_copies() const {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address)
                      : "memory");
     }
 

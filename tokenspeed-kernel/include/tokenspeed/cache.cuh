@@ -13,6 +13,11 @@ TS_DEVICE void prefetch_to_l2(const void* from, u32 bytes) {
 #endif
 }
 
+// The same hint for one address, of any alignment and on any architecture. Each lane has its own.
+TS_DEVICE void prefetch_line_to_l2(const void* from) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(from)));
+}
+
 // The cache policy for data that is read once.
 TS_DEVICE u64 evict_first() {
     u64 policy;

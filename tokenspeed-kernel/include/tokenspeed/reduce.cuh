@@ -1,4 +1,4 @@
-// Reductions across lanes and across a block. Every thread gets the result.
+// Reductions across lanes and across a block. Every thread gets a result.
 #pragma once
 
 #include <tokenspeed/common.cuh>
@@ -21,6 +21,17 @@ TS_DEVICE float warp_reduce(float value, Op op) {
 #pragma unroll
     for (int distance = LANES / 2; distance; distance /= 2) {
         value = op(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    }
+    return value;
+}
+
+// The sum over this lane and those before it. The whole warp must call it.
+TS_DEVICE u32 warp_inclusive_sum(u32 value) {
+    const u32 lane = lane_index();
+#pragma unroll
+    for (int distance = 1; distance < WARP_SIZE; distance *= 2) {
+        const u32 earlier = __shfl_up_sync(ALL_LANES, value, distance);
+        if (lane >= distance) value += earlier;
     }
     return value;
 }

@@ -9,6 +9,8 @@ pub mod attention;
 mod clusters;
 mod define;
 #[cfg(feature = "builtin")]
+mod divisor;
+#[cfg(feature = "builtin")]
 mod dots;
 mod doubles;
 pub mod embedding;

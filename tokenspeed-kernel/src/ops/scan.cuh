@@ -1,6 +1,7 @@
 // Prefix sums over the threads of a block.
 #pragma once
 
+#include <tokenspeed/reduce.cuh>
 #include <tokenspeed/sync.cuh>
 
 using namespace tokenspeed;
@@ -24,12 +25,7 @@ struct Team {
 TS_DEVICE Scan prefix_sum(Team team, u32 value) {
     __shared__ u32 warp_totals[WARP_SIZE];
     const u32 lane = lane_index();
-    u32 up_to_own = value;
-#pragma unroll
-    for (int distance = 1; distance < WARP_SIZE; distance *= 2) {
-        const u32 earlier = __shfl_up_sync(ALL_LANES, up_to_own, distance);
-        if (lane >= distance) up_to_own += earlier;
-    }
+    const u32 up_to_own = warp_inclusive_sum(value);
     if (lane == WARP_SIZE - 1) warp_totals[warp_index()] = up_to_own;
     team.sync();
     const u32 of_warp = lane < team.warps() ? warp_totals[lane] : 0;

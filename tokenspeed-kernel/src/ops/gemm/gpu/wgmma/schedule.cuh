@@ -6,6 +6,7 @@
 
 #include <tokenspeed/wgmma.cuh>
 
+#include "../../../divisor.cuh"
 #include "../params.cuh"
 
 // What a K block has of each row.
@@ -16,25 +17,6 @@ enum Side { NEITHER, ROWS, COLUMNS };
 
 // The widest means by which the output can be stored.
 enum Store { ELEMENTS, VECTORS, BOXES };
-
-struct Division {
-    u32 quotient;
-    u32 remainder;
-};
-
-// `Divisor` of schedule.rs. A general division would delay the first load.
-struct Divisor {
-    u32 value;
-    u32 reciprocal;  // (2³² - 1) / value
-
-    // For a dividend below 2³¹, the estimate is at most one too small.
-    TS_DEVICE Division divide(u32 dividend) const {
-        const u32 estimate = __umulhi(dividend, reciprocal);
-        const u32 rest = dividend - estimate * value;
-        if (rest < value) return {estimate, rest};
-        return {estimate + 1, rest - value};
-    }
-};
 
 // `Schedule` of schedule.rs. What the first load needs comes first.
 struct Schedule {

@@ -1,7 +1,7 @@
 //! A plan as the kernel's argument.
 
 use super::{plan::Plan, tiling::Cluster};
-use crate::launch::cuda_struct;
+use crate::{launch::cuda_struct, ops::divisor::Divisor};
 
 /// The height of a wave's patch of tiles, as a share of a square's. A square would load the least
 /// in one wave, but a lower patch leaves its rows in L2 for the next.
@@ -13,12 +13,6 @@ const MAX_UNDIVIDED_ROWS: usize = 7;
 const GROUP_ROWS_OF_SPLITS: usize = 8;
 
 cuda_struct! {
-    /// `Divisor` of schedule.cuh.
-    struct Divisor {
-        value: u32,
-        reciprocal: u32,
-    }
-
     /// `Schedule` of schedule.cuh.
     pub struct Schedule {
         stages: u8,
@@ -48,15 +42,6 @@ cuda_struct! {
         split_divisor: Divisor,
         staging_bytes: u32,
         k_blocks: i32,
-    }
-}
-
-impl Divisor {
-    fn new(value: usize) -> Self {
-        Self {
-            value: value as u32,
-            reciprocal: u32::MAX / value as u32,
-        }
     }
 }
 
