@@ -42,6 +42,21 @@ fn the_vendor_comes_first_where_our_tiles_were_never_measured() -> Result<()> {
 }
 
 #[test]
+fn only_hopper_splits_a_routers_long_rows_over_a_cluster() -> Result<()> {
+    let op = registry()?.op("gemm.mm")?;
+    for (arch, n, kernel) in [
+        (90, 256, "wgmma_long_mm"),
+        (90, 1024, "skinny_mm"),
+        (80, 256, "skinny_mm"),
+    ] {
+        let problem = op.problem(DType::BF16, &shape!(M = 1, N = n, K = 7168))?;
+        let ranking = explain(op, &card(arch), &problem)?;
+        assert_eq!(ranking.candidates[0].kernel.name(), kernel);
+    }
+    Ok(())
+}
+
+#[test]
 fn the_megakernel_stays_off_sm_120() -> Result<()> {
     let kernel = registry()?.kernel("mega_mlp")?;
     let runs = [90, 100, 120, 121].map(|arch| kernel.check_device(&card(arch)).is_ok());

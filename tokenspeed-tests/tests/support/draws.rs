@@ -197,7 +197,8 @@ impl Draws {
     fn mm(&mut self, [m, n, k]: [usize; 3], dtype: DType) -> Shape {
         let shape = shape!(M = m, N = n, K = k, bias = self.flag(), alpha = self.flag());
         if dtype != DType::F8E4M3 {
-            return shape;
+            // Few rows of 16 bits have a kernel for long matrices.
+            return shape.with("K", if m <= 16 { k * self.pick(&[1, 17]) } else { k });
         }
         // Few rows of fp8 have a kernel for wide matrices.
         let shape = shape.with("N", if m <= 16 { n * self.pick(&[1, 50]) } else { n });

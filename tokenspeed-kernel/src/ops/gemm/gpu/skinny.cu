@@ -232,9 +232,10 @@ TS_DEVICE void skinny_mm(const Params& batch, const Staging& staging) {
 template <class T, int MAX_M>
 constexpr int MIN_BLOCKS = sizeof(typename T::Bits) == 2 && MAX_M == MMA_N ? 2 : 1;
 
+// After `p`, `staging` would take one more line of the constant cache.
 #define KERNEL(name, T, MAX_M)                                                                 \
     extern "C" __global__ void __launch_bounds__(MAX_WARPS* WARP_SIZE, (MIN_BLOCKS<T, MAX_M>)) \
-        skinny_mm_##name##_##MAX_M(Params p, Staging staging) {                                \
+        skinny_mm_##name##_##MAX_M(Staging staging, Params p) {                                \
         skinny_mm<T, MAX_M>(p, staging);                                                       \
     }
 

@@ -201,5 +201,5 @@ fn run(device: &Device, gemm: &Gemm) -> Result<()> {
     let grid = Launch::grid([n.div_ceil(b_rows), batch, 1], threads as u32)
         .shared_bytes(shared_bytes as u32);
     // SAFETY: the op checked the sizes, the rows are aligned, and the registry checked that M ≤ 16.
-    unsafe { launch(device, module, &name, grid, &[&gemm.params, &staging]) }
+    unsafe { launch(device, module, &name, grid, &[&staging, &gemm.params]) }
 }

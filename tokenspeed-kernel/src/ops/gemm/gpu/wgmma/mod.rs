@@ -97,6 +97,24 @@ fn wgmma_narrow_mm(device: &Device, op: Mm<'_>) -> Result<()> {
     run(device, &Gemm::of_mm(device, &op)?)
 }
 
+/// `wgmma_mm`, where `B` has few, long rows. Each block of `skinny_mm` then goes through all of `A`
+/// for little of `B`, while this splits K over a cluster.
+#[kernel(
+    family = "gemm",
+    mode = "mm",
+    solution = "cuda",
+    priority = 16,
+    tags = ["latency", "determinism"],
+    min_arch = 90,
+    max_arch = 90,
+    dtypes(fp16, bf16),
+    constraints(M <= 16, N <= 1536, K >= 4096, M > 8 || K >= 12 * N, K % 8 == 0),
+    supports = ["bias", "alpha", "strided"],
+)]
+fn wgmma_long_mm(device: &Device, op: Mm<'_>) -> Result<()> {
+    run(device, &Gemm::of_mm(device, &op)?)
+}
+
 #[kernel(
     family = "gemm",
     mode = "bmm",
