@@ -89,8 +89,11 @@ fn exact_decode_is_right_with_many_segments_or_many_splits() {
         .with("seq_len", 90)
         .with("longest_len", 3000);
     let long = speculative.with("batch", 1).with("seq_len", 20000);
+    // More runs of 32 sequences than a warp has lanes.
+    let many = shape!(batch = 1100, seq_len = 40, page_size = 8, ragged = true);
     let shapes = [
         with_heads(uneven, [16, 2, 64]),
+        with_heads(many, [2, 1, 64]),
         with_heads(long.clone(), [8, 1, 128]),
         with_heads(long, [3, 1, 256]).with("fp8_cache", true),
     ];

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <tokenspeed/async_copy.cuh>
+#include <tokenspeed/cache.cuh>
 
 using namespace tokenspeed;
 
@@ -55,8 +56,4 @@ TS_DEVICE void copy_vector(u32 to, const Bits* from, bool is_valid) {
         }
         *shared_pointer<uint4>(to) = {words[0], words[1], words[2], words[3]};
     }
-}
-
-TS_DEVICE void prefetch_line(const void* address) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

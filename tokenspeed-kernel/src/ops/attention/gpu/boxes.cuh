@@ -17,6 +17,6 @@ struct Box {
         const bool is_used = key < end_key && seen.meets(key, box_keys);
         const Index entry = paging.page_of(sequence, key);
         const u32 page = is_used ? entry.at_most(paging.pages) : paging.pages;
-        return {page, key % paging.page_size, is_used && page == paging.pages};
+        return {page, paging.slot_of(key), is_used && page == paging.pages};
     }
 };

@@ -9,6 +9,13 @@
 
 constexpr int CHUNK_KEYS = 16;
 
+// Another lane's pointer. The whole warp must call it.
+template <class Element>
+TS_DEVICE const Element* of_lane(const Element* own, int lane) {
+    const u64 address = __shfl_sync(ALL_LANES, reinterpret_cast<u64>(own), lane);
+    return reinterpret_cast<const Element*>(address);
+}
+
 template <class Cached, int KEY_DIM, int VALUE_DIM>
 struct Chunks {
     using Bits = typename Cached::Bits;
@@ -45,22 +52,22 @@ struct Chunks {
         for (int first_row = 0; first_row < CHUNK_KEYS; first_row += WARP_SIZE / ROW_LANES) {
             const int row = first_row + lane_index() / ROW_LANES;
             const bool is_valid = present_rows >> row & 1;
-            copy_part<0, KEY_VECTORS>(to, row, of_lane(own, row), is_valid);
-            copy_part<KEY_VECTORS, VALUE_VECTORS>(to, row, of_lane(own, CHUNK_KEYS + row),
+            copy_part<0, KEY_VECTORS>(to, first_row, of_lane(own, row), is_valid);
+            copy_part<KEY_VECTORS, VALUE_VECTORS>(to, first_row, of_lane(own, CHUNK_KEYS + row),
                                                   is_valid);
         }
     }
 
   private:
-    static TS_DEVICE const Bits* of_lane(const Bits* own, int lane) {
-        return reinterpret_cast<const Bits*>(
-            __shfl_sync(ALL_LANES, reinterpret_cast<u64>(own), lane));
-    }
-
     template <int FIRST_VECTOR, int VECTORS>
-    static TS_DEVICE void copy_part(u32 chunk, int row, const Bits* from, bool is_valid) {
+    static TS_DEVICE void copy_part(u32 chunk, int first_row, const Bits* from, bool is_valid) {
         const int own_vector = lane_index() % ROW_LANES;
-        const u32 to = chunk + swizzled<ROW_BYTES>(row, FIRST_VECTOR + own_vector);
+        // The lane's row and vector share no bits with the constant ones, so each pair is swizzled
+        // alone. That leaves two registers for all of a chunk's addresses.
+        const u32 own_part = swizzled<ROW_BYTES>(lane_index() / ROW_LANES, own_vector);
+        const u32 constant_part = swizzled<ROW_BYTES>(first_row, FIRST_VECTOR);
+        const u32 in_line = constant_part % SWIZZLE_BYTES;
+        const u32 to = chunk + (own_part ^ in_line) + (constant_part - in_line);
         // The swizzle repeats from line to line.
 #pragma unroll IS_ALIGNED ? VECTORS : 1
         for (int vector = 0; vector < VECTORS; vector += ROW_LANES) {

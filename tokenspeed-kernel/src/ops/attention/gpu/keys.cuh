@@ -3,7 +3,7 @@
 
 #include <tokenspeed/tensors.cuh>
 
-using namespace tokenspeed;
+#include "../../divisor.cuh"
 
 // Keys of one sequence, from `from` up to but not including `to`.
 struct KeyRange {
@@ -31,14 +31,16 @@ struct Paging {
     Indices table;  // null if the keys are packed
     u64 table_pitch;
     u32 pages;
-    u32 page_size;
+    Divisor page_size;
     u32 max_len;  // that the table has room for
 
     TS_DEVICE bool has_table() const { return table.words; }
 
     // A key past the table's room gives the last entry.
     TS_DEVICE Indices entry_of(u32 sequence, u32 key) const {
-        return table.skip(sequence * table_pitch + min(key, max_len - 1) / page_size);
+        const u32 column = page_size.divide(min(key, max_len - 1)).quotient;
+        return table.skip(sequence * table_pitch + column);
     }
     TS_DEVICE Index page_of(u32 sequence, u32 key) const { return entry_of(sequence, key).load(0); }
+    TS_DEVICE u32 slot_of(u32 key) const { return page_size.divide(key).remainder; }
 };

@@ -3,7 +3,7 @@
 use crate::{
     Device, Layout, Result,
     launch::{Indices, VECTOR_BYTES, cuda_struct, outer_strides},
-    ops::{attention::Heads, define::MAX_SIZE, launch::HALF_BYTES},
+    ops::{attention::Heads, define::MAX_SIZE, divisor::Divisor, launch::HALF_BYTES},
 };
 
 /// The window of attention that has none. No sequence is longer.
@@ -21,7 +21,7 @@ cuda_struct! {
         pub table: Indices,
         pub table_pitch: u64,
         pub pages: u32,
-        pub page_size: u32,
+        pub page_size: Divisor,
         pub max_len: u32,
     }
 
@@ -66,7 +66,7 @@ impl Paging {
             table: Indices::default(),
             table_pitch: 0,
             pages: 1,
-            page_size: u32::MAX,
+            page_size: Divisor::new(u32::MAX as usize),
             max_len: u32::MAX,
         }
     }
@@ -78,7 +78,7 @@ impl Paging {
             table: Indices::new(device, table)?,
             table_pitch,
             pages: cache.dims()[0] as u32,
-            page_size: page_size as u32,
+            page_size: Divisor::new(page_size),
             max_len: (table.dims()[1] * page_size) as u32,
         })
     }
@@ -89,11 +89,12 @@ impl Paging {
 
     /// The most keys of a step that always lie in one page, if steps start on a multiple of them.
     pub fn box_keys(&self, step_keys: usize) -> usize {
-        if self.page_size == self.max_len {
+        let page_size = self.page_size.value;
+        if page_size == self.max_len {
             return step_keys;
         }
         let divides_both = |&keys: &usize| {
-            step_keys.is_multiple_of(keys) && (self.page_size as usize).is_multiple_of(keys)
+            step_keys.is_multiple_of(keys) && (page_size as usize).is_multiple_of(keys)
         };
         (1..=step_keys).rfind(divides_both).unwrap_or(1)
     }
@@ -174,9 +175,9 @@ mod tests {
 
     #[test]
     fn a_box_of_keys_never_crosses_a_page() {
-        let box_keys = |page_size, table_width: u32, step_keys| {
+        let box_keys = |page_size: u32, table_width: u32, step_keys| {
             let paging = Paging {
-                page_size,
+                page_size: Divisor::new(page_size as usize),
                 max_len: page_size * table_width,
                 ..Paging::of_packed()
             };

@@ -26,16 +26,19 @@ struct Partials {
     u32 heads;
     u32 dim;
 
+    TS_DEVICE u32 row_floats() const { return dim + PARTIAL_EXTRA_FLOATS; }
+
     // `query` counts within the sequence.
     TS_DEVICE float* of(u32 share, bool begins_there, u32 query, u32 head) const {
         const u32 segment = share + (begins_there ? shares : 0);
         const u32 row = (segment * queries + query) * heads + head;
-        return data + size_t(row) * (dim + PARTIAL_EXTRA_FLOATS);
+        return data + size_t(row) * row_floats();
     }
 };
 
+// With the padding, as L2 must fetch a partly written sector from memory before it can be read.
 TS_DEVICE void store_stats(float* to, RowStats stats) {
-    *reinterpret_cast<float2*>(to) = {stats.max, stats.sum};
+    *reinterpret_cast<float4*>(to) = {stats.max, stats.sum, 0, 0};
 }
 
 // MERGED_ELEMENTS of one query's partial.
@@ -115,14 +118,17 @@ struct Team {
     // The first member gets the result.
     TS_DEVICE Partial merge(const Partials& partials, Splits splits, u32 query, u32 head,
                             u32 element) const {
+        // Only the first split begins in its share. The later ones lie at equal distances.
+        const float* beginning = partials.of(splits.first_share, true, query, head);
+        const float* continued = partials.of(splits.first_share, false, query, head);
+        const u32 share_floats = partials.queries * partials.heads * partials.row_floats();
         Partial merged;
 #pragma unroll 1
         for (u32 first = member(); first < splits.count; first += IN_FLIGHT * size()) {
             const u32 own_splits = (splits.count - first + size() - 1) >> size_log2;
             merged.merge_some(own_splits, [&](u32 i) {
                 const u32 split = first + i * size();
-                const float* from =
-                    partials.of(splits.first_share + split, split == 0, query, head);
+                const float* from = split == 0 ? beginning : continued + u64(split) * share_floats;
                 const float2 stats = __ldcg(reinterpret_cast<const float2*>(from + partials.dim));
                 const float4 sums = __ldcg(reinterpret_cast<const float4*>(from + element));
                 return Partial{sums, {stats.x, stats.y}};

@@ -18,6 +18,17 @@ struct Batch {
     u32 least_steps_to_split;
     u32 max_len;
     u32 window;  // the last keys that any of a sequence's queries sees
+
+    // Only the first block does it: with every block asking for the same lines, L2 falls behind.
+    TS_DEVICE void prefetch_lengths() const {
+        if (blockIdx.x > 0 || blockIdx.y > 0) return;
+        constexpr u32 SECTOR_LENGTHS = 32 / sizeof(u64);
+#pragma unroll 1
+        for (u32 first = threadIdx.x * SECTOR_LENGTHS; first < sequences;
+             first += blockDim.x * SECTOR_LENGTHS) {
+            prefetch_line_to_l2(seq_lens.skip(first).words);
+        }
+    }
 };
 
 // The part of one sequence that lies in one share.
@@ -61,21 +72,27 @@ struct Share {
     TS_DEVICE Share(const Batch& batch, u32 index) : batch(batch), index(index) {
         // So many loads are issued before the first is needed.
         constexpr int LOADS = 4;
+        // A run is 32 sequences. This is where run number `lane` starts, in steps.
+        u64 own_run_start = 0;
 #pragma unroll 1
         for (u32 first = 0; first < batch.sequences; first += LOADS * WARP_SIZE) {
             Index lens[LOADS];
 #pragma unroll
             for (int i = 0; i < LOADS; ++i) lens[i] = own_len(first + i * WARP_SIZE);
-            u32 costs = 0;
 #pragma unroll
-            for (int i = 0; i < LOADS; ++i) costs += own_cost(first + i * WARP_SIZE, lens[i]);
-            length += __reduce_add_sync(ALL_LANES, costs);
+            for (int i = 0; i < LOADS; ++i) {
+                const u32 run = first + i * WARP_SIZE;
+                const u32 run_cost = __reduce_add_sync(ALL_LANES, own_cost(run, lens[i]));
+                length += run_cost;
+                if (run < lane_index() * WARP_SIZE) own_run_start += run_cost;
+            }
         }
         const u64 steps = length - u64(START_COST) * batch.sequences;
         shares = steps < batch.least_steps_to_split ? batch.sequences : batch.shares;
         if (index >= shares) {
             sequence = batch.sequences;
         } else if (batch.sequences > 1) {
+            if (batch.sequences > WARP_SIZE) skip_earlier_runs(own_run_start * shares);
             skip_earlier_sequences();
         }
     }
@@ -91,10 +108,10 @@ struct Share {
         const u64 span = u64(steps + START_COST) * shares;
         // Both shares at a boundary work it out alike, so its rounding does no harm.
         const auto step_at = [&](u64 at) {
-            if (at <= position) return 0u;
-            if (at >= position + span) return steps;
-            const float part = __fdividef(float(at - position), float(span));
-            return min(__float2uint_rn(__fmul_rn(part, steps)), steps);
+            const u64 inside = max(at, position) - position;
+            const float part = __fdividef(float(inside), float(span));
+            const u32 nearest = min(__float2uint_rn(__fmul_rn(part, steps)), steps);
+            return max(nearest, inside >= span ? steps : 0);
         };
         const u32 first_step = step_at(start());
         const Segment segment = {sequence,
@@ -117,8 +134,8 @@ struct Share {
     }
 
     TS_DEVICE Splits splits_of(const Segment& segment) const {
-        const u32 first_share = segment.start / length;
-        const u32 last_share = (segment.end - 1) / length;
+        const u32 first_share = share_at(segment.start);
+        const u32 last_share = share_at(segment.end - 1);
         return {first_share, last_share - first_share + 1};
     }
 
@@ -131,6 +148,12 @@ struct Share {
     }
 
   private:
+    // A division of 64 bits is slow. The quotient is small, so fp32 comes within a half of it.
+    TS_DEVICE u32 share_at(u64 at) const {
+        const u32 nearest = __float2uint_rn(__fdividef(float(at), float(length)));
+        return nearest * length > at ? nearest - 1 : nearest;
+    }
+
     TS_DEVICE KeyRange seen_of(Index len) const {
         const u32 keys = len.is_below(batch.max_len + 1) ? len.low : 0;
         return {int(max(keys, batch.window) - batch.window), int(keys)};
@@ -144,7 +167,16 @@ struct Share {
         return batch.seq_lens.load(min(first + lane_index(), batch.sequences - 1));
     }
     TS_DEVICE u32 own_cost(u32 first, Index len) const {
-        return first + lane_index() < batch.sequences ? steps_of(seen_of(len)) + START_COST : 0;
+        // With a branch, ptxas would put the length's load behind it.
+        const u32 exists = first + lane_index() < batch.sequences;
+        return exists * (steps_of(seen_of(len)) + START_COST);
+    }
+
+    // Moves on to the last of the first 32 runs that starts no later than the share.
+    TS_DEVICE void skip_earlier_runs(u64 own_run_position) {
+        const u32 skipped = __popc(__ballot_sync(ALL_LANES, own_run_position <= start())) - 1;
+        sequence = skipped * WARP_SIZE;
+        position = __shfl_sync(ALL_LANES, own_run_position, skipped);
     }
 
     // Moves on to the first sequence that ends after the share starts.
@@ -153,12 +185,7 @@ struct Share {
 #pragma unroll 1
         do {
             const u32 cost = own_cost(sequence, own_len(sequence));
-            u32 costs_so_far = cost;
-#pragma unroll
-            for (int distance = 1; distance < WARP_SIZE; distance *= 2) {
-                const u32 earlier = __shfl_up_sync(ALL_LANES, costs_so_far, distance);
-                if (lane_index() >= distance) costs_so_far += earlier;
-            }
+            const u32 costs_so_far = warp_inclusive_sum(cost);
             const bool is_earlier = position + u64(costs_so_far) * shares <= start();
             skipped = __popc(__ballot_sync(ALL_LANES, is_earlier && cost > 0));
             sequence += skipped;

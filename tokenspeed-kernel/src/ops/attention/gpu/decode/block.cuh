@@ -23,9 +23,10 @@ using StepShare = Share<STEP_KEYS, START_STEPS>;
 struct Params {
     Batch batch;
     u32 stated_len;  // only a guess
-    u32 group;
-    u32 queries;  // of a sequence
-    u32 units_per_kv_head;
+    u32 queries;     // of a sequence
+    Divisor group;
+    Divisor units_per_kv_head;
+    Divisor cluster_warps;
     u32 cluster_blocks;
     Paging paging;
     QueryRows<const u16> q;
@@ -33,7 +34,7 @@ struct Params {
     PagedCache<const u8> v_cache;
     Mask mask;
     Scoring scoring;
-    u32 slice;  // of a unit's elements, that each block of a cluster finishes
+    Divisor slice;  // of a unit's elements, that each block of a cluster finishes
     u32 team_size_log2;
     Partials partials;
     u32* counters;  // for each block
@@ -56,16 +57,15 @@ struct Unit {
         index = blockIdx.x;
         rank = 0;
 #endif
-        kv_head = index / p.units_per_kv_head;
-        first_row = index % p.units_per_kv_head * UNIT_ROWS;
-        rows = min(UNIT_ROWS, p.queries * p.group - first_row);
+        const Division in_kv_head = p.units_per_kv_head.divide(index);
+        kv_head = in_kv_head.quotient;
+        first_row = in_kv_head.remainder * UNIT_ROWS;
+        rows = min(UNIT_ROWS, p.queries * p.group.value - first_row);
     }
 
     // Rows past the last repeat it.
     TS_DEVICE QueryRow query_row(const Params& p, u32 sequence, u32 row) const {
-        const u32 of_kv_head = first_row + min(row, rows - 1);
-        // Usually there is one query, which spares the division.
-        const u32 query = p.queries == 1 ? 0 : of_kv_head / p.group;
-        return {sequence, query, (kv_head - query) * p.group + of_kv_head};
+        const Division in_group = p.group.divide(first_row + min(row, rows - 1));
+        return {sequence, in_group.quotient, kv_head * p.group.value + in_group.remainder};
     }
 };

@@ -44,11 +44,11 @@ struct Block {
         // The threads' keys cover at least the cluster's first two rounds of steps.
         const u32 own_key = 2 * threadIdx.x * p.cluster_blocks;
         const u32 key = max(first_key, STEP_KEYS) - STEP_KEYS + own_key;
-        prefetch_line(p.paging.entry_of(sequence, key).words);
+        prefetch_line_to_l2(p.paging.entry_of(sequence, key).words);
 
         const u32 element = threadIdx.x * LINE_ELEMENTS;
         if (element >= unit.rows * DIM) return;
-        prefetch_line(p.q.at(unit.query_row(p, sequence, element / DIM)) + element % DIM);
+        prefetch_line_to_l2(p.q.at(unit.query_row(p, sequence, element / DIM)) + element % DIM);
     }
 
     // Into a stage of the warp's ring. Loads straight into the fragments would each touch many
@@ -58,12 +58,15 @@ struct Block {
         constexpr int ROW_VECTORS = ROW_BYTES / VECTOR_BYTES;
         static_assert(UNIT_ROWS * ROW_BYTES <= STAGE_BYTES, "they fit a stage");
         const int vector = lane_index() % ROW_VECTORS;
-#pragma unroll 2
-        for (u32 row = lane_index() / ROW_VECTORS; row < unit.rows;
-             row += WARP_SIZE / ROW_VECTORS) {
-            const u16* from = p.q.at(unit.query_row(p, sequence, row));
+        const u16* own_row = p.q.at(unit.query_row(p, sequence, lane_index()));
+#pragma unroll IS_ALIGNED ? UNIT_ROWS : 1
+        for (int first_row = 0; first_row < UNIT_ROWS; first_row += WARP_SIZE / ROW_VECTORS) {
+            // A branch at every row would cost more than the copies that it skips.
+            const bool may_stop = first_row % 4 == 0;
+            if (may_stop && first_row >= unit.rows) break;
+            const int row = first_row + lane_index() / ROW_VECTORS;
             copy_vector(stage + swizzled<ROW_BYTES>(row, vector),
-                        from + vector * (VECTOR_BYTES / sizeof(u16)), true);
+                        of_lane(own_row, row) + vector * (VECTOR_BYTES / sizeof(u16)), true);
         }
         commit_copies();
     }
@@ -87,7 +90,7 @@ struct Block {
     // Attends to this warp's steps. Returns whether this lane met a length or a page out of range.
     TS_DEVICE bool attend_to_steps(Attention& attention, const Segment& segment) const {
         // Of the cluster.
-        const u32 warps = blockDim.x / WARP_SIZE * p.cluster_blocks;
+        const u32 warps = p.cluster_warps.value;
         const u32 warp = warp_index() * p.cluster_blocks + unit.rank;
         const u32 ring = shared_address(shared) + warp_index() * RING_BYTES;
         const auto stage_of = [&](int step) { return ring + step % STAGES * STAGE_BYTES; };
@@ -104,7 +107,7 @@ struct Block {
         copy_queries(stage_of(STAGES - 1), segment.sequence);
 
         const Rows rows(p.k_cache, p.v_cache, unit.kv_head);
-        const int steps = (segment.steps + (warps - 1 - warp)) / warps;
+        const int steps = p.cluster_warps.divide(segment.steps + (warps - 1 - warp)).quotient;
         bool is_out_of_range = segment.is_out_of_range;
         const auto copy = [&](int step) {
             if (step < steps) {
@@ -117,7 +120,7 @@ struct Block {
                 page = next_page;
                 next_page = p.paging.page_of(segment.sequence, own_key_of(step + 2));
                 copy_step(rows, stage_of(step), is_seen && has_page, own_page,
-                          key % p.paging.page_size);
+                          p.paging.slot_of(key));
             }
             commit_copies();
         };
@@ -161,7 +164,6 @@ struct Block {
     }
 
     TS_DEVICE void run() const {
-        prefetch_line(p.batch.seq_lens.words);
         prefetch_guess();
         Inbox inbox = {p, shared_address(shared) + blockDim.x / WARP_SIZE * RING_BYTES};
         inbox.init();
@@ -189,6 +191,7 @@ constexpr int MIN_BLOCKS = DIM * sizeof(typename Cached::Bits) == 64 ? 2 : 1;
     extern "C" __global__ void __launch_bounds__(MAX_THREADS, (MIN_BLOCKS<Cached>)) \
         decode_##name(const Params p) {                                             \
         extern __shared__ __align__(128) u8 shared[];                               \
+        p.batch.prefetch_lengths();                                                 \
         Block<T, Cached>{p, Unit(p), shared}.run();                                 \
     }
 

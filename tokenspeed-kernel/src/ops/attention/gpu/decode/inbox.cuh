@@ -33,8 +33,9 @@ struct Inbox {
 
     // `at` counts the unit's elements.
     TS_DEVICE void post(const Partial& partial, u32 at) const {
-        const u32 owner = at / p.slice;
-        const u32 to = address_in_block(entry_of(cluster_rank(), at % p.slice), owner);
+        const Division in_slice = p.slice.divide(at);
+        const u32 owner = in_slice.quotient;
+        const u32 to = address_in_block(entry_of(cluster_rank(), in_slice.remainder), owner);
         const u32 barrier = address_in_block(start, owner);
         const float stats[] = {partial.stats.max, partial.stats.sum, 0, 0};
         send(to, &partial.sums.x, barrier);
@@ -67,7 +68,9 @@ struct Inbox {
     }
 
   private:
+    // Slices and `in_slice` are whole entries.
     TS_DEVICE u32 entry_of(u32 sender, u32 in_slice) const {
-        return start + VECTOR_BYTES + (sender * p.slice + in_slice) / MERGED_ELEMENTS * ENTRY_BYTES;
+        constexpr u32 ELEMENT_BYTES = ENTRY_BYTES / MERGED_ELEMENTS;
+        return start + VECTOR_BYTES + (sender * p.slice.value + in_slice) * ELEMENT_BYTES;
     }
 };

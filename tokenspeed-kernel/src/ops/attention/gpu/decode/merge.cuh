@@ -57,8 +57,8 @@ struct Merger {
         return reinterpret_cast<float*>(shared + warp * RING_BYTES) + at / DIM * PARTIAL_FLOATS;
     }
 
-    TS_DEVICE u32 slice_start() const { return min(unit.rank * p.slice, elements()); }
-    TS_DEVICE u32 slice_end() const { return min(slice_start() + p.slice, elements()); }
+    TS_DEVICE u32 slice_start() const { return min(unit.rank * p.slice.value, elements()); }
+    TS_DEVICE u32 slice_end() const { return min(slice_start() + p.slice.value, elements()); }
 
     // Calls `visit` for the team's elements of the block's slice.
     template <class Visit>

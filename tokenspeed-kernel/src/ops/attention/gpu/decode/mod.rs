@@ -13,7 +13,7 @@ use crate::{
     cuda::{Launch, Module, embed_ptx},
     kernel,
     launch::{Indices, PagedCache, cuda_struct, launch},
-    ops::{attention::Decode, launch::check_shared_memory},
+    ops::{attention::Decode, divisor::Divisor, launch::check_shared_memory},
 };
 pub use plan::UNIT_ROWS;
 use plan::{Card, Plan, Work};
@@ -35,9 +35,10 @@ cuda_struct! {
     struct Params {
         batch: Batch,
         stated_len: u32,
-        group: u32,
         queries: u32,
-        units_per_kv_head: u32,
+        group: Divisor,
+        units_per_kv_head: Divisor,
+        cluster_warps: Divisor,
         cluster_blocks: u32,
         paging: Paging,
         q: QueryRows,
@@ -45,7 +46,7 @@ cuda_struct! {
         v_cache: PagedCache,
         mask: Mask,
         scoring: Scoring,
-        slice: u32,
+        slice: Divisor,
         team_size_log2: u32,
         partials: Partials,
         counters: u64,
@@ -112,9 +113,10 @@ fn mma_decode(device: &Device, op: Decode<'_>) -> Result<()> {
     let params = Params {
         batch,
         stated_len: op.seq_len() as u32,
-        group: heads.group() as u32,
         queries: queries as u32,
-        units_per_kv_head: work.units_per_kv_head() as u32,
+        group: Divisor::new(heads.group()),
+        units_per_kv_head: Divisor::new(work.units_per_kv_head()),
+        cluster_warps: Divisor::new(plan.cluster_warps()),
         cluster_blocks: plan.cluster_blocks() as u32,
         paging,
         q: operands.q,
@@ -122,7 +124,7 @@ fn mma_decode(device: &Device, op: Decode<'_>) -> Result<()> {
         v_cache: operands.v,
         mask: Mask::new(&heads),
         scoring: operands.scoring,
-        slice: plan.slice() as u32,
+        slice: Divisor::new(plan.slice()),
         team_size_log2: team_size_log2(batch.splits_if_even(), plan.threads(), plan.slice()),
         partials: merge.partials,
         counters: merge.scratch.counters(),

@@ -207,6 +207,10 @@ impl Plan {
         self.config.cluster_blocks
     }
 
+    pub fn cluster_warps(&self) -> usize {
+        self.config.warps * self.config.cluster_blocks
+    }
+
     /// Of a unit's elements, that each block of a cluster finishes.
     pub fn slice(&self) -> usize {
         let elements = self.work.rows.min(UNIT_ROWS) * self.work.dim;
@@ -245,7 +249,7 @@ impl Plan {
         let splits = if is_split { batch.splits_if_even() } else { 1 };
 
         let blocks = self.cluster_blocks();
-        let rounds = steps as f64 / (splits * blocks * self.config.warps) as f64;
+        let rounds = steps as f64 / (splits * self.cluster_warps()) as f64;
         let bytes = sequences * self.work.kv_heads * batch.max_keys() * self.work.row_bytes;
         let limits = [rounds * ROUND_US, bytes as f64 / MEMORY_BYTES_PER_US];
         let mut time = limits.iter().map(|us| us.powi(4)).sum::<f64>().powf(0.25);

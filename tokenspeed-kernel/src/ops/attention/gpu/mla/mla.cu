@@ -19,8 +19,8 @@ TS_DEVICE void mla_decode(const Params& p, const TensorMap& cache) {
     const Memory memory = {shared_address(shared)};
     const int warp = uniform_warp_index();
     // These latencies overlap, and none of this depends on the previous kernel.
+    p.batch.prefetch_lengths();
     if (threadIdx.x == 0) {
-        prefetch_line(p.batch.seq_lens.words);
         prefetch_tensor_map(cache);
         memory.init_barriers();
     }

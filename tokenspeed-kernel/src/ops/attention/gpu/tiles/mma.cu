@@ -65,7 +65,7 @@ struct Block {
                 const u32 key = own_key_of(next);
                 const bool is_seen = tile.seen.has(key);
                 const bool has_page = page.is_below(p.paging.pages);
-                const u32 slot = tile.key_offset + key % p.paging.page_size;
+                const u32 slot = tile.key_offset + p.paging.slot_of(key);
                 is_out_of_range |= is_seen && !has_page;
                 rows.copy(stage_of(next) + warp_index() * Rows::BYTES, is_seen && has_page,
                           page.low, slot);

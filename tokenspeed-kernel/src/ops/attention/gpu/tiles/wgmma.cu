@@ -29,8 +29,8 @@ TS_DEVICE void attend(const Params& p, const Schedule& schedule, const Maps& map
 
     // These latencies overlap, and none of this depends on the previous kernel.
     if (warp == KEYS_WARP) {
-        prefetch_line(p.sequences.keys.words);
-        if (p.sequences.query_offsets.words) prefetch_line(p.sequences.query_offsets.words);
+        prefetch_line_to_l2(p.sequences.keys.words);
+        if (p.sequences.query_offsets.words) prefetch_line_to_l2(p.sequences.query_offsets.words);
     }
     if (elect_one()) {
         if (warp == KEYS_WARP) prefetch_tensor_map(maps.k);

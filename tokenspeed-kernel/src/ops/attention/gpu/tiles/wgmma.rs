@@ -181,7 +181,7 @@ impl Kernel<'_> {
     fn cache_map(&self, cache: &PagedCache, dim: usize) -> Result<TensorMap> {
         let paging = &self.call.paging;
         let slots = if paging.has_table() {
-            paging.page_size
+            paging.page_size.value
         } else {
             self.call.sequences.key_tokens
         };
