@@ -299,6 +299,36 @@ fn exact_steps_are_right_and_give_the_same_bits_in_every_run_and_schedule() -> R
     Ok(())
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn a_layer_of_qwen3_30b_is_right() -> Result<()> {
+    let device = gpu();
+    let mut routed_sequences = 0;
+    for (seed, sequences) in [(0, 1), (1, 1), (2, 8)] {
+        let sizes = Sizes {
+            seed,
+            sequences,
+            hidden: 2048,
+            inner: 768,
+            kv_heads: 4,
+            group: 8,
+            dim: 128,
+            page_size: 16,
+            max_len: 1024,
+            experts: 128,
+            top_k: 8,
+            vocabulary: 1201,
+        };
+        let mut model = Model::new(&device, DType::BF16, sizes)?;
+        let mut step = Step::new(&device, &model.tasks()?, Schedule::Persistent)?;
+        let routed = check_against_the_cpu(&model.stepped(&mut step)?, DType::BF16, sizes)?;
+        println!("the experts of {routed} of {sequences} sequences were checked");
+        routed_sequences += routed;
+    }
+    assert!(routed_sequences > 2, "{routed_sequences}");
+    Ok(())
+}
+
 /// Real residuals reach tens of thousands, and real embeddings times their norm's weights are tiny.
 #[test]
 #[ignore = "needs a GPU"]

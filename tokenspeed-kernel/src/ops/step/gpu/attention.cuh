@@ -72,11 +72,7 @@ TS_DEVICE void load_keys(Producer& self, const Attention& task, const Split& spl
             rows.copy(stage + i * KeyRows::BYTES, is_cached, pages[i].low,
                       own_key(i) % task.page_size);
         }
-        // This holds the phase open until the lane's copies are done.
-        asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(self.full().address)
-                     : "memory");
-        __syncwarp();
-        if (lane_index() == 0) self.full().arrive();
+        self.full().arrive_after_copies();
         self.advance();
     }
 }

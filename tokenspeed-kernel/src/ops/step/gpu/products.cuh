@@ -68,6 +68,8 @@ TS_DEVICE void load_weights(Producer& self, const Product& shared_task, u32 task
                     tma_load(stage, weights, {0, row, panel}, self.full(), policy);
                     tma_load(stage + STAGE_BYTES / 2, weights, {0, row + half_step, panel},
                              self.full(), policy);
+                    // For the other lanes, which have nothing to copy.
+                    self.full().arrive(WARP_SIZE - 1);
                 }
                 self.advance();
             }

@@ -90,7 +90,9 @@ TS_DEVICE void run(const Params& p) {
     __shared__ u64 barriers[2 * MAX_STAGES];
     const Ring ring = {shared_address(barriers), align_for_swizzle(shared), p.stages};
     if (threadIdx.x < 2 * MAX_STAGES) {
-        ring.full(threadIdx.x).init(threadIdx.x < MAX_STAGES ? 1 : CONSUMER_WARPS);
+        // Each lane of the producer arrives at a full barrier, and each consumer warp at an empty
+        // one.
+        ring.full(threadIdx.x).init(threadIdx.x < MAX_STAGES ? WARP_SIZE : CONSUMER_WARPS);
         fence_barrier_init();
     }
     // A tensor map in global memory needs this before its first use.

@@ -20,7 +20,10 @@ constexpr int MAX_STAGE_K = 512;
 constexpr int STAGE_BYTES = MMA_M * MAX_STAGE_K * sizeof(u16);
 
 TS_DEVICE void sync_consumers() { named_barrier_sync(1, CONSUMER_THREADS); }
-TS_DEVICE void sync_with_producer() { named_barrier_sync(2, THREADS); }
+// The warps come from different places in the code, which `bar.sync` does not allow.
+TS_DEVICE void sync_with_producer() {
+    asm volatile("barrier.sync 2, %0;" ::"n"(THREADS) : "memory");
+}
 
 // Each side has its own copy, with its own position.
 struct Ring {
