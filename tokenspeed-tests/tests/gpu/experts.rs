@@ -38,6 +38,20 @@ fn exact_experts_are_right_with_many_routes_or_many_experts() {
     checks.finish();
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn exact_experts_are_right_around_the_most_routes_that_one_warp_sorts() {
+    let mut checks = Checks::default();
+    // Every route to one expert, several tiles an expert, an expert a route, and one route too many.
+    for sizes in [[32, 1, 1], [16, 3, 2], [4, 300, 8], [31, 7, 1], [33, 7, 1]] {
+        for format in ["unquantized", "mxfp4"] {
+            let shape = experts(sizes).with("weight_format", format);
+            checks.run(&gpu(), op("moe.apply"), DType::BF16, &shape, 1, 0);
+        }
+    }
+    checks.finish();
+}
+
 /// The sort gives an expert's slots in another order each time.
 #[test]
 #[ignore = "needs a GPU"]

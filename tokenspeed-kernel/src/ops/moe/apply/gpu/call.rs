@@ -1,4 +1,4 @@
-//! The arguments and the working memory of a call, and the two launches around its products.
+//! The arguments and the working memory of a call, and the launches around its products.
 
 use super::{
     super::{Apply, WeightFormat},
@@ -12,11 +12,13 @@ use crate::{
     },
     ops::{
         define::MAX_SIZE,
+        divisor::Divisor,
         launch::{HALF_BYTES, SWIZZLE_BYTES, address_or_null, for_later_launches},
     },
 };
 
-static ROUTES: Module = embed_ptx!("moe_routes", sm_80, sm_90);
+static SORT: Module = embed_ptx!("moe_sort", sm_80, sm_90);
+static SUM: Module = embed_ptx!("moe_sum", sm_80, sm_90);
 
 /// `MMA_M` of mma.cuh.
 pub const SLAB_ROWS: usize = 16;
@@ -24,7 +26,7 @@ pub const SLAB_ROWS: usize = 16;
 pub const HALF_ROWS: usize = SLAB_ROWS / 2;
 /// Of a `Group` of tiles.cuh.
 const GROUP_BYTES: usize = 16;
-/// That of routes.cu.
+/// That of sort.cu.
 const MAX_SHARED_EXPERTS: usize = 2048;
 const MAX_SORT_THREADS: usize = 1024;
 const SUM_THREADS: usize = 128;
@@ -44,6 +46,16 @@ cuda_struct! {
         limit: f32,
     }
 
+    /// `Routes` of routes.cuh.
+    struct Routes {
+        ids: Indices,
+        ids_pitch: u64,
+        slots: u64,
+        count: u32,
+        top_k: Divisor,
+        experts: u32,
+    }
+
     /// `Product` of product.cuh.
     pub struct Product {
         pub tiles: TileList,
@@ -60,22 +72,18 @@ cuda_struct! {
         pub half_step: u32,
         pub row_step: u32,
         swiglu: Swiglu,
+        unsorted: Routes,
     }
 
-    /// `Sorting` of routes.cu.
+    /// `Sorting` of sort.cu.
     struct Sorting {
-        ids: Indices,
-        ids_pitch: u64,
-        routes: u32,
-        top_k: u32,
-        experts: u32,
+        routes: Routes,
         counts: u64,
-        slots: u64,
         tokens: u64,
         tiles: TileList,
     }
 
-    /// `Summing` of routes.cu.
+    /// `Summing` of sum.cu.
     struct Summing {
         outputs: Matrix,
         slots: u64,
@@ -83,7 +91,7 @@ cuda_struct! {
         out: Matrix,
         hidden: u32,
         top_k: u32,
-        blocks_per_token: u32,
+        blocks_per_token: Divisor,
     }
 }
 
@@ -191,26 +199,62 @@ impl<'a> Workspace<'a> {
     }
 }
 
+/// Which kernel sorts the routes by expert.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sorter {
+    OwnLaunch,
+    /// Each block of the products, in one warp.
+    Products,
+}
+
 /// Queues a call whose tiles have up to `width` slots. `multiply` queues each product.
 pub fn run(
     device: &Device,
     op: &Apply<'_>,
     width: usize,
+    sorter: Sorter,
     multiply: impl Fn(&Device, &Product) -> Result<()>,
 ) -> Result<()> {
     let sizes = Sizes::of(op);
     check_count("routes", sizes.routes())?;
     let workspace = Workspace::new(device, sizes, width)?;
-    let products = products(device, op, &workspace)?;
-    sort(device, op, &workspace)?;
-    let device = &for_later_launches(device);
-    for product in &products {
-        multiply(device, product)?;
+    let routes = routes(device, op, &workspace)?;
+    let unsorted = match sorter {
+        Sorter::OwnLaunch => Routes { count: 0, ..routes },
+        Sorter::Products => routes,
+    };
+    let [gate_and_up, down] = products(device, op, &workspace, unsorted)?;
+
+    let later = &for_later_launches(device);
+    if sorter == Sorter::OwnLaunch {
+        sort(device, routes, &workspace)?;
+        multiply(later, &gate_and_up)?;
+    } else {
+        multiply(device, &gate_and_up)?;
     }
-    sum(device, op, &workspace)
+    multiply(later, &down)?;
+    sum(later, op, &workspace)
 }
 
-fn products(device: &Device, op: &Apply<'_>, workspace: &Workspace<'_>) -> Result<[Product; 2]> {
+fn routes(device: &Device, op: &Apply<'_>, workspace: &Workspace<'_>) -> Result<Routes> {
+    let sizes = Sizes::of(op);
+    let [ids_pitch] = outer_strides(op.topk_ids())?;
+    Ok(Routes {
+        ids: Indices::new(device, op.topk_ids())?,
+        ids_pitch,
+        slots: workspace.slots,
+        count: sizes.routes() as u32,
+        top_k: Divisor::new(sizes.top_k),
+        experts: sizes.experts as u32,
+    })
+}
+
+fn products(
+    device: &Device,
+    op: &Apply<'_>,
+    workspace: &Workspace<'_>,
+    unsorted: Routes,
+) -> Result<[Product; 2]> {
     let sizes = Sizes::of(op);
     let down = Product {
         tiles: workspace.tiles,
@@ -218,7 +262,7 @@ fn products(device: &Device, op: &Apply<'_>, workspace: &Workspace<'_>) -> Resul
         scales: address_or_null(device, op.scales().map(|all| &all.w2_scales))?,
         biases: address_or_null(device, op.bias().map(|all| &all.b2))?,
         inputs: workspace.activations,
-        tokens: 0,
+        tokens: workspace.tokens,
         outputs: workspace.outputs,
         rows: sizes.hidden as u32,
         k: sizes.intermediate as u32,
@@ -231,6 +275,7 @@ fn products(device: &Device, op: &Apply<'_>, workspace: &Workspace<'_>) -> Resul
             beta: op.swiglu_beta(),
             limit: op.swiglu_limit().unwrap_or(f32::INFINITY),
         },
+        unsorted,
     };
     let (gate_to_gate, gate_to_up) = match op.interleaved() {
         true => (2, 1),
@@ -241,7 +286,6 @@ fn products(device: &Device, op: &Apply<'_>, workspace: &Workspace<'_>) -> Resul
         scales: address_or_null(device, op.scales().map(|all| &all.w13_scales))?,
         biases: address_or_null(device, op.bias().map(|all| &all.b13))?,
         inputs: Matrix::new(device, op.x())?,
-        tokens: workspace.tokens,
         outputs: workspace.activations,
         rows: 2 * sizes.intermediate as u32,
         k: sizes.hidden as u32,
@@ -254,31 +298,22 @@ fn products(device: &Device, op: &Apply<'_>, workspace: &Workspace<'_>) -> Resul
     Ok([gate_and_up, down])
 }
 
-fn sort(device: &Device, op: &Apply<'_>, workspace: &Workspace<'_>) -> Result<()> {
-    let sizes = Sizes::of(op);
-    let [ids_pitch] = outer_strides(op.topk_ids())?;
+fn sort(device: &Device, routes: Routes, workspace: &Workspace<'_>) -> Result<()> {
     let params = Sorting {
-        ids: Indices::new(device, op.topk_ids())?,
-        ids_pitch,
-        routes: sizes.routes() as u32,
-        top_k: sizes.top_k as u32,
-        experts: sizes.experts as u32,
+        routes,
         counts: workspace.counts,
-        slots: workspace.slots,
         tokens: workspace.tokens,
         tiles: workspace.tiles,
     };
-    let threads = sizes.routes().max(sizes.experts).min(MAX_SORT_THREADS);
-    let blocks = match sizes.experts {
-        ..=MAX_SHARED_EXPERTS => sizes
-            .routes()
-            .div_ceil(threads)
-            .min(device.info().processors),
+    let [count, experts] = [routes.count, routes.experts].map(|size| size as usize);
+    let threads = count.max(experts).min(MAX_SORT_THREADS);
+    let blocks = match experts {
+        ..=MAX_SHARED_EXPERTS => count.div_ceil(threads).min(device.info().processors),
         _ => 1,
     };
     let grid = Launch::new(blocks, threads.next_multiple_of(WARP_SIZE) as u32);
-    // SAFETY: the argument matches routes.cu, and the list has room for the tiles of any routing.
-    unsafe { launch(device, &ROUTES, "moe_sort", grid, &[&params]) }
+    // SAFETY: the argument matches sort.cu, and the list has room for the tiles of any routing.
+    unsafe { launch(device, &SORT, "moe_sort", grid, &[&params]) }
 }
 
 fn sum(device: &Device, op: &Apply<'_>, workspace: &Workspace<'_>) -> Result<()> {
@@ -291,12 +326,14 @@ fn sum(device: &Device, op: &Apply<'_>, workspace: &Workspace<'_>) -> Result<()>
         out: Matrix::new(device, op.out())?,
         hidden: sizes.hidden as u32,
         top_k: sizes.top_k as u32,
-        blocks_per_token: blocks_per_token as u32,
+        blocks_per_token: Divisor::new(blocks_per_token),
     };
-    let name = format!("moe_sum_{}", op.x().dtype());
+    // sum.cu has kernels for 2, 4 and 8.
+    let routes_at_once = sizes.top_k.clamp(2, 8).next_power_of_two();
+    let name = format!("moe_sum_{}_{routes_at_once}", op.x().dtype());
     let grid = Launch::new(sizes.tokens * blocks_per_token, SUM_THREADS as u32);
-    // SAFETY: the argument matches routes.cu, and `Apply` checked the sizes.
-    unsafe { launch(device, &ROUTES, &name, grid, &[&params]) }
+    // SAFETY: the argument matches sum.cu, and `Apply` checked the sizes.
+    unsafe { launch(device, &SUM, &name, grid, &[&params]) }
 }
 
 #[cfg(test)]
@@ -310,9 +347,9 @@ mod tests {
         let product = source("moe/apply/gpu/product.cuh");
         check_struct::<TileList>(&product)?;
         check_struct::<Swiglu>(&product)?;
+        check_struct::<Routes>(&product)?;
         check_struct::<Product>(&product)?;
-        let routes = source("moe/apply/gpu/routes.cu");
-        check_struct::<Sorting>(&routes)?;
-        check_struct::<Summing>(&routes)
+        check_struct::<Sorting>(&source("moe/apply/gpu/sort.cu"))?;
+        check_struct::<Summing>(&source("moe/apply/gpu/sum.cu"))
     }
 }

@@ -4,14 +4,14 @@ use std::str::FromStr;
 
 use super::{
     super::{Apply, WeightFormat},
-    call::{self, Modules, SLAB_ROWS},
+    call::{self, Modules, SLAB_ROWS, Sorter},
     sizes::Sizes,
 };
 use crate::{
     Device, Error, Result,
     cuda::{Launch, embed_ptx},
     launch::{VECTOR_BYTES, WARP_SIZE, cuda_struct, launch},
-    ops::launch::numbers_after,
+    ops::{divisor::Divisor, launch::numbers_after},
 };
 
 static MODULES: Modules = Modules {
@@ -37,14 +37,15 @@ const MMA_N: usize = 8;
 
 /// That of the kernel `moe_mma_unaligned`.
 const UNALIGNED_WIDTH: usize = 8;
-/// A product is cut for at least so many on each multiprocessor, if it can be.
-const WANTED_WARPS: usize = 32;
+/// Those of `moe_mma_8` that a multiprocessor has registers for.
+const RESIDENT_WARPS: usize = 24;
+/// Of a block. Small blocks end closer together.
+const USUAL_WARPS: usize = 4;
 
 cuda_struct! {
     /// `Sharing` of product.cuh.
-    #[derive(Debug, PartialEq)]
     struct Sharing {
-        row_blocks: u32,
+        row_blocks: Divisor,
         splits: u32,
         slabs_per_warp: u32,
     }
@@ -85,31 +86,59 @@ fn slabs_at_once(format: WeightFormat, width: usize) -> usize {
     }
 }
 
+/// What a product has to do.
+#[derive(Clone, Copy)]
+struct Work {
+    tiles: usize,
+    /// Of each tile, in the groups that a warp takes at once.
+    slabs: usize,
+    row_steps: usize,
+}
+
+/// Most experts should fit one tile.
+fn choose_width(sizes: Sizes) -> usize {
+    match sizes.mean_load() {
+        ..=5.0 => 8,
+        ..=14.0 => 16,
+        _ => 32,
+    }
+}
+
 impl Config {
-    /// Most experts should fit one tile.
-    fn choose(sizes: Sizes) -> Self {
-        let width = match sizes.mean_load() {
-            ..=5.0 => 8,
-            ..=14.0 => 16,
-            _ => 32,
+    fn choose(width: usize, format: WeightFormat, work: Work, processors: usize) -> Self {
+        // Only a block's warps can split a slab, so few, long slabs need large blocks.
+        let has_few_slabs = work.tiles * work.slabs * MAX_WARPS <= processors * RESIDENT_WARPS;
+        let needs_large_blocks = has_few_slabs && work.row_steps >= MAX_WARPS;
+        // Measured on Hopper: longer tasks repay their set-up only in fp8.
+        let steps = match format {
+            WeightFormat::Fp8 => 2 * width,
+            _ => width / slabs_at_once(format, width),
         };
         Self {
             width,
-            warps: 4,
-            steps: width / slabs_at_once(sizes.format, width),
+            warps: if needs_large_blocks {
+                MAX_WARPS
+            } else {
+                USUAL_WARPS
+            },
+            steps,
         }
     }
 
-    /// Of a product whose tiles each have `slabs` of `row_steps`.
-    fn sharing(self, [tiles, slabs, row_steps]: [usize; 3], processors: usize) -> Sharing {
-        // A small product is cut finer, so that it fills the device.
-        let even_share = tiles * slabs * row_steps / (processors * WANTED_WARPS);
+    fn sharing(self, work: Work, processors: usize) -> Sharing {
+        let Work {
+            tiles,
+            slabs,
+            row_steps,
+        } = work;
+        // A small product is cut finer, so that it fills the device once.
+        let even_share = (tiles * slabs * row_steps).div_ceil(processors * RESIDENT_WARPS);
         let steps = self.steps.min(even_share).max(1);
         let splits = 1 << (row_steps / steps).clamp(1, self.warps).ilog2();
         let slabs_per_warp = (steps / row_steps.div_ceil(splits)).max(1);
         let block_slabs = self.warps / splits * slabs_per_warp;
         Sharing {
-            row_blocks: slabs.div_ceil(block_slabs) as u32,
+            row_blocks: Divisor::new(slabs.div_ceil(block_slabs)),
             splits: splits as u32,
             slabs_per_warp: slabs_per_warp as u32,
         }
@@ -118,16 +147,14 @@ impl Config {
 
 pub fn run(device: &Device, op: &Apply<'_>, config: Option<Config>) -> Result<()> {
     let sizes = Sizes::of(op);
-    let config = config.unwrap_or_else(|| Config::choose(sizes));
+    let width = config.map_or_else(|| choose_width(sizes), |config| config.width);
     let (name, width) = match call::has_aligned_rows(device, op)? {
-        true => (format!("moe_mma_{}", config.width), config.width),
+        true => (format!("moe_mma_{width}"), width),
         false => ("moe_mma_unaligned".into(), UNALIGNED_WIDTH),
     };
     let tiles = sizes.likely_tiles(width);
-    let threads = config.warps * WARP_SIZE;
     let at_once = slabs_at_once(sizes.format, width);
-    let split_sums_bytes = threads * width / MMA_N * VECTOR_BYTES;
-    let shared_bytes = at_once * (config.warps * RING_BYTES + split_sums_bytes);
+    let processors = device.info().processors;
     // The kernel has 32 bits for a place in an expert.
     let expert_bytes = op
         .w13()
@@ -135,17 +162,27 @@ pub fn run(device: &Device, op: &Apply<'_>, config: Option<Config>) -> Result<()
         .bytes_of(2 * sizes.intermediate * sizes.hidden);
     call::check_count("bytes in an expert's w13", expert_bytes)?;
 
-    call::run(device, op, width, |device, product| {
+    let sorter = match sizes.routes() {
+        ..=WARP_SIZE => Sorter::Products,
+        _ => Sorter::OwnLaunch,
+    };
+    call::run(device, op, width, sorter, |device, product| {
         let row_bytes = op.w2().dtype().bytes_of(product.k as usize);
-        let work = [
+        let work = Work {
             tiles,
-            product.slabs().div_ceil(at_once),
-            row_bytes.div_ceil(STEP_BYTES),
-        ];
-        let mut sharing = config.sharing(work, device.info().processors);
+            slabs: product.slabs().div_ceil(at_once),
+            row_steps: row_bytes.div_ceil(STEP_BYTES),
+        };
+        let config =
+            config.unwrap_or_else(|| Config::choose(width, sizes.format, work, processors));
+        let mut sharing = config.sharing(work, processors);
         sharing.slabs_per_warp *= at_once as u32;
-        let row_blocks = sharing.row_blocks as usize;
+        let row_blocks = sharing.row_blocks.value as usize;
         product.check_tasks(row_blocks)?;
+
+        let threads = config.warps * WARP_SIZE;
+        let split_sums_bytes = threads * width / MMA_N * VECTOR_BYTES;
+        let shared_bytes = at_once * (config.warps * RING_BYTES + split_sums_bytes);
         // If there are more tiles, some blocks take several tasks.
         let grid =
             Launch::new(tiles * row_blocks, threads as u32).shared_bytes(shared_bytes as u32);
@@ -159,17 +196,35 @@ mod tests {
     use super::*;
     use crate::{launch::check_struct, ops::launch::source};
 
+    fn work([tiles, slabs, row_steps]: [usize; 3]) -> Work {
+        Work {
+            tiles,
+            slabs,
+            row_steps,
+        }
+    }
+
+    #[test]
+    fn only_few_and_long_slabs_get_large_blocks() {
+        let warps = |sizes| Config::choose(8, WeightFormat::Fp8, work(sizes), 132).warps;
+        assert_eq!([[8, 24, 24], [8, 96, 24], [8, 24, 2]].map(warps), [8, 4, 4]);
+    }
+
     #[test]
     fn the_blocks_cover_every_slab_and_each_warp_has_a_step() -> Result<()> {
         for name in ["t8w1s1", "t8w8s8", "t32w4s100"] {
             let config: Config = name.parse()?;
-            for work @ [_, slabs, row_steps] in [[1, 1, 1], [8, 96, 32], [200, 448, 3], [3, 7, 225]]
+            for sizes @ [_, slabs, row_steps] in
+                [[1, 1, 1], [8, 96, 32], [200, 448, 3], [3, 7, 225]]
             {
-                let sharing = config.sharing(work, 132);
+                let sharing = config.sharing(work(sizes), 132);
                 let splits = sharing.splits as usize;
                 assert!(splits.is_power_of_two() && splits <= row_steps.min(config.warps));
                 let block_slabs = config.warps / splits * sharing.slabs_per_warp as usize;
-                assert_eq!(sharing.row_blocks as usize, slabs.div_ceil(block_slabs));
+                assert_eq!(
+                    sharing.row_blocks.value as usize,
+                    slabs.div_ceil(block_slabs)
+                );
             }
         }
         Ok(())
@@ -179,7 +234,7 @@ mod tests {
     fn long_rows_are_split_and_short_ones_joined() -> Result<()> {
         let config: Config = "t8w8s8".parse()?;
         let sharing = |row_steps| {
-            let sharing = config.sharing([100, 256, row_steps], 132);
+            let sharing = config.sharing(work([100, 256, row_steps]), 132);
             [sharing.splits, sharing.slabs_per_warp]
         };
         assert_eq!([64, 16, 2].map(sharing), [[8, 1], [2, 1], [1, 4]]);

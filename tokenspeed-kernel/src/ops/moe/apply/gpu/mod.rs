@@ -1,5 +1,5 @@
 //! `moe.apply` on a GPU, in four launches: the routes are sorted by expert, each expert multiplies
-//! twice, and each token's outputs are added up.
+//! twice, and each token's outputs are added up. The products sort a few routes themselves.
 
 mod call;
 mod mma;

@@ -9,7 +9,7 @@
 #include <tokenspeed/mma.cuh>
 #include <tokenspeed/tensors.cuh>
 
-#include "tiles.cuh"
+#include "routes.cuh"
 
 constexpr int HALVES = 2;
 constexpr int HALF_ROWS = MMA_M / HALVES;
@@ -44,7 +44,7 @@ struct Product {
     const void* scales;  // null if the weights have none
     const u16* biases;   // [experts, rows]; may be null
     Matrix<const u16> inputs;
-    const u32* tokens;    // each slot's row of the inputs; null if that is the slot
+    const u32* tokens;    // by slot
     Matrix<u16> outputs;  // by slot; each row is whole vectors
     u32 rows;
     u32 k;
@@ -54,15 +54,20 @@ struct Product {
     u32 half_step;
     u32 row_step;
     Swiglu swiglu;
+    // With a count above 0, no sort has filled `tiles` and `tokens`. Only mma.cu takes that.
+    Routes unsorted;
 
     TS_DEVICE u32 output_columns() const { return is_gated ? rows / HALVES : rows; }
+
+    // The first product reads tokens, and the second what the first has stored by slot.
+    TS_DEVICE u32 input_row(const u32* slot_tokens, u32 slot) const {
+        return is_gated ? slot_tokens[slot] : slot;
+    }
 
     // Rows past the last repeat it, and their outputs mean nothing.
     TS_DEVICE u32 row(u32 slab, int half, u32 in_half = lane_index() / QUAD) const {
         return min(slab * slab_step + half * half_step + in_half * row_step, rows - 1);
     }
-
-    TS_DEVICE u32 input_row(u32 slot) const { return tokens ? tokens[slot] : slot; }
 
     template <class T>
     TS_DEVICE float bias(u32 expert, u32 slab, int half) const {
@@ -72,7 +77,7 @@ struct Product {
 
 // `Sharing` of mma.rs: how the warps of a block of mma.cu share its task.
 struct Sharing {
-    u32 row_blocks;
+    Divisor row_blocks;
     u32 splits;  // So many neighbouring warps take turns at the steps of one slab.
     u32 slabs_per_warp;
 };

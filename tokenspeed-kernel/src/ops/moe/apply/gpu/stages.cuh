@@ -27,7 +27,7 @@ static_assert(2 * MAX_STAGES == WARP_SIZE, "a lane for each barrier");
 
 // `Schedule` of wgmma.rs.
 struct Schedule {
-    u32 row_blocks;
+    Divisor row_blocks;
     u32 stages;
     u32 expert_slabs;  // from one expert to the next, in the tensor map's last dimension
 };
@@ -57,11 +57,6 @@ struct Memory {
         fence_barrier_init();
     }
 };
-
-TS_DEVICE void arrive_after_copies(Barrier barrier) {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier.address)
-                 : "memory");
-}
 
 // A warpgroup. TMA cannot gather rows, so its threads copy the inputs.
 template <class Weights>
@@ -94,7 +89,8 @@ struct Producer {
         u32 rows[MAX_COPIES];
 #pragma unroll
         for (int i = 0; i < MAX_COPIES; ++i) {
-            if (has_copy(i)) rows[i] = p.input_row(task.first_slot + first_slot + i * ROWS_AT_ONCE);
+            const u32 slot = task.first_slot + first_slot + i * ROWS_AT_ONCE;
+            if (has_copy(i)) rows[i] = p.input_row(p.tokens, slot);
         }
 
         const u32 pitch_bytes = p.inputs.pitch * sizeof(u16);
@@ -114,7 +110,7 @@ struct Producer {
                 copy_async(to + i * ROWS_AT_ONCE * SWIZZLE_BYTES,
                            from + size_t(rows[i]) * pitch_bytes, k < p.k);
             }
-            arrive_after_copies(full);
+            full.arrive_after_copies();
             next.advance(memory.stages);
         }
     }

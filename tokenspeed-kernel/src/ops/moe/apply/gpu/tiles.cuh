@@ -6,7 +6,7 @@
 
 #include <tokenspeed/cache.cuh>
 
-using namespace tokenspeed;
+#include "../../../divisor.cuh"
 
 // The tiles of a group read the same weights at about the same time, so they share them in L2.
 constexpr u32 MAX_GROUP_TILES = 8;
@@ -50,34 +50,40 @@ struct Task {
 // The tasks that fall to this block of the grid. Each is looked up one task ahead.
 class Tasks {
   public:
-    TS_DEVICE Tasks(const TileList& list, u32 row_blocks) : list(list), row_blocks(row_blocks) {
+    TS_DEVICE Tasks(const TileList& list, Divisor row_blocks) : list(list), row_blocks(row_blocks) {
         look_up();
     }
 
     TS_DEVICE bool has_next() const { return group.slots > 0; }
 
     TS_DEVICE Task next() {
-        const u32 tiles = ceil_div(group.slots, list.width);
-        const u32 even_width = ceil_div(group.slots, tiles * TILE_STEP) * TILE_STEP;
-        const u32 width = min(even_width, list.width);
-        const u32 in_group = index - group.first_tile * row_blocks;
-        const u32 skipped = in_group % tiles * width;
-        const Task task = {group.expert, group.first_slot + skipped,
-                           min(width, group.slots - skipped), in_group / tiles, tiles > 1};
+        const u32 in_group = index - group.first_tile * row_blocks.value;
+        // With few tokens most groups are one tile, which spares the divisions.
+        Task task = {group.expert, group.first_slot, group.slots, in_group, false};
+        if (group.slots > list.width) task = of_several_tiles(in_group);
         index += gridDim.x;
         look_up();
         return task;
     }
 
   private:
+    TS_DEVICE Task of_several_tiles(u32 in_group) const {
+        const u32 tiles = ceil_div(group.slots, list.width);
+        const u32 even_width = ceil_div(group.slots, tiles * TILE_STEP) * TILE_STEP;
+        const u32 width = min(even_width, list.width);
+        const u32 skipped = in_group % tiles * width;
+        return {group.expert, group.first_slot + skipped, min(width, group.slots - skipped),
+                in_group / tiles, true};
+    }
+
     TS_DEVICE void look_up() {
-        const u32 tile = index / row_blocks;
+        const u32 tile = row_blocks.divide(index).quotient;
         group = {};
         if (tile < list.capacity) group = list.groups[tile];
     }
 
     const TileList& list;
-    const u32 row_blocks;
+    const Divisor row_blocks;
     u32 index = blockIdx.x;
     Group group;
 };

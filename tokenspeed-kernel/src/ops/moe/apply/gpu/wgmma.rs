@@ -2,7 +2,7 @@
 
 use super::{
     super::{Apply, WeightFormat},
-    call::{self, HALF_ROWS, Modules, Product, SLAB_ROWS},
+    call::{self, HALF_ROWS, Modules, Product, SLAB_ROWS, Sorter},
     sizes::Sizes,
 };
 use crate::{
@@ -11,6 +11,7 @@ use crate::{
     launch::{Matrix, OuterDimension, TensorMap, TensorMapSpec, cuda_struct, launch},
     ops::{
         define::MAX_SIZE,
+        divisor::Divisor,
         launch::{SWIZZLE_ALIGNMENT, SWIZZLE_BYTES, WARPGROUP_SIZE},
     },
 };
@@ -43,7 +44,7 @@ const FIXED_BYTES: usize = SWIZZLE_ALIGNMENT + 2 * CONSUMERS * CHUNK_BYTES;
 cuda_struct! {
     /// `Schedule` of stages.cuh.
     struct Schedule {
-        row_blocks: u32,
+        row_blocks: Divisor,
         stages: u32,
         expert_slabs: u32,
     }
@@ -110,11 +111,11 @@ pub fn run(device: &Device, op: &Apply<'_>, width: usize) -> Result<()> {
     let stages = ((info.shared_bytes - FIXED_BYTES) / stage_bytes).min(MAX_STAGES);
     let shared_bytes = FIXED_BYTES + stages * stage_bytes;
 
-    call::run(device, op, width, |device, product| {
+    call::run(device, op, width, Sorter::OwnLaunch, |device, product| {
         let row_blocks = product.slabs().div_ceil(BLOCK_SLABS);
         product.check_tasks(row_blocks)?;
         let schedule = Schedule {
-            row_blocks: row_blocks as u32,
+            row_blocks: Divisor::new(row_blocks),
             stages: stages as u32,
             expert_slabs: expert_slabs(product) as u32,
         };
