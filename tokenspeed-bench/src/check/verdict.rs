@@ -73,6 +73,17 @@ impl Verdict {
         self.faults.is_empty() && self.mismatches > 0 && self.near_misses == self.mismatches
     }
 
+    /// Whether one element among very many failed, and only just. A tolerance of six standard
+    /// deviations does that to a right kernel about once in 10¹⁰ elements. It is still a failure.
+    pub(crate) fn may_be_chance(&self) -> bool {
+        const MIN_ELEMENTS: u64 = 1_000_000;
+        /// Chance goes further in about one such failure of forty.
+        const MAX_EXCESS: f64 = 1.1;
+        let is_narrow = self.worst.iter().all(|worst| worst.excess <= MAX_EXCESS);
+        let is_lone = self.faults.is_empty() && self.mismatches == 1;
+        is_lone && is_narrow && self.elements >= MIN_ELEMENTS
+    }
+
     /// What was wrong, one finding per line.
     pub fn findings(&self) -> Vec<String> {
         let count = format!(
@@ -137,4 +148,46 @@ impl Verdict {
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with_excesses(elements: u64, excesses: &[f64]) -> Verdict {
+        let mismatch = |&excess: &f64| Mismatch {
+            role: "out".into(),
+            coordinates: vec![0],
+            actual: "1".into(),
+            expected: "0".into(),
+            excess,
+        };
+        Verdict {
+            elements,
+            mismatches: excesses.len() as u64,
+            worst: excesses.iter().map(mismatch).collect(),
+            ..Verdict::default()
+        }
+    }
+
+    #[test]
+    fn only_a_lone_narrow_miss_in_a_large_output_may_be_chance_and_it_still_fails() {
+        const LARGE: u64 = 4587 * 4096;
+        let by_chance = with_excesses(LARGE, &[1.005]);
+        assert!(by_chance.may_be_chance() && !by_chance.passed());
+
+        let with_fault = Verdict {
+            faults: vec!["wrote past out".into()],
+            ..by_chance
+        };
+        for verdict in [
+            with_fault,
+            with_excesses(LARGE, &[]),
+            with_excesses(LARGE, &[1.005, 1.001]),
+            with_excesses(LARGE, &[1.5]),
+            with_excesses(4096, &[1.005]),
+        ] {
+            assert!(!verdict.may_be_chance(), "{verdict:?}");
+        }
+    }
 }

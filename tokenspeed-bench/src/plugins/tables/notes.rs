@@ -69,6 +69,13 @@ pub fn failure_details(result: &CaseResult, device: &DeviceInfo) -> Vec<String> 
         return Vec::new();
     };
     let mut lines = verdict.findings();
+    if verdict.may_be_chance() {
+        lines.push(
+            "one element missed narrowly, which rounding can cause by chance in so large an \
+             output: try another --seed"
+                .into(),
+        );
+    }
     if verdict.is_near_miss() {
         lines.push(
             "a near miss: if the kernel rounds an intermediate to the input's dtype, give \
