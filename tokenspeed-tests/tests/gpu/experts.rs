@@ -52,6 +52,48 @@ fn exact_experts_are_right_around_the_most_routes_that_one_warp_sorts() {
     checks.finish();
 }
 
+#[test]
+#[ignore = "needs a GPU"]
+fn exact_quantized_experts_are_right_in_narrow_tiles() {
+    let mut checks = Checks::default();
+    // Rows that end at each unit of a step, scales that start inside a word, and tiles of each
+    // count of fragments. The last has many tasks for each team.
+    let all_sizes = [
+        [3, 64, 64, 5, 2],
+        [7, 448, 192, 3, 2],
+        [30, 2368, 128, 4, 2],
+        [61, 256, 576, 6, 3],
+        [90, 1024, 64, 200, 8],
+    ];
+    let gpt_oss_options = [
+        "bias",
+        "interleaved",
+        "swiglu_alpha",
+        "swiglu_beta",
+        "swiglu_limit",
+    ];
+    for [tokens, hidden, intermediate, experts, top_k] in all_sizes {
+        for format in ["fp8", "mxfp4"] {
+            let plain = shape!(
+                tokens = tokens,
+                hidden = hidden,
+                intermediate = intermediate,
+                experts = experts,
+                top_k = top_k,
+                weight_format = format
+            );
+            let mut with_options = plain.clone().with("strided", true).with("skewed", true);
+            for option in gpt_oss_options {
+                with_options.set(option, true);
+            }
+            for (dtype, shape) in [(DType::BF16, plain), (DType::F16, with_options)] {
+                checks.run(&gpu(), op("moe.apply"), dtype, &shape, 1, 0);
+            }
+        }
+    }
+    checks.finish();
+}
+
 /// The sort gives an expert's slots in another order each time.
 #[test]
 #[ignore = "needs a GPU"]

@@ -181,7 +181,10 @@ impl Draws {
         // A byte holds two weights of mxfp4.
         let per_byte = if weight_format == "mxfp4" { 2 } else { 1 };
         let row = |len: usize| per_byte * self.row(len.div_ceil(per_byte));
-        let [hidden, intermediate] = [hidden, intermediate].map(row);
+        let rows = [hidden, intermediate].map(row);
+        // Quantized weights have code of their own for rows of such lengths.
+        let unit = self.pick(&[1, 1, 64]);
+        let [hidden, intermediate] = rows.map(|len| len.next_multiple_of(unit));
         let shape = shape!(
             tokens = tokens.div_ceil(self.pick(&[1, 4, 4, 16])),
             hidden = hidden,

@@ -72,7 +72,8 @@ cuda_struct! {
         pub half_step: u32,
         pub row_step: u32,
         swiglu: Swiglu,
-        unsorted: Routes,
+        sorts_itself: u32,
+        routes: Routes,
     }
 
     /// `Sorting` of sort.cu.
@@ -96,6 +97,10 @@ cuda_struct! {
 }
 
 impl Product {
+    pub fn is_gated(&self) -> bool {
+        self.is_gated != 0
+    }
+
     pub fn slabs(&self) -> usize {
         (self.rows as usize).div_ceil(SLAB_ROWS)
     }
@@ -135,16 +140,20 @@ pub struct Modules {
 
 impl Modules {
     pub fn of(&self, op: &Apply<'_>) -> &Module {
-        let [fp16, bf16] = match op.weight_format() {
+        let modules = match op.weight_format() {
             WeightFormat::Unquantized => &self.unquantized,
             WeightFormat::Fp8 => &self.fp8,
             WeightFormat::Mxfp4 => &self.mxfp4,
         };
-        if op.x().dtype() == DType::F16 {
-            fp16
-        } else {
-            bf16
-        }
+        module_for_dtype(op, modules)
+    }
+}
+
+pub fn module_for_dtype<'a>(op: &Apply<'_>, [fp16, bf16]: &'a [Module; 2]) -> &'a Module {
+    if op.x().dtype() == DType::F16 {
+        fp16
+    } else {
+        bf16
     }
 }
 
@@ -207,6 +216,16 @@ pub enum Sorter {
     Products,
 }
 
+impl Sorter {
+    /// The kernel for wide tiles cannot sort.
+    pub fn for_narrow_tiles(sizes: Sizes) -> Self {
+        match sizes.routes() {
+            ..=WARP_SIZE => Self::Products,
+            _ => Self::OwnLaunch,
+        }
+    }
+}
+
 /// Queues a call whose tiles have up to `width` slots. `multiply` queues each product.
 pub fn run(
     device: &Device,
@@ -219,11 +238,7 @@ pub fn run(
     check_count("routes", sizes.routes())?;
     let workspace = Workspace::new(device, sizes, width)?;
     let routes = routes(device, op, &workspace)?;
-    let unsorted = match sorter {
-        Sorter::OwnLaunch => Routes { count: 0, ..routes },
-        Sorter::Products => routes,
-    };
-    let [gate_and_up, down] = products(device, op, &workspace, unsorted)?;
+    let [gate_and_up, down] = products(device, op, &workspace, routes, sorter)?;
 
     let later = &for_later_launches(device);
     if sorter == Sorter::OwnLaunch {
@@ -253,7 +268,8 @@ fn products(
     device: &Device,
     op: &Apply<'_>,
     workspace: &Workspace<'_>,
-    unsorted: Routes,
+    routes: Routes,
+    sorter: Sorter,
 ) -> Result<[Product; 2]> {
     let sizes = Sizes::of(op);
     let down = Product {
@@ -275,7 +291,8 @@ fn products(
             beta: op.swiglu_beta(),
             limit: op.swiglu_limit().unwrap_or(f32::INFINITY),
         },
-        unsorted,
+        sorts_itself: (sorter == Sorter::Products).into(),
+        routes,
     };
     let (gate_to_gate, gate_to_up) = match op.interleaved() {
         true => (2, 1),

@@ -76,11 +76,25 @@ struct Mxfp4 {
     static constexpr float SUM_FACTOR = 1ull << DEFERRED_EXPONENT;
     static constexpr u32 BIAS_DIFFERENCE = Format<T>::EXPONENT_BIAS - 1;
 
-    // As a pair of T. The byte is the exponent of a bf16, but 255 stands for NaN.
+    // A scale's byte is the exponent of a bf16, but 255 stands for NaN.
+    static constexpr u32 ADDED_EXPONENT = HAS_ONE_FACTOR ? BIAS_DIFFERENCE - DEFERRED_EXPONENT : 0;
+    static constexpr u32 LEAST_NAN_BYTE = 255 - ADDED_EXPONENT;
+
+    // As a pair of T, with the scale in both halves.
     static TS_DEVICE u32 decode_scale(u32 byte) {
-        constexpr u32 EXPONENT_ONE = BOTH_HALVES << Format<Bf16>::MANTISSA_BITS;
-        constexpr u32 ADDED = HAS_ONE_FACTOR ? BIAS_DIFFERENCE - DEFERRED_EXPONENT : 0;
-        const u32 pair = (min(byte, 255 - ADDED) + ADDED) * EXPONENT_ONE;
+        return with_exponents((min(byte, LEAST_NAN_BYTE) + ADDED_EXPONENT) * BOTH_HALVES);
+    }
+
+    // As a pair of T, with one of the two bytes in each half.
+    static TS_DEVICE u32 decode_two_scales(u32 bytes) {
+        constexpr u32 BYTES_TO_HALVES = 0x4140;
+        const u32 halves = __byte_perm(bytes, 0, BYTES_TO_HALVES);
+        const u32 limited = __vminu2(halves, LEAST_NAN_BYTE * BOTH_HALVES);
+        return with_exponents(limited + ADDED_EXPONENT * BOTH_HALVES);
+    }
+
+    static TS_DEVICE u32 with_exponents(u32 exponents) {
+        const u32 pair = exponents << Format<Bf16>::MANTISSA_BITS;
         // Infinity times 0 makes the NaN.
         return Format<T>::from_bf16_pair(Format<Bf16>::fma_pair(pair, 0, pair));
     }
@@ -119,12 +133,15 @@ struct ScaleRows {
 
     ScaleRows() = default;
     TS_DEVICE ScaleRows(const Product& p, size_t expert, u32 slab) {
-        const size_t first_row = expert * ((p.rows - 1) / Weights::SCALE_ROWS + 1);
 #pragma unroll
-        for (int half = 0; half < HALVES; ++half) {
-            const size_t row = first_row + p.row(slab, half) / Weights::SCALE_ROWS;
-            rows[half] = static_cast<const Scale*>(p.scales) + row * (last_column(p) + 1);
-        }
+        for (int half = 0; half < HALVES; ++half) rows[half] = start(p, expert, p.row(slab, half));
+    }
+
+    // The first scale of a row of the weights.
+    static TS_DEVICE const Scale* start(const Product& p, size_t expert, u32 weights_row) {
+        const size_t first_row = expert * ((p.rows - 1) / Weights::SCALE_ROWS + 1);
+        const size_t row = first_row + weights_row / Weights::SCALE_ROWS;
+        return static_cast<const Scale*>(p.scales) + row * (last_column(p) + 1);
     }
 
     static TS_DEVICE u32 last_column(const Product& p) { return (p.k - 1) / Weights::SCALE_K; }

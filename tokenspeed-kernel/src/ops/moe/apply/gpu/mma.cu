@@ -14,24 +14,10 @@
 
 #include <tokenspeed/dependent_launch.cuh>
 
+#include "block_sort.cuh"
 #include "stream.cuh"
 
 constexpr int MAX_WARPS = 8;
-
-// Every block sorts a few routes for itself, which takes less time than a launch that does.
-__shared__ Group own_groups[WARP_SIZE];
-__shared__ u32 own_tokens[WARP_SIZE];
-
-TS_DEVICE bool sorts_itself(const Product& p) { return p.unsorted.count > 0; }
-
-TS_DEVICE void sort_in_block(const Product& p, u32 width) {
-    if (uniform_warp_index() == 0) {
-        const u32 slot = sort_in_warp(p.unsorted, {own_groups, WARP_SIZE, width}, own_tokens);
-        const bool tells_the_sum = p.is_gated && blockIdx.x == 0;
-        if (tells_the_sum && threadIdx.x < p.unsorted.count) p.unsorted.slots[threadIdx.x] = slot;
-    }
-    __syncthreads();
-}
 
 // IS_ALIGNED promises that every row of the weights and of the inputs is whole, aligned vectors.
 template <class Weights, int WIDTH, bool IS_ALIGNED>
@@ -208,7 +194,7 @@ struct Warp {
         const u32 first_k = split() * Stream::STEP_K;
         Stream stream(p, task, shared + warp * Stream::RING_BYTES, slab);
         auto next = stream.request(first_k);
-        const u32* tokens = sorts_itself(p) ? own_tokens : p.tokens;
+        const u32* tokens = sorted_tokens(p);
 #pragma unroll
         for (int j = 0; j < FRAGMENTS; ++j) {
             const u32 slot = min(j * MMA_N + lane_index() / QUAD, task.slots - 1);
@@ -244,8 +230,11 @@ TS_DEVICE void run_tasks(const Product& p, const Sharing& sharing) {
     extern __shared__ __align__(STEP_BYTES) u8 shared[];
     if (p.is_gated) wait_for_previous_kernel();
     let_next_kernel_start();
-    if (sorts_itself(p)) sort_in_block(p, WIDTH);
-    const TileList tiles = {sorts_itself(p) ? own_groups : p.tiles.groups, p.tiles.capacity, WIDTH};
+    if (p.sorts_itself) {
+        if (uniform_warp_index() == 0) sort_in_block(p, WIDTH);
+        __syncthreads();
+    }
+    const TileList tiles = sorted_tiles(p, WIDTH);
     for (Tasks tasks(tiles, sharing.row_blocks); __all_sync(ALL_LANES, tasks.has_next());) {
         const Task task = tasks.next().uniform();
         Warp<WEIGHTS, WIDTH, IS_ALIGNED>{p, sharing, task, shared_address(shared)}.run();

@@ -162,10 +162,7 @@ pub fn run(device: &Device, op: &Apply<'_>, config: Option<Config>) -> Result<()
         .bytes_of(2 * sizes.intermediate * sizes.hidden);
     call::check_count("bytes in an expert's w13", expert_bytes)?;
 
-    let sorter = match sizes.routes() {
-        ..=WARP_SIZE => Sorter::Products,
-        _ => Sorter::OwnLaunch,
-    };
+    let sorter = Sorter::for_narrow_tiles(sizes);
     call::run(device, op, width, sorter, |device, product| {
         let row_bytes = op.w2().dtype().bytes_of(product.k as usize);
         let work = Work {

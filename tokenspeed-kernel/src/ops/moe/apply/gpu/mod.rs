@@ -3,7 +3,9 @@
 
 mod call;
 mod mma;
+mod narrow;
 mod sizes;
+mod weights_map;
 mod wgmma;
 
 use std::str::FromStr;
@@ -31,23 +33,58 @@ fn mma_moe(device: &Device, op: Apply<'_>) -> Result<()> {
     mma::run(device, &op, config)
 }
 
-/// The most slots of a tile.
-struct Width(usize);
+/// The code that runs the products of `wgmma_moe`.
+enum Products {
+    Mma,
+    Narrow(narrow::Config),
+    Wide { width: usize },
+}
 
-impl FromStr for Width {
+impl Products {
+    fn choose(device: &Device, op: &Apply<'_>) -> Self {
+        let sizes = Sizes::of(op);
+        if let Some(width) = narrow::choose_width(sizes, device.info().processors)
+            && narrow::check(device, op).is_ok()
+        {
+            return Self::Narrow(narrow::Config {
+                width,
+                splits: None,
+            });
+        }
+        match wgmma::choose_width(sizes) {
+            Some(width) if weights_map::check(device, op).is_ok() => Self::Wide { width },
+            _ => Self::Mma,
+        }
+    }
+}
+
+impl FromStr for Products {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
+        if name.starts_with('n') {
+            return match numbers_after(["n", "s"], name)? {
+                [width @ (1..=8 | 16 | 24 | 32), splits @ (1 | 2 | 4 | 8)] => {
+                    let splits = Some(splits);
+                    Ok(Self::Narrow(narrow::Config { width, splits }))
+                }
+                _ => Err(Error::invalid(
+                    "a narrow tile has 1 to 8, 16, 24 or 32 slots, and 1, 2, 4 or 8 splits",
+                )),
+            };
+        }
         match numbers_after(["t"], name)? {
-            [width @ (32 | 64 | 128 | 256)] => Ok(Self(width)),
+            [width @ (32 | 64 | 128 | 256)] => Ok(Self::Wide { width }),
             _ => Err(Error::invalid("a tile has 32, 64, 128 or 256 slots")),
         }
     }
 }
 
-/// Where experts have few tokens, or rows are not aligned, it runs the code of `mma_moe`.
+/// It has code of its own for quantized experts with few tokens each. Where the work is small, or
+/// rows are not aligned, it runs the code of `mma_moe`.
 ///
-/// A configuration is the most slots of a tile.
+/// A configuration is the most slots of a tile. One that starts with `n` is of that narrow code,
+/// and also gives the warps that split a row.
 #[kernel(
     family = "moe",
     mode = "apply",
@@ -61,16 +98,13 @@ impl FromStr for Width {
         "weight_format", "bias", "interleaved", "swiglu_alpha", "swiglu_beta", "swiglu_limit",
         "strided", "topk_ids_dtype",
     ],
-    configs = ["t32", "t64", "t128", "t256"],
+    configs = ["t32", "t64", "t128", "t256", "n4s8", "n8s1", "n8s4", "n16s2", "n32s1"],
 )]
 fn wgmma_moe(device: &Device, op: Apply<'_>) -> Result<()> {
-    let width = match device.config_as()? {
-        Some(Width(width)) => Some(width),
-        None if wgmma::check(device, &op).is_ok() => wgmma::choose_width(Sizes::of(&op)),
-        None => None,
-    };
-    match width {
-        Some(width) => wgmma::run(device, &op, width),
-        None => mma::run(device, &op, None),
+    let configured = device.config_as()?;
+    match configured.unwrap_or_else(|| Products::choose(device, &op)) {
+        Products::Mma => mma::run(device, &op, None),
+        Products::Narrow(config) => narrow::run(device, &op, config),
+        Products::Wide { width } => wgmma::run(device, &op, width),
     }
 }

@@ -54,8 +54,9 @@ struct Product {
     u32 half_step;
     u32 row_step;
     Swiglu swiglu;
-    // With a count above 0, no sort has filled `tiles` and `tokens`. Only mma.cu takes that.
-    Routes unsorted;
+    // Whether no sort has filled `tiles` and `tokens`. wgmma.cu does not take that.
+    u32 sorts_itself;
+    Routes routes;
 
     TS_DEVICE u32 output_columns() const { return is_gated ? rows / HALVES : rows; }
 

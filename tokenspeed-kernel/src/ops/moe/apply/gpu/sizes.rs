@@ -30,7 +30,7 @@ impl Sizes {
     }
 
     /// The stated `active_experts` is not used: a plan sets the order of the sums.
-    fn active_experts(self) -> f64 {
+    pub fn active_experts(self) -> f64 {
         mean_active_experts(self.tokens, self.experts, self.top_k)
     }
 

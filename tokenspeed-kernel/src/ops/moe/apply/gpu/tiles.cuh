@@ -47,10 +47,12 @@ struct Task {
     TS_DEVICE u64 weights_policy() const { return shares_weights ? evict_normal() : evict_first(); }
 };
 
-// The tasks that fall to this block of the grid. Each is looked up one task ahead.
+// Every `stride`-th task, by default those of this block. Each is looked up one task ahead.
 class Tasks {
   public:
-    TS_DEVICE Tasks(const TileList& list, Divisor row_blocks) : list(list), row_blocks(row_blocks) {
+    TS_DEVICE Tasks(const TileList& list, Divisor row_blocks, u32 first = blockIdx.x,
+                    u32 stride = gridDim.x)
+        : list(list), row_blocks(row_blocks), stride(stride), index(first) {
         look_up();
     }
 
@@ -61,7 +63,7 @@ class Tasks {
         // With few tokens most groups are one tile, which spares the divisions.
         Task task = {group.expert, group.first_slot, group.slots, in_group, false};
         if (group.slots > list.width) task = of_several_tiles(in_group);
-        index += gridDim.x;
+        index += stride;
         look_up();
         return task;
     }
@@ -84,6 +86,7 @@ class Tasks {
 
     const TileList& list;
     const Divisor row_blocks;
-    u32 index = blockIdx.x;
+    const u32 stride;
+    u32 index;
     Group group;
 };

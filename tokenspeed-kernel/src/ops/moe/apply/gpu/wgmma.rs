@@ -2,15 +2,15 @@
 
 use super::{
     super::{Apply, WeightFormat},
-    call::{self, HALF_ROWS, Modules, Product, SLAB_ROWS, Sorter},
+    call::{self, Modules, SLAB_ROWS, Sorter},
     sizes::Sizes,
+    weights_map,
 };
 use crate::{
-    Device, Error, Result,
+    Device, Result,
     cuda::{Launch, embed_ptx},
-    launch::{Matrix, OuterDimension, TensorMap, TensorMapSpec, cuda_struct, launch},
+    launch::{cuda_struct, launch},
     ops::{
-        define::MAX_SIZE,
         divisor::Divisor,
         launch::{SWIZZLE_ALIGNMENT, SWIZZLE_BYTES, WARPGROUP_SIZE},
     },
@@ -64,48 +64,8 @@ pub fn choose_width(sizes: Sizes) -> Option<usize> {
     }
 }
 
-pub fn check(device: &Device, op: &Apply<'_>) -> Result<()> {
-    let sizes = Sizes::of(op);
-    if !call::has_aligned_rows(device, op)? || !sizes.hidden.is_multiple_of(SLAB_ROWS) {
-        return Err(Error::unsupported(format!(
-            "needs rows that are aligned to 16 bytes, and a hidden size that is a multiple of {SLAB_ROWS}"
-        )));
-    }
-    // The kernel has 32 bits for a pitch in bytes, and for TMA's coordinates.
-    let pitch = Matrix::new(device, op.x())?.pitch as usize;
-    let longest_row = sizes.hidden.max(sizes.intermediate);
-    if pitch.max(sizes.experts * longest_row) > MAX_SIZE / 2 {
-        return Err(Error::unsupported("has too many rows, or too long ones"));
-    }
-    Ok(())
-}
-
-/// A box puts the rows of its slabs in the order of `Product::row`.
-fn weights_map(device: &Device, op: &Apply<'_>, product: &Product) -> Result<TensorMap> {
-    let row_bytes = op.w2().dtype().bytes_of(product.k as usize);
-    let earlier_slabs = (Sizes::of(op).experts - 1) * expert_slabs(product);
-    let slab = TensorMapSpec {
-        address: product.weights,
-        element_bytes: 1,
-        dims: [row_bytes, HALF_ROWS, 2],
-        strides: [product.row_step, product.half_step].map(|rows| rows as usize * row_bytes),
-        box_dims: [SWIZZLE_BYTES, HALF_ROWS, 2],
-    };
-    let slabs = OuterDimension {
-        size: earlier_slabs + product.slabs(),
-        stride: product.slab_step as usize * row_bytes,
-        box_size: BLOCK_SLABS,
-    };
-    slab.encode_with_outer(device, slabs)
-}
-
-/// Where the ups follow all gates, those between two experts' are never used.
-fn expert_slabs(product: &Product) -> usize {
-    (product.rows / product.slab_step) as usize
-}
-
 pub fn run(device: &Device, op: &Apply<'_>, width: usize) -> Result<()> {
-    check(device, op)?;
+    weights_map::check(device, op)?;
     let info = device.info();
     let stage_bytes = PANEL_BYTES + width * SWIZZLE_BYTES;
     let stages = ((info.shared_bytes - FIXED_BYTES) / stage_bytes).min(MAX_STAGES);
@@ -117,9 +77,9 @@ pub fn run(device: &Device, op: &Apply<'_>, width: usize) -> Result<()> {
         let schedule = Schedule {
             row_blocks: Divisor::new(row_blocks),
             stages: stages as u32,
-            expert_slabs: expert_slabs(product) as u32,
+            expert_slabs: weights_map::expert_slabs(product) as u32,
         };
-        let map = weights_map(device, op, product)?;
+        let map = weights_map::encode(device, op, product, BLOCK_SLABS)?;
         let blocks = (product.tiles.capacity as usize * row_blocks).min(info.processors);
         let grid = Launch::new(blocks, THREADS as u32).shared_bytes(shared_bytes as u32);
         // SAFETY: the arguments match wgmma.cu, the rows are aligned, and the map describes the weights.

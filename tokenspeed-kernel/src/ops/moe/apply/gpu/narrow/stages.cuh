@@ -1,0 +1,112 @@
+// The shared memory of kernel.cu: a ring of stages for each team.
+#pragma once
+
+#include <tokenspeed/swizzle.cuh>
+#include <tokenspeed/tma.cuh>
+
+#include "../formats.cuh"
+
+// Of a team. With no splits, they have the rows of one fp8 scale.
+constexpr int CONSUMERS = 8;
+// Of a tile.
+constexpr int MAX_WIDTH = 32;
+// A row is whole units, and its last step multiplies only those that it has.
+constexpr int UNIT_K = 64;
+// A step is 128 bytes of each row of a slab.
+constexpr int STEP_BYTES = MMA_M * SWIZZLE_BYTES;
+template <class Weights>
+constexpr int STEP_K = SWIZZLE_BYTES * 8 / Weights::BITS;
+
+// cp.async under a predicate, so that a run of these has no branches.
+template <int BYTES>
+TS_DEVICE void copy_async_if(bool is_wanted, u32 to, const void* from) {
+#define COPY(cache_level)                                                                        \
+    asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %0, 0; @wanted cp.async." cache_level \
+                 ".shared.global [%1], [%2], %3; }"                                              \
+                 :                                                                               \
+                 : "r"(u32(is_wanted)), "r"(to), "l"(from), "n"(BYTES)                           \
+                 : "memory")
+    // Only whole vectors may pass L1 by.
+    if constexpr (BYTES == VECTOR_BYTES) {
+        COPY("cg");
+    } else {
+        COPY("ca");
+    }
+#undef COPY
+}
+
+// `Schedule` of mod.rs.
+struct Schedule {
+    Divisor row_blocks;
+    u32 expert_slabs;   // from one expert to the next, in the tensor map's last dimension
+    u32 task_slabs;     // of one pass: CONSUMERS / splits
+    u32 splits;         // So many consumers take turns at the steps of one slab.
+    u32 passes;         // A task takes so many runs of `task_slabs` in turn.
+    u32 slot_bytes;     // of a stage's inputs, with their padding
+    u32 scales_offset;  // in a stage
+    u32 stage_bytes;
+    u32 ring_bytes;
+};
+
+// A pass, as the consumers need it. The addresses are those of its first row and slot.
+struct alignas(VECTOR_BYTES) Order {
+    u16* outputs;
+    u32 slots;  // 0 after the last task
+    u32 first_bias;
+};
+
+// A stage has a step of weights for each consumer, then each slot's inputs for those steps, and
+// their scales. Just before it lie its barriers and, if a pass starts with it, the order.
+struct Stage {
+    static constexpr int HEADER_BYTES = 2 * Barrier::BYTES + sizeof(Order);
+    static_assert(HEADER_BYTES == 32, "`HEADER_BYTES` of plan.rs");
+
+    u32 start;
+
+    TS_DEVICE Barrier full() const { return {start - Barrier::BYTES}; }
+    TS_DEVICE Barrier empty() const { return {start - 2 * Barrier::BYTES}; }
+    TS_DEVICE Order& order() const { return *shared_pointer<Order>(start - HEADER_BYTES); }
+
+    // These two count from `start`.
+    static TS_DEVICE u32 weights_offset(u32 consumer) { return consumer * STEP_BYTES; }
+    static TS_DEVICE u32 inputs_offset(const Schedule& schedule, u32 slot) {
+        return weights_offset(CONSUMERS) + slot * schedule.slot_bytes;
+    }
+};
+
+// A warp's position in the ring.
+class Ring {
+  public:
+    // The first stage's header takes the end of a block of the swizzle's alignment.
+    TS_DEVICE Ring(const Schedule& schedule, const void* shared, u32 team)
+        : schedule(schedule),
+          first(shared_address(shared) + SWIZZLE_ALIGNMENT + team * schedule.ring_bytes) {}
+
+    // One warp calls it. A stage is full after TMA's copies, and those of both producers' lanes.
+    TS_DEVICE void init_barriers() const {
+        const u32 own_offset = lane_index() * schedule.stage_bytes;
+        if (own_offset < schedule.ring_bytes) {
+            Stage{first + own_offset}.full().init(1 + 2 * WARP_SIZE);
+            Stage{first + own_offset}.empty().init(CONSUMERS);
+        }
+        fence_barrier_init();
+    }
+
+    TS_DEVICE Stage stage() const { return {first + offset}; }
+    TS_DEVICE void wait_until_full() const { stage().full().wait(parity); }
+    TS_DEVICE void wait_until_empty() const { stage().empty().wait(parity ^ 1); }
+
+    TS_DEVICE void advance() {
+        offset += schedule.stage_bytes;
+        if (offset == schedule.ring_bytes) {
+            offset = 0;
+            parity ^= 1;
+        }
+    }
+
+  private:
+    const Schedule& schedule;
+    const u32 first;
+    u32 offset = 0;
+    u32 parity = 0;
+};
