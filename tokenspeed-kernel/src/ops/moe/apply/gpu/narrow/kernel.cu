@@ -16,7 +16,6 @@
 constexpr int PRODUCERS = 2;
 constexpr int TEAM_WARPS = PRODUCERS + CONSUMERS;
 constexpr int TEAM_THREADS = TEAM_WARPS * WARP_SIZE;
-constexpr int MAX_TEAMS = 2;
 
 extern "C" __global__ void __launch_bounds__(MAX_TEAMS* TEAM_THREADS, 1)
     moe_narrow(const __grid_constant__ Product p, const __grid_constant__ Schedule schedule,

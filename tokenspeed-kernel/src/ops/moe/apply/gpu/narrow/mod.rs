@@ -36,11 +36,10 @@ cuda_struct! {
         expert_slabs: u32,
         task_slabs: u32,
         splits: u32,
-        passes: u32,
         slot_bytes: u32,
         scales_offset: u32,
         stage_bytes: u32,
-        ring_bytes: u32,
+        stages: u32,
     }
 }
 
@@ -51,11 +50,10 @@ impl Schedule {
             expert_slabs: weights_map::expert_slabs(product) as u32,
             task_slabs: plan.task_slabs() as u32,
             splits: plan.splits as u32,
-            passes: plan.passes as u32,
             slot_bytes: plan.slot_bytes() as u32,
             scales_offset: plan.scales_offset() as u32,
             stage_bytes: plan.stage_bytes() as u32,
-            ring_bytes: plan.ring_bytes() as u32,
+            stages: plan.stages() as u32,
         }
     }
 }

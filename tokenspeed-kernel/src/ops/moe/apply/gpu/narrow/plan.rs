@@ -6,17 +6,17 @@ use crate::ops::launch::{HALF_BYTES, SWIZZLE_ALIGNMENT, SWIZZLE_BYTES};
 // These are the constants of the same names in kernel.cu and its headers.
 pub const CONSUMERS: usize = 8;
 const MAX_TEAMS: usize = 2;
+const MAX_STAGES: usize = 8;
 pub const UNIT_K: usize = 64;
 pub const MAX_WIDTH: usize = 32;
 const MMA_N: usize = 8;
 const STEP_BYTES: usize = SLAB_ROWS * SWIZZLE_BYTES;
-const HEADER_BYTES: usize = 32;
 /// What a consumer has of a stage's scales.
 const MXFP4_SCALE_BYTES: usize = 256;
 const FP8_SCALE_BYTES: usize = 8;
 
-/// The block's static shared memory, and what comes before the first stage.
-const FIXED_BYTES: usize = 2 * SWIZZLE_ALIGNMENT;
+/// The block's static shared memory, up to the stages' alignment.
+const STATIC_BYTES: usize = 2 * SWIZZLE_ALIGNMENT;
 const MIN_STAGES: usize = 2;
 
 /// `None` if another kernel is faster. The limits were measured on an H200.
@@ -25,7 +25,7 @@ pub fn choose_width(sizes: Sizes, processors: usize) -> Option<usize> {
     const MAX_LOAD: f64 = 28.0;
     /// `mma_moe` starts sooner, which counts below both of these.
     const MIN_LOAD: f64 = 2.0;
-    const MIN_WEIGHTS_PER_PROCESSOR: f64 = 1e6;
+    const MIN_WEIGHTS_PER_PROCESSOR: f64 = 0.5e6;
     /// Of an expert's load, which is about a Poisson variable.
     const DEVIATIONS: f64 = 2.5;
 
@@ -61,42 +61,34 @@ pub struct Work {
 pub struct Plan {
     work: Work,
     pub splits: usize,
-    pub passes: usize,
 }
 
 impl Plan {
     /// The fastest that the work admits, of those with `splits` if that is given.
     pub fn choose(work: Work, splits: Option<usize>) -> Option<Self> {
-        let with_splits = |splits| {
-            [1, 2, 4].map(|passes| Self {
-                work,
-                splits,
-                passes,
-            })
-        };
         [1, 2, 4, 8]
             .into_iter()
             .filter(|&count| splits.is_none_or(|wanted| wanted == count))
-            .flat_map(with_splits)
+            .map(|splits| Self { work, splits })
             .filter(Self::fits)
             .min_by(|a, b| a.cost().total_cmp(&b.cost()))
     }
 
     fn fits(&self) -> bool {
-        let slabs = self.task_slabs() * self.passes;
-        self.work.slabs.is_multiple_of(slabs) && self.stages() >= MIN_STAGES
+        self.work.slabs.is_multiple_of(self.task_slabs()) && self.stages() >= MIN_STAGES
     }
 
     /// The time of the busiest multiprocessor, in that of one stage.
     fn cost(&self) -> f64 {
         // These were fitted to drawn shapes on an H200.
         const PER_TASK: f64 = 0.3;
-        const PER_PASS: f64 = 0.3;
+        const PER_DOUBLING_OF_SPLITS: f64 = 0.2;
         /// A team that works alone hides less latency.
-        const LONE_TASK_PENALTY: f64 = 0.5;
+        const LONE_TASK_PENALTY: f64 = 0.25;
 
         let stages = self.work.k.div_ceil(self.splits * self.step_k());
-        let task = PER_TASK + self.passes as f64 * (PER_PASS + stages as f64);
+        let of_splits = PER_DOUBLING_OF_SPLITS * f64::from(self.splits.ilog2());
+        let task = PER_TASK + of_splits + stages as f64;
         let rounds = self.likely_tasks().div_ceil(self.work.processors);
         let lone_tasks = rounds % MAX_TEAMS;
         task * (rounds as f64 + LONE_TASK_PENALTY * lone_tasks as f64)
@@ -107,7 +99,7 @@ impl Plan {
     }
 
     pub fn row_blocks(&self) -> usize {
-        self.work.slabs / (self.task_slabs() * self.passes)
+        self.work.slabs / self.task_slabs()
     }
 
     fn likely_tasks(&self) -> usize {
@@ -143,20 +135,16 @@ impl Plan {
             WeightFormat::Mxfp4 => CONSUMERS * MXFP4_SCALE_BYTES,
             _ => CONSUMERS * FP8_SCALE_BYTES,
         };
-        (self.scales_offset() + scale_bytes + HEADER_BYTES).next_multiple_of(SWIZZLE_ALIGNMENT)
+        (self.scales_offset() + scale_bytes).next_multiple_of(SWIZZLE_ALIGNMENT)
     }
 
-    fn stages(&self) -> usize {
-        let team_bytes = (self.work.shared_bytes / MAX_TEAMS).saturating_sub(FIXED_BYTES);
-        team_bytes / self.stage_bytes()
-    }
-
-    pub fn ring_bytes(&self) -> usize {
-        self.stages() * self.stage_bytes()
+    pub fn stages(&self) -> usize {
+        let team_bytes = (self.work.shared_bytes / MAX_TEAMS).saturating_sub(STATIC_BYTES);
+        (team_bytes / self.stage_bytes()).min(MAX_STAGES)
     }
 
     pub fn dynamic_shared_bytes(&self) -> usize {
-        SWIZZLE_ALIGNMENT + self.teams() * self.ring_bytes()
+        self.teams() * self.stages() * self.stage_bytes()
     }
 }
 
@@ -195,20 +183,18 @@ mod tests {
                     let slabs = units * UNIT_K / SLAB_ROWS;
                     let plan =
                         Plan::choose(work(format, [width, tiles, slabs, 192]), None).unwrap();
-                    assert_eq!(plan.row_blocks() * plan.passes * plan.task_slabs(), slabs);
-                    assert!(plan.dynamic_shared_bytes() + SWIZZLE_ALIGNMENT <= HOPPER_SHARED_BYTES);
+                    assert_eq!(plan.row_blocks() * plan.task_slabs(), slabs);
+                    assert!(plan.dynamic_shared_bytes() + STATIC_BYTES <= HOPPER_SHARED_BYTES);
                 }
             }
         }
     }
 
     #[test]
-    fn few_long_rows_are_split_and_many_short_ones_joined() {
+    fn few_long_rows_are_split_and_many_short_ones_are_not() {
         let plan = |sizes| Plan::choose(work(WeightFormat::Mxfp4, sizes), None).unwrap();
         assert!(plan([1, 8, 32, 7168]).splits >= 4);
-        let of_short_rows = plan([8, 256, 256, 128]);
-        assert_eq!(of_short_rows.splits, 1);
-        assert!(of_short_rows.passes > 1);
+        assert_eq!(plan([8, 256, 256, 128]).splits, 1);
     }
 
     #[test]

@@ -34,8 +34,7 @@ struct WeightsProducer {
 
     // A stage takes only a few bytes of each row, and memory is slow to give so few.
     TS_DEVICE void prefetch_scales(u32 expert, u32 slab) const {
-        const u32 slabs = schedule.task_slabs * schedule.passes;
-        const u32 rows = ceil_div(slabs * p.slab_step, Weights::SCALE_ROWS);
+        const u32 rows = ceil_div(schedule.task_slabs * p.slab_step, Weights::SCALE_ROWS);
         const u32 bytes = rows * (Scales::last_column(p) + 1) * sizeof(typename Weights::Scale);
         const bool has_ups_apart = p.slab_step == HALF_ROWS;
 #pragma unroll
@@ -48,7 +47,11 @@ struct WeightsProducer {
         }
     }
 
-    TS_DEVICE void load_pass(const Task& task, u32 slab, u64 policy) {
+    TS_DEVICE void load(const Task& task) {
+        const u32 slab = task.row_block * schedule.task_slabs;
+        if (elect_one()) prefetch_scales(task.expert, slab);
+
+        const u64 policy = task.weights_policy();
         const int slab_in_map = task.expert * schedule.expert_slabs + slab;
         const u32 steps = ceil_div(p.k, STEP_K<Weights>);
         const typename StagedScales<Weights>::Copier scales(p, task.expert, slab);
@@ -70,16 +73,6 @@ struct WeightsProducer {
             scales.copy(p, schedule, stage.start + schedule.scales_offset, first_step, splits);
             stage.full().arrive_after_copies();
             ring.advance();
-        }
-    }
-
-    TS_DEVICE void load(const Task& task) {
-        const u32 first_pass = task.row_block * schedule.passes;
-        const u64 policy = task.weights_policy();
-        if (elect_one()) prefetch_scales(task.expert, first_pass * schedule.task_slabs);
-#pragma unroll 1
-        for (u32 pass = first_pass; pass < first_pass + schedule.passes; ++pass) {
-            load_pass(task, pass * schedule.task_slabs, policy);
         }
     }
 
@@ -138,7 +131,8 @@ struct InputsProducer {
         }
     }
 
-    TS_DEVICE void load_pass(u32 slots) {
+    TS_DEVICE void load(const Task& task) {
+        find_rows(task);
         const u32 own_offset = Stage::inputs_offset(schedule, own_slot(0)) + own_k() * sizeof(u16);
         const u32 stage_k = schedule.splits * STEP_K<Weights>;
 #pragma unroll 1
@@ -147,17 +141,12 @@ struct InputsProducer {
             ring.wait_until_empty();
 #pragma unroll 1
             for (u32 k = 0; k < count; k += STEP_K<Weights>) {
-                load_step(ring.stage().start + own_offset + k * sizeof(u16), slots, first_k + k);
+                load_step(ring.stage().start + own_offset + k * sizeof(u16), task.slots,
+                          first_k + k);
             }
             ring.stage().full().arrive_after_copies();
             ring.advance();
         }
-    }
-
-    TS_DEVICE void load(const Task& task) {
-        find_rows(task);
-#pragma unroll 1
-        for (u32 pass = 0; pass < schedule.passes; ++pass) load_pass(task.slots);
     }
 
     TS_DEVICE void run(Tasks tasks) {

@@ -6,6 +6,8 @@
 
 #include "../formats.cuh"
 
+constexpr int MAX_TEAMS = 2;
+constexpr int MAX_STAGES = 8;
 // Of a team. With no splits, they have the rows of one fp8 scale.
 constexpr int CONSUMERS = 8;
 // Of a tile.
@@ -39,33 +41,38 @@ TS_DEVICE void copy_async_if(bool is_wanted, u32 to, const void* from) {
 struct Schedule {
     Divisor row_blocks;
     u32 expert_slabs;   // from one expert to the next, in the tensor map's last dimension
-    u32 task_slabs;     // of one pass: CONSUMERS / splits
+    u32 task_slabs;     // CONSUMERS / splits
     u32 splits;         // So many consumers take turns at the steps of one slab.
-    u32 passes;         // A task takes so many runs of `task_slabs` in turn.
     u32 slot_bytes;     // of a stage's inputs, with their padding
     u32 scales_offset;  // in a stage
     u32 stage_bytes;
-    u32 ring_bytes;
+    u32 stages;
 };
 
-// A pass, as the consumers need it. The addresses are those of its first row and slot.
+// A task, as the consumers need it. The addresses are those of its first row and slot.
 struct alignas(VECTOR_BYTES) Order {
     u16* outputs;
     u32 slots;  // 0 after the last task
     u32 first_bias;
 };
 
+struct StageHeader {
+    u64 full;
+    u64 empty;
+    Order order;  // if a task starts with this stage
+};
+
+__shared__ StageHeader stage_headers[MAX_TEAMS][MAX_STAGES];
+
 // A stage has a step of weights for each consumer, then each slot's inputs for those steps, and
-// their scales. Just before it lie its barriers and, if a pass starts with it, the order.
+// their scales.
 struct Stage {
-    static constexpr int HEADER_BYTES = 2 * Barrier::BYTES + sizeof(Order);
-    static_assert(HEADER_BYTES == 32, "`HEADER_BYTES` of plan.rs");
-
     u32 start;
+    u32 header;
 
-    TS_DEVICE Barrier full() const { return {start - Barrier::BYTES}; }
-    TS_DEVICE Barrier empty() const { return {start - 2 * Barrier::BYTES}; }
-    TS_DEVICE Order& order() const { return *shared_pointer<Order>(start - HEADER_BYTES); }
+    TS_DEVICE Barrier full() const { return {header}; }
+    TS_DEVICE Barrier empty() const { return {header + Barrier::BYTES}; }
+    TS_DEVICE Order& order() const { return shared_pointer<StageHeader>(header)->order; }
 
     // These two count from `start`.
     static TS_DEVICE u32 weights_offset(u32 consumer) { return consumer * STEP_BYTES; }
@@ -77,36 +84,32 @@ struct Stage {
 // A warp's position in the ring.
 class Ring {
   public:
-    // The first stage's header takes the end of a block of the swizzle's alignment.
     TS_DEVICE Ring(const Schedule& schedule, const void* shared, u32 team)
         : schedule(schedule),
-          first(shared_address(shared) + SWIZZLE_ALIGNMENT + team * schedule.ring_bytes) {}
+          first{shared_address(shared) + team * schedule.stages * schedule.stage_bytes,
+                shared_address(stage_headers[team])} {}
 
     // One warp calls it. A stage is full after TMA's copies, and those of both producers' lanes.
     TS_DEVICE void init_barriers() const {
-        const u32 own_offset = lane_index() * schedule.stage_bytes;
-        if (own_offset < schedule.ring_bytes) {
-            Stage{first + own_offset}.full().init(1 + 2 * WARP_SIZE);
-            Stage{first + own_offset}.empty().init(CONSUMERS);
+        if (lane_index() < MAX_STAGES) {
+            stage_at(lane_index()).full().init(1 + 2 * WARP_SIZE);
+            stage_at(lane_index()).empty().init(CONSUMERS);
         }
         fence_barrier_init();
     }
 
-    TS_DEVICE Stage stage() const { return {first + offset}; }
-    TS_DEVICE void wait_until_full() const { stage().full().wait(parity); }
-    TS_DEVICE void wait_until_empty() const { stage().empty().wait(parity ^ 1); }
-
-    TS_DEVICE void advance() {
-        offset += schedule.stage_bytes;
-        if (offset == schedule.ring_bytes) {
-            offset = 0;
-            parity ^= 1;
-        }
-    }
+    TS_DEVICE Stage stage() const { return stage_at(state.stage); }
+    TS_DEVICE void wait_until_full() const { stage().full().wait(state.parity); }
+    TS_DEVICE void wait_until_empty() const { stage().empty().wait(state.parity ^ 1); }
+    TS_DEVICE void advance() { state.advance(schedule.stages); }
 
   private:
+    TS_DEVICE Stage stage_at(u32 index) const {
+        return {first.start + index * schedule.stage_bytes,
+                first.header + index * u32(sizeof(StageHeader))};
+    }
+
     const Schedule& schedule;
-    const u32 first;
-    u32 offset = 0;
-    u32 parity = 0;
+    const Stage first;
+    PipelineState state;
 };
