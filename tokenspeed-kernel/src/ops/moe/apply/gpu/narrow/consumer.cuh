@@ -71,9 +71,9 @@ class Consumer {
         if (first_k == 0) store(acc, order);
     }
 
+    // Each thread arrives for its own reads, as racecheck follows no other way.
     TS_DEVICE void release_stage() {
-        __syncwarp();
-        if (elect_one()) ring.stage().empty().arrive();
+        ring.stage().empty().arrive();
         ring.advance();
     }
 

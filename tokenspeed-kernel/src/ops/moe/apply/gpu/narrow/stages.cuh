@@ -93,7 +93,7 @@ class Ring {
     TS_DEVICE void init_barriers() const {
         if (lane_index() < MAX_STAGES) {
             stage_at(lane_index()).full().init(1 + 2 * WARP_SIZE);
-            stage_at(lane_index()).empty().init(CONSUMERS);
+            stage_at(lane_index()).empty().init(CONSUMERS * WARP_SIZE);
         }
         fence_barrier_init();
     }
