@@ -77,7 +77,7 @@ impl Verdict {
     /// deviations does that to a right kernel about once in 10¹⁰ elements. It is still a failure.
     pub(crate) fn may_be_chance(&self) -> bool {
         const MIN_ELEMENTS: u64 = 1_000_000;
-        /// Chance goes further in about one such failure of forty.
+        /// Of normal errors beyond 6 deviations, about one in forty is beyond 6.6.
         const MAX_EXCESS: f64 = 1.1;
         let is_narrow = self.worst.iter().all(|worst| worst.excess <= MAX_EXCESS);
         let is_lone = self.faults.is_empty() && self.mismatches == 1;

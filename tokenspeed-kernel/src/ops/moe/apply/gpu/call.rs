@@ -22,6 +22,8 @@ static SUM: Module = embed_ptx!("moe_sum", sm_80, sm_90);
 
 /// `MMA_M` of mma.cuh.
 pub const SLAB_ROWS: usize = 16;
+/// That of mma.cuh: the slots of one fragment.
+pub const MMA_N: usize = 8;
 /// `HALF_ROWS` of product.cuh.
 pub const HALF_ROWS: usize = SLAB_ROWS / 2;
 /// Of a `Group` of tiles.cuh.

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use super::{
     super::{Apply, WeightFormat},
-    call::{self, Modules, SLAB_ROWS, Sorter},
+    call::{self, MMA_N, Modules, SLAB_ROWS, Sorter},
     sizes::Sizes,
 };
 use crate::{
@@ -33,7 +33,6 @@ static MODULES: Modules = Modules {
 const MAX_WARPS: usize = 8;
 const STEP_BYTES: usize = 128;
 const RING_BYTES: usize = 2 * SLAB_ROWS * STEP_BYTES;
-const MMA_N: usize = 8;
 
 /// That of the kernel `moe_mma_unaligned`.
 const UNALIGNED_WIDTH: usize = 8;

@@ -13,7 +13,7 @@ TS_DEVICE u32 transposed(u32 pair) {
 
 // ptxas would compute such a value again at every step to save its register, but it cannot repeat
 // a shuffle.
-TS_DEVICE u32 kept(u32 value) { return __shfl_xor_sync(ALL_LANES, value, 0); }
+TS_DEVICE u32 in_register(u32 value) { return __shfl_xor_sync(ALL_LANES, value, 0); }
 
 template <class Weights>
 class Consumer {
@@ -22,29 +22,30 @@ class Consumer {
         : p(p), schedule(schedule), ring(ring), team(team), index(index) {
         const u32 split = index >> (__ffs(schedule.task_slabs) - 1);
         const u32 quad = lane_index() / QUAD;
-        first_k = kept(split * STEP_K<Weights>);
-        weights_offset = kept(Stage::weights_offset(index) +
-                              swizzled<SWIZZLE_BYTES>(lane_index() % MMA_M, lane_index() / MMA_M));
+        first_k = in_register(split * STEP_K<Weights>);
+        weights_offset =
+            in_register(Stage::weights_offset(index) +
+                        swizzled<SWIZZLE_BYTES>(lane_index() % MMA_M, lane_index() / MMA_M));
         const u32 inputs_k = first_k + lane_index() % QUAD * LANE_K;
         const u32 slot = min(quad, p.tiles.width - 1);
-        inputs_offset = kept(Stage::inputs_offset(schedule, slot) + inputs_k * sizeof(u16));
+        inputs_offset = in_register(Stage::inputs_offset(schedule, slot) + inputs_k * sizeof(u16));
 #pragma unroll
         for (int half = 0; half < HALVES; ++half) {
             const u32 in_scales = StagedScales<Weights>::own_offset(p, index, split, half);
-            scales_offsets[half] = kept(schedule.scales_offset + in_scales);
+            scales_offsets[half] = in_register(schedule.scales_offset + in_scales);
         }
         const u32 column = own_slab() * (p.is_gated ? HALF_ROWS : MMA_M) + lane_index() % QUAD * 2;
-        outputs_offset = kept(quad * u32(p.outputs.pitch) + column);
+        outputs_offset = in_register(quad * u32(p.outputs.pitch) + column);
     }
 
     TS_DEVICE void run() {
         while (true) {
             ring.wait_until_full();
-            Order order = ring.stage().order();
+            TaskInfo task = ring.stage().task();
             // The shuffle tells ptxas that all lanes agree.
-            order.slots = __shfl_sync(ALL_LANES, order.slots, 0);
-            if (order.slots == 0) return;
-            run_task<1, 2, 3, MAX_WIDTH / MMA_N>(order);
+            task.slots = __shfl_sync(ALL_LANES, task.slots, 0);
+            if (task.slots == 0) return;
+            run_task<1, 2, 3, MAX_WIDTH / MMA_N>(task);
         }
     }
 
@@ -60,15 +61,15 @@ class Consumer {
 
     // With the first of these counts of fragments that holds the tile.
     template <int FRAGMENTS, int... MORE>
-    TS_DEVICE void run_task(const Order& order) {
+    TS_DEVICE void run_task(const TaskInfo& task) {
         if constexpr (sizeof...(MORE) > 0) {
-            if (order.slots > FRAGMENTS * MMA_N) return run_task<MORE...>(order);
+            if (task.slots > FRAGMENTS * MMA_N) return run_task<MORE...>(task);
         }
         float acc[FRAGMENTS][4] = {};
         multiply(acc);
         if (schedule.splits > 1) add_splits(acc);
         release_stage();
-        if (first_k == 0) store(acc, order);
+        if (first_k == 0) store(acc, task);
     }
 
     // Each thread arrives for its own reads, as racecheck follows no other way.
@@ -128,10 +129,10 @@ class Consumer {
     }
 
     template <int FRAGMENTS>
-    TS_DEVICE void store(const float (&acc)[FRAGMENTS][4], const Order& order) const {
+    TS_DEVICE void store(const float (&acc)[FRAGMENTS][4], const TaskInfo& task) const {
         float biases[HALVES] = {};
         if (p.biases) {
-            const u16* own_biases = p.biases + order.first_bias + own_row();
+            const u16* own_biases = p.biases + task.first_bias + own_row();
             biases[0] = T::widen(own_biases[0]);
             biases[1] = T::widen(own_biases[p.half_step]);
         }
@@ -141,9 +142,9 @@ class Consumer {
         // A lane has two slots of one column, and stores two columns of one slot.
         const auto store_pair = [&](int j, u32 column, float first, float second) {
             const u32 pair = transposed(T::narrow_pair(first, second));
-            u16* to = order.outputs + (outputs_offset + j * MMA_N * u32(p.outputs.pitch)) + column;
+            u16* to = task.outputs + (outputs_offset + j * MMA_N * u32(p.outputs.pitch)) + column;
             __builtin_assume(__isGlobal(to));
-            if (j * MMA_N + lane_index() / QUAD < order.slots) *reinterpret_cast<u32*>(to) = pair;
+            if (j * MMA_N + lane_index() / QUAD < task.slots) *reinterpret_cast<u32*>(to) = pair;
         };
         if (p.is_gated) {
 #pragma unroll

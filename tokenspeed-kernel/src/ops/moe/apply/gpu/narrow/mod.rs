@@ -26,8 +26,9 @@ static MXFP4_MODULES: [Module; 2] = [
     embed_ptx!("moe_narrow_fp4_bf16", sm_90),
 ];
 
-/// That of kernel.cu.
-const TEAM_THREADS: usize = (2 + CONSUMERS) * WARP_SIZE;
+// These are the constants of the same names in kernel.cu.
+const PRODUCERS: usize = 2;
+const TEAM_THREADS: usize = (PRODUCERS + CONSUMERS) * WARP_SIZE;
 
 cuda_struct! {
     /// `Schedule` of stages.cuh.
@@ -101,7 +102,7 @@ pub fn run(device: &Device, op: &Apply<'_>, config: Config) -> Result<()> {
         let work = Work {
             format: sizes.format,
             width: config.width,
-            // The width lets nearly every expert do with one.
+            // At this width, nearly every active expert has one tile.
             tiles: sizes.active_experts().round() as usize,
             slabs: rows / call::SLAB_ROWS,
             k,

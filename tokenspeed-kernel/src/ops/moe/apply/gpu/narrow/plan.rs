@@ -1,6 +1,10 @@
 //! How a product is cut into tasks, and a team's shared memory into stages.
 
-use super::super::{super::WeightFormat, call::SLAB_ROWS, sizes::Sizes};
+use super::super::{
+    super::WeightFormat,
+    call::{MMA_N, SLAB_ROWS},
+    sizes::Sizes,
+};
 use crate::ops::launch::{HALF_BYTES, SWIZZLE_ALIGNMENT, SWIZZLE_BYTES};
 
 // These are the constants of the same names in kernel.cu and its headers.
@@ -9,7 +13,6 @@ const MAX_TEAMS: usize = 2;
 const MAX_STAGES: usize = 8;
 pub const UNIT_K: usize = 64;
 pub const MAX_WIDTH: usize = 32;
-const MMA_N: usize = 8;
 const STEP_BYTES: usize = SLAB_ROWS * SWIZZLE_BYTES;
 /// What a consumer has of a stage's scales.
 const MXFP4_SCALE_BYTES: usize = 256;
@@ -56,7 +59,7 @@ pub struct Work {
     pub shared_bytes: usize,
 }
 
-/// The fields are those of `Schedule` in stages.cuh.
+/// Its methods give the fields of `Schedule` in stages.cuh.
 #[derive(Clone, Copy)]
 pub struct Plan {
     work: Work,
@@ -89,7 +92,7 @@ impl Plan {
         let stages = self.work.k.div_ceil(self.splits * self.step_k());
         let of_splits = PER_DOUBLING_OF_SPLITS * f64::from(self.splits.ilog2());
         let task = PER_TASK + of_splits + stages as f64;
-        let rounds = self.likely_tasks().div_ceil(self.work.processors);
+        let rounds = self.rounds();
         let lone_tasks = rounds % MAX_TEAMS;
         task * (rounds as f64 + LONE_TASK_PENALTY * lone_tasks as f64)
     }
@@ -102,14 +105,14 @@ impl Plan {
         self.work.slabs / self.task_slabs()
     }
 
-    fn likely_tasks(&self) -> usize {
-        self.work.tiles * self.row_blocks()
+    /// The tasks of the busiest multiprocessor, if the routing is even.
+    fn rounds(&self) -> usize {
+        (self.work.tiles * self.row_blocks()).div_ceil(self.work.processors)
     }
 
     /// A block of one team leaves room for one of the next product.
     pub fn teams(&self) -> usize {
-        let rounds = self.likely_tasks().div_ceil(self.work.processors);
-        rounds.clamp(1, MAX_TEAMS)
+        self.rounds().clamp(1, MAX_TEAMS)
     }
 
     fn step_k(&self) -> usize {

@@ -26,7 +26,7 @@ struct WeightsProducer {
     const TensorMap& weights;  // [slabs, halves, rows of a half, bytes]
     Ring ring;
 
-    TS_DEVICE Order order_of(const Task& task, u32 slab) const {
+    TS_DEVICE TaskInfo info_of(const Task& task, u32 slab) const {
         const u32 column = slab * (p.is_gated ? HALF_ROWS : MMA_M);
         return {p.outputs.row(task.first_slot) + column, task.slots,
                 task.expert * p.rows + slab * p.slab_step};
@@ -61,7 +61,7 @@ struct WeightsProducer {
             const u32 splits = min(schedule.splits, steps - first_step);
             ring.wait_until_empty();
             if (elect_one()) {
-                if (first_step == 0) stage.order() = order_of(task, slab);
+                if (first_step == 0) stage.task() = info_of(task, slab);
                 stage.full().arrive_and_expect(splits * schedule.task_slabs * STEP_BYTES);
 #pragma unroll 1
                 for (u32 split = 0; split < splits; ++split) {
@@ -81,7 +81,7 @@ struct WeightsProducer {
 
         ring.wait_until_empty();
         if (elect_one()) {
-            ring.stage().order() = {};
+            ring.stage().task() = {};
             ring.stage().full().arrive();
         }
         leave(ring.stage());

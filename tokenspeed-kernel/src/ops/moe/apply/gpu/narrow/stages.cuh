@@ -28,7 +28,7 @@ TS_DEVICE void copy_async_if(bool is_wanted, u32 to, const void* from) {
                  :                                                                               \
                  : "r"(u32(is_wanted)), "r"(to), "l"(from), "n"(BYTES)                           \
                  : "memory")
-    // Only whole vectors may pass L1 by.
+    // `.cg`, which bypasses L1, takes only copies of 16 bytes.
     if constexpr (BYTES == VECTOR_BYTES) {
         COPY("cg");
     } else {
@@ -50,7 +50,7 @@ struct Schedule {
 };
 
 // A task, as the consumers need it. The addresses are those of its first row and slot.
-struct alignas(VECTOR_BYTES) Order {
+struct alignas(VECTOR_BYTES) TaskInfo {
     u16* outputs;
     u32 slots;  // 0 after the last task
     u32 first_bias;
@@ -59,7 +59,7 @@ struct alignas(VECTOR_BYTES) Order {
 struct StageHeader {
     u64 full;
     u64 empty;
-    Order order;  // if a task starts with this stage
+    TaskInfo task;  // if a task starts with this stage
 };
 
 __shared__ StageHeader stage_headers[MAX_TEAMS][MAX_STAGES];
@@ -72,7 +72,7 @@ struct Stage {
 
     TS_DEVICE Barrier full() const { return {header}; }
     TS_DEVICE Barrier empty() const { return {header + Barrier::BYTES}; }
-    TS_DEVICE Order& order() const { return shared_pointer<StageHeader>(header)->order; }
+    TS_DEVICE TaskInfo& task() const { return shared_pointer<StageHeader>(header)->task; }
 
     // These two count from `start`.
     static TS_DEVICE u32 weights_offset(u32 consumer) { return consumer * STEP_BYTES; }
